@@ -1,0 +1,29 @@
+"""Pyro models: Bayesian networks, their priors, and the objectives that train them."""
+
+from .backbones import Backbone, SmallCNN
+from .bayesian import make_bayesian
+from .classifier import Classifier
+from .hub import load_backbone
+from .invariance import Pairs, bernoulli_invariance, categorical_invariance, gaussian_invariance
+from .layers import activation_moments
+from .objectives import VIL, Activations, Objective
+from .priors import NormalPrior, ScaleMixture, ScaleMixturePrior
+
+__all__ = [
+    "VIL",
+    "Activations",
+    "Backbone",
+    "Classifier",
+    "NormalPrior",
+    "Objective",
+    "Pairs",
+    "ScaleMixture",
+    "ScaleMixturePrior",
+    "SmallCNN",
+    "activation_moments",
+    "bernoulli_invariance",
+    "categorical_invariance",
+    "gaussian_invariance",
+    "load_backbone",
+    "make_bayesian",
+]

@@ -1,0 +1,94 @@
+"""The network that every method trains."""
+
+from collections.abc import Sequence
+
+import pyro
+import pyro.distributions as dist
+from pyro.nn import PyroModule
+from torch import Tensor, nn
+
+from .bayesian import make_bayesian
+from .layers import Dense, Standardize
+from .priors import Prior, ScaleMixturePrior
+
+
+class Classifier(PyroModule):
+    """``backbone → [extra φ' → ReLU] → features φ → ReLU → classifier ψ``, as a Pyro model.
+
+    Calling it draws the Bayesian weights, observes or samples the site ``label``, and returns
+    the logits, which are also recorded at the site ``logits``::
+
+        model = Classifier(SmallCNN(), in_features=128, num_classes=10)
+        guide = MeanFieldGuide.from_model(model, images)
+        logits = Predictive(model, guide=guide, num_samples=20)(images)["logits"]
+
+    :param backbone: maps a batch to ``[images, in_features]``; ``None`` for feature vectors.
+    :param feature_dim: units of φ; 0 leaves the layer out.
+    :param extra_layer: add φ' (VIL Table 2).
+    :param classifier_hidden: hidden units of ψ, as in the PTG paper; 0 makes it linear.
+    :param bayesian: the layers that get ``prior``, of ``extra``, ``features`` and ``classifier``.
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module | None,
+        in_features: int,
+        num_classes: int,
+        *,
+        feature_dim: int = 512,
+        extra_layer: bool = False,
+        classifier_hidden: int = 0,
+        dropout: float = 0.0,
+        bayesian: Sequence[str] = ("extra", "features", "classifier"),
+        prior: Prior | None = None,
+    ) -> None:
+        super().__init__()
+        if extra_layer and not feature_dim:
+            raise ValueError("extra_layer needs a feature layer: set feature_dim above 0")
+        width = feature_dim or in_features
+        self.backbone = nn.Identity() if backbone is None else backbone
+        self.standardize = Standardize(in_features)
+        self.extra = Dense(in_features, width) if extra_layer else None
+        self.features = Dense(width if extra_layer else in_features, width) if feature_dim else None
+        self.dropout = nn.Dropout(dropout)
+        self.classifier: nn.Module = Dense(width, num_classes)
+        if classifier_hidden:
+            self.classifier = nn.Sequential(
+                Dense(width, classifier_hidden),
+                nn.ReLU(),
+                nn.Dropout(dropout),
+                Dense(classifier_hidden, num_classes),
+            )
+        make_bayesian(self, prior or ScaleMixturePrior(), self.layer_weights(*bayesian))
+
+    def layer_weights(self, *layers: str) -> list[str]:
+        """The names of the point weights in these layers."""
+        if unknown := set(layers) - {"extra", "features", "classifier"}:
+            raise ValueError(f"no layer {unknown}: choose from extra, features and classifier")
+        return [name for name, _ in self.named_parameters() if name.split(".")[0] in layers]
+
+    @pyro.nn.pyro_method
+    def embed(self, inputs: Tensor) -> Tensor:
+        """The standardised output of the backbone."""
+        return self.standardize(self.backbone(inputs))
+
+    @pyro.nn.pyro_method
+    def represent(self, embedding: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The classifier's input z, and what went into each feature layer."""
+        z, layer_inputs = embedding, {}
+        for name, layer in [("extra", self.extra), ("features", self.features)]:
+            if layer is not None:
+                layer_inputs[name] = z
+                z = layer(z).relu()
+        return z, layer_inputs
+
+    @pyro.nn.pyro_method
+    def classify(self, z: Tensor) -> Tensor:
+        return self.classifier(self.dropout(z))
+
+    def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Tensor:
+        logits = self.classify(self.represent(self.embed(inputs))[0])
+        with pyro.plate("images", len(inputs), dim=-1):
+            pyro.deterministic("logits", logits, event_dim=1)
+            pyro.sample("label", dist.Categorical(logits=logits), obs=labels)
+        return logits

@@ -1,0 +1,48 @@
+"""The layers of the head."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Dense(nn.Linear):
+    """A linear layer whose weights may carry a batch of draws.
+
+    Weights drawn in plates have shape ``[*draws, 1, out, in]``, where the 1 is the data plate's
+    dimension. Inputs ``[*, images, in]`` broadcast against them.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if weight.dim() == 2:
+            return nn.functional.linear(input, weight, bias)
+        return torch.einsum("...ni,...oi->...no", input, weight.squeeze(-3)) + bias
+
+
+class Standardize(nn.Module):
+    """A fixed shift and scale of each feature; the identity until :meth:`fit` is called."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("std", torch.ones(size))
+
+    def fit(self, features: Tensor) -> None:
+        variance, mean = torch.var_mean(features, dim=0, correction=0)
+        self.mean.copy_(mean)
+        # The floor keeps a unit that is silent in training from exploding in a new domain.
+        self.std.copy_((variance + 0.01 * variance.mean() + 1e-12).sqrt())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std
+
+
+def activation_moments(
+    inputs: Tensor, weight: tuple[Tensor, Tensor], bias: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Mean and variance of a linear layer's output, given its ``(loc, scale)``s (VIL Eq. 12)."""
+    mean = nn.functional.linear(inputs, weight[0], bias[0])
+    variance = nn.functional.linear(inputs.square(), weight[1].square(), bias[1].square())
+    return mean, variance

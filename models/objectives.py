@@ -1,0 +1,178 @@
+"""Training objectives, each a Pyro model with its matching guide."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import pyro
+import pyro.distributions as dist
+from pyro import poutine
+from torch import Tensor
+
+from .bayesian import weight_sites
+from .classifier import Classifier
+from .invariance import Pairs, bernoulli_invariance, categorical_invariance, gaussian_invariance
+from .layers import activation_moments
+
+_PARTS = ("backbone", "features", "classifier")
+
+
+class GaussianGuide(Protocol):
+    def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """The ``(loc, scale)`` of each weight site."""
+
+
+@dataclass(frozen=True)
+class Activations:
+    """One forward pass, with leading dimensions for the weight draws."""
+
+    layer_inputs: dict[str, Tensor]
+    z: Tensor  # [M, images, units]
+    logits: Tensor  # [L, M, images, classes]
+
+
+class Objective:
+    """The mean NLL plus weighted KLs to the prior (VIL Eq. 9, PTG Eq. 2).
+
+    Hand :meth:`model` and :meth:`guide` to ``SVI`` with ``Trace_ELBO``. The backbone runs once;
+    the feature layers are drawn in a plate of M and the classifier in a plate of L. Subclasses
+    add ``pyro.factor`` terms in :meth:`penalize`.
+
+    :param posterior: a ``MeanFieldGuide`` or ``AutoNormalAdapter``; ``None`` for point weights.
+    :param kl_weight: 1/N gives the ELBO of N images. A mapping sets ``backbone``, ``features``
+        and ``classifier`` apart.
+    """
+
+    def __init__(
+        self,
+        network: Classifier,
+        posterior: GaussianGuide | None,
+        *,
+        kl_weight: float | Mapping[str, float],
+        feature_draws: int = 1,
+        classifier_draws: int = 1,
+    ) -> None:
+        self.network, self.posterior = network, posterior
+        self.kl_weight = (
+            dict(kl_weight) if isinstance(kl_weight, Mapping) else dict.fromkeys(_PARTS, kl_weight)
+        )
+        self.sites = {name: _part_of(name) for name in weight_sites(network)}
+        parts = set(self.sites.values())
+        if missing := parts - set(self.kl_weight):
+            raise ValueError(f"kl_weight has no entry for {sorted(missing)}")
+        self.draws = {
+            "features": feature_draws if "features" in parts else 1,
+            "classifier": classifier_draws if "classifier" in parts else 1,
+        }
+
+    def model(self, inputs: Tensor, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
+        """``sources=n`` scores only the first n images; the rest are meta-targets (VIL App. B)."""
+        plates = self._plates()
+        with self._drawing("backbone", plates):
+            embedding = self.network.embed(inputs)
+        with self._drawing("features", plates):
+            z, layer_inputs = self.network.represent(embedding)
+        with self._drawing("classifier", plates):
+            logits = self.network.classify(z)
+
+        scored = labels[: kwargs.get("sources")]
+        count = len(scored) * self.draws["features"] * self.draws["classifier"]
+        with ExitStack() as stack:
+            for context in [*plates.values(), pyro.plate("images", len(scored), dim=-1)]:
+                stack.enter_context(context)
+            likelihood = dist.Categorical(logits=logits[..., : len(scored), :])
+            with poutine.scale(scale=1 / count):
+                pyro.sample("label", likelihood, obs=scored)
+        # Outside all plates, which would multiply a factor by their size.
+        self.penalize(Activations(layer_inputs, z, logits), labels, domains, **kwargs)
+
+    def guide(self, *args: Any, **kwargs: Any) -> None:
+        plates, moments = self._plates(), self.moments()
+        for name, part in self.sites.items():
+            loc, scale = moments[name]
+            with self._drawing(part, plates):
+                pyro.sample(name, dist.Normal(loc, scale).to_event(loc.dim()))
+
+    def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
+        moments = {} if self.posterior is None else self.posterior.moments()
+        if missing := self.sites.keys() - moments.keys():
+            raise ValueError(f"the guide has no posterior for {sorted(missing)}")
+        return moments
+
+    def penalize(self, out: Activations, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
+        """Add terms with ``pyro.factor``; the keyword arguments are those given to the model."""
+
+    def _plates(self) -> dict[str, pyro.plate]:
+        return {
+            part: pyro.plate(f"{part}_draws", self.draws[part], dim=dim)
+            for part, dim in [("features", -2), ("classifier", -3)]
+            if self.draws[part] > 1
+        }
+
+    @contextmanager
+    def _drawing(self, part: str, plates: Mapping[str, pyro.plate]) -> Iterator[None]:
+        """The plate and scale of one part's sites, which model and guide must agree on."""
+        weight = self.kl_weight.get(part, 1.0) / self.draws.get(part, 1)
+        with ExitStack() as stack:
+            if part in plates:
+                stack.enter_context(plates[part])
+            # poutine.scale rejects 0.
+            stack.enter_context(poutine.scale(scale=weight) if weight else poutine.mask(mask=False))
+            yield
+
+
+class VIL(Objective):
+    """Variational invariant learning (Xiao et al., 2021), Eq. 14::
+
+        vil = VIL(model, guide, kl_weight=1 / len(dataset))
+        svi = SVI(vil.model, vil.guide, Adam({"lr": 1e-3}), Trace_ELBO())
+        svi.step(images, labels, domains, ramp=0.5)
+
+    ``ramp`` multiplies both λ: at full weight from the first step, training can collapse.
+
+    :param lambda_psi: weight of the classifier's invariance, I(ψ).
+    :param lambda_phi: weight of the feature layer's, I(φ), which needs a Bayesian φ.
+    :param lambda_extra: the same for the extra layer φ'.
+    :param classifier_kl: the form of I(ψ).
+    """
+
+    def __init__(
+        self,
+        network: Classifier,
+        posterior: GaussianGuide | None,
+        *,
+        lambda_psi: float = 1.0,
+        lambda_phi: float = 0.1,
+        lambda_extra: float = 0.0,
+        classifier_kl: Literal["categorical", "bernoulli"] = "categorical",
+        **objective: Any,
+    ) -> None:
+        super().__init__(network, posterior, **objective)
+        forms = {"categorical": categorical_invariance, "bernoulli": bernoulli_invariance}
+        if classifier_kl not in forms:
+            raise ValueError(f"classifier_kl is {classifier_kl!r}; choose from {list(forms)}")
+        self.lambda_psi, self.classifier_kl = lambda_psi, forms[classifier_kl]
+        weights = {"features": lambda_phi, "extra": lambda_extra}
+        self.layer_lambdas = {layer: weight for layer, weight in weights.items() if weight}
+        for layer in self.layer_lambdas:
+            if f"{layer}.weight" not in self.sites:
+                raise ValueError(f"the invariance of '{layer}' needs that layer to be Bayesian")
+
+    def penalize(self, out: Activations, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
+        pairs, ramp = Pairs(labels, domains, kwargs.get("sources")), kwargs.get("ramp", 1.0)
+        if self.lambda_psi:
+            kl = self.classifier_kl(out.logits, pairs)
+            pyro.factor("classifier_invariance", -ramp * self.lambda_psi * kl)
+        moments = self.moments() if self.layer_lambdas else {}
+        for layer, weight in self.layer_lambdas.items():
+            mean, variance = activation_moments(
+                out.layer_inputs[layer], moments[f"{layer}.weight"], moments[f"{layer}.bias"]
+            )
+            kl = gaussian_invariance(mean, variance, pairs)
+            pyro.factor(f"{layer}_invariance", -ramp * weight * kl)
+
+
+def _part_of(site: str) -> str:
+    parts = {"extra": "features", "features": "features", "classifier": "classifier"}
+    return parts.get(site.split(".")[0], "backbone")
