@@ -1,0 +1,158 @@
+"""The index of a data set: which examples there are, and their labels and domains."""
+
+import html
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pyvil.data.examples import Example
+from pyvil.errors import PyvilError, unknown
+from pyvil.files import fingerprint
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "crossval", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+class Row(NamedTuple):
+    """One example. An empty text means not given."""
+
+    example: Example
+    path: str
+    label: str = ""
+    domain: str = ""
+    group: str = ""
+    split: str = ""
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str
+    reason: str
+
+
+class Data:
+    """Labelled examples from several domains, as :func:`pyvil.load_data` returns them.
+
+    ``data["sketch"]`` is one domain. ``data.table`` has a row per example, with its ``path``,
+    ``label``, ``domain``, ``group`` and ``split``. No pixels are held.
+    """
+
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        origin: dict[str, Any] | None = None,
+        left_out: Sequence[Problem] = (),
+    ) -> None:
+        self.table = table.reset_index(drop=True)
+        #: The arguments that make ``load_data`` read this again, if it came from disk.
+        self.origin = origin
+        self.left_out = list(left_out)
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Row], left_out: Sequence[Problem] = ()) -> "Data":
+        table = pd.DataFrame(list(rows), columns=Row._fields, dtype=object)
+        if table.empty:
+            raise PyvilError("the data holds no images")
+        for column, kind in [("label", "classes"), ("domain", "domains")]:
+            # macOS writes accents decomposed; the same name must stay the same class.
+            names = {name: unicodedata.normalize("NFC", name) for name in set(table[column])}
+            _check_spelling(set(names.values()), kind)
+            table[column] = table[column].map(names).astype(object)
+        if len({example.is_features for example in table["example"]}) > 1:
+            raise PyvilError("the data mixes images and feature vectors")
+        return cls(table, left_out=left_out)
+
+    @property
+    def classes(self) -> list[str]:
+        return natural_order(set(self.table["label"]) - {""})
+
+    @property
+    def domains(self) -> list[str]:
+        return natural_order(set(self.table["domain"]))
+
+    @property
+    def examples(self) -> list[Example]:
+        return list(self.table["example"])
+
+    @property
+    def is_features(self) -> bool:
+        return bool(self.table["example"].iloc[0].is_features)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, domains: str | Sequence[str]) -> "Data":
+        names = [domains] if isinstance(domains, str) else list(domains)
+        return self.select(self.table["domain"].isin([self.domain_named(n) for n in names]))
+
+    def domain_named(self, name: object) -> str:
+        normal = unicodedata.normalize("NFC", str(name))
+        if normal not in self.domains:
+            raise unknown("domain", normal, self.domains)
+        return normal
+
+    def select(self, rows: Any) -> "Data":
+        """The examples picked by a boolean mask or by positions."""
+        return Data(self.table.iloc[np.asarray(rows)])
+
+    def sample(self, count: int, seed: int = 0) -> "Data":
+        """At most ``count`` examples of each domain, drawn at random."""
+        shuffled = self.table.sample(frac=1, random_state=seed)
+        return self.select(np.sort(shuffled.groupby("domain").head(count).index))
+
+    def codes(self, column: str, names: Sequence[str]) -> np.ndarray:
+        """Each example's position in ``names``, or -1."""
+        return pd.Index(names, dtype=object).get_indexer(self.table[column]).astype(np.int64)
+
+    def counts(self) -> pd.DataFrame:
+        """Examples by domain and class."""
+        counts = pd.crosstab(self.table["domain"], self.table["label"])
+        return counts.reindex(index=self.domains, columns=self.classes, fill_value=0)
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each domain, a digest of its contents, labels, groups and splits, but not paths."""
+        return {
+            domain: fingerprint(
+                [example.digest for example in rows["example"]],
+                rows[["label", "group", "split"]].to_numpy().tolist(),
+            )
+            for domain, rows in self.table.groupby("domain")
+        }
+
+    def __repr__(self) -> str:
+        return f"{self._title()}\n{self.counts()}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(self._title())}</p>{self.counts().to_html(max_cols=20)}"
+
+    def _title(self) -> str:
+        return f"{len(self):,} examples, {len(self.domains)} domains, {len(self.classes)} classes"
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted with numbers by value, so that the labels 0 to 11 keep their indices."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        parts = re.split(r"([0-9]+)", name)
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+    return sorted(names, key=key)
+
+
+def _check_spelling(names: set[str], kind: str) -> None:
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        other = seen.setdefault(" ".join(name.casefold().replace("_", " ").split()), name)
+        if other != name:
+            raise PyvilError(
+                f"the {kind} '{other}' and '{name}' differ only in case or spacing. "
+                "Give them one spelling if they are the same, or clearly different names if not."
+            )

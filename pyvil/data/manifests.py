@@ -1,0 +1,141 @@
+"""Reading CSV manifests, DataFrames and PACS-style split lists."""
+
+import csv
+import difflib
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import pandas as pd
+
+from pyvil.data.examples import ImageFile
+from pyvil.data.index import SPLIT_NAMES, Data, Row
+from pyvil.errors import PyvilError, listing, warn
+
+MAX_MANIFEST_BYTES = 2**30
+
+_REQUIRED = ("path", "label", "domain")
+_OPTIONAL = ("group", "split")
+_HEADER_WITHIN = 30
+
+_Records = Iterable[tuple[str, Sequence[str]]]  # where a record stands, and its cells
+
+
+def read_manifest(path: Path) -> Data:
+    records = _csv_records(_read_text(path), path)
+    return _to_data(records, path.parent, str(path))
+
+
+def read_frame(frame: pd.DataFrame) -> Data:
+    cells = frame.astype(object).where(frame.notna(), "").map(str)
+    rows = ((f"row {index}", row) for index, *row in cells.itertuples())
+    header = ("the header", [str(column) for column in frame.columns])
+    return _to_data(itertools.chain([header], rows), Path(), "the DataFrame")
+
+
+def read_split_lists(root: Path, lists: Path) -> Data:
+    """``<domain>_{train,crossval}*.txt``, with lines of ``<domain>/<class>/<image> <number>``.
+
+    Classes are named by their folder, so it does not matter whether the numbers start at 0 or 1.
+    A ``test`` list is passed over: in PACS it repeats the other two.
+    """
+    records: list[tuple[str, Sequence[str]]] = [("the header", (*_REQUIRED, "split"))]
+    for file in sorted(lists.glob("*.txt")):
+        if name := re.fullmatch(r"([^.].*)_(train|crossval|val)(_\w+)?", file.stem):
+            for number, line in enumerate(_read_text(file).splitlines(), 1):
+                if image := re.sub(r"\s+\d+$", "", line.strip()).replace("\\", "/"):
+                    label = PurePosixPath(image).parent.name
+                    records.append((f"{file.name} line {number}", (image, label, name[1], name[2])))
+    if len(records) == 1:
+        raise PyvilError(f"{lists} has no lists named like photo_train_kfold.txt")
+    return _to_data(records, root, str(lists))
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise PyvilError(f"{path} is over the limit of 1 GiB for a manifest. Split or sample it.")
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PyvilError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as 'CSV UTF-8'."
+        ) from error
+
+
+def _csv_records(text: str, path: Path) -> Iterator[tuple[str, Sequence[str]]]:
+    """The header and all that follows. The header is what shows the delimiter and the start."""
+    stream = io.StringIO(text, newline="")
+    lines = list(itertools.islice(stream, _HEADER_WITHIN))
+
+    def columns_found(candidate: tuple[int, str]) -> int:
+        cells = lines[candidate[0]].split(candidate[1])
+        return len({cell.strip().strip('"').strip().casefold() for cell in cells} & set(_REQUIRED))
+
+    if not lines:
+        raise PyvilError(f"{path} is empty")
+    start, delimiter = max(itertools.product(range(len(lines)), ",;\t|"), key=columns_found)
+    reader = csv.reader(
+        itertools.chain(lines[start:], stream), delimiter=delimiter, skipinitialspace=True
+    )
+    line = start + 1
+    try:
+        for cells in reader:
+            yield f"line {line}", cells
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise PyvilError(f"{path}, line {line}: {error}. Is a quote left open?") from error
+
+
+def _to_data(records: _Records, base: Path, source: str) -> Data:
+    records = iter(records)
+    header = [cell.strip().casefold() for cell in next(records)[1]]
+    _check_header(header, source)
+    width = max(index for index, name in enumerate(header) if name) + 1
+    rows, first_seen, faults = [], {}, []
+    for where, raw in records:
+        cells = [cell.strip() for cell in raw]
+        if not any(cells):
+            continue
+        cell = dict.fromkeys(_REQUIRED + _OPTIONAL, "") | dict(zip(header, cells))
+        path, split = _locate(base, cell["path"]), cell["split"].casefold()
+        if any(cells[width:]):
+            faults.append(f"{where} has more cells than the header; quote any that hold a comma")
+        elif any("\n" in cell[name] for name in _REQUIRED + _OPTIONAL):
+            faults.append(f"{where} has a cell that runs over several lines; is a quote left open?")
+        elif empty := [name for name in _REQUIRED if not cell[name]]:
+            faults.append(f"{where} has no {empty[0]}")
+        elif split and split not in SPLIT_NAMES:
+            faults.append(f"{where} has the split '{cell['split']}'; use train, val or test")
+        elif not os.path.isfile(path):  # noqa: PTH113 (Path raises on a name that is too long)
+            faults.append(f"{where} names a missing file, {path}")
+        elif path in first_seen:
+            faults.append(f"{where} repeats the file of {first_seen[path]}, {cell['path']}")
+        else:
+            first_seen[path] = where
+            named = [cell[name] for name in ("label", "domain", "group")]
+            rows.append(Row(ImageFile(path), path, *named, split=SPLIT_NAMES.get(split, "")))
+    if faults:
+        raise PyvilError(f"in {source}:\n  " + listing(faults, separator="\n  "))
+    if not rows:
+        raise PyvilError(f"{source} has a header but no rows")
+    return Data.from_rows(rows)
+
+
+def _check_header(header: list[str], source: str) -> None:
+    if missing := [name for name in _REQUIRED if name not in header]:
+        raise PyvilError(
+            f"{source} has no column {listing(missing)}. It needs path, label and domain, "
+            f"and has: {listing([repr(name[:40]) for name in header], 10)}."
+        )
+    for name in _REQUIRED + _OPTIONAL:
+        if header.count(name) > 1:
+            raise PyvilError(f"{source} has two columns called '{name}'")
+        if name not in header and (near := difflib.get_close_matches(name, header, 1, 0.75)):
+            warn(f"{source}: the column '{near[0]}' is ignored. Did you mean '{name}'?")
+
+
+def _locate(base: Path, cell: str) -> str:
+    return str(base / cell.replace("\\", "/"))

@@ -1,0 +1,45 @@
+"""Seeded, stratified validation splits of the source domains."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from pyvil.data.index import Data
+from pyvil.errors import PyvilError
+from pyvil.files import fingerprint
+
+
+def split_sources(sources: Data, val_fraction: float, seed: int) -> tuple[Data, Data]:
+    """Training and validation examples; rows marked ``test`` are in neither.
+
+    Given splits are kept. Elsewhere, and in a domain that marks no validation rows, each class of
+    each domain gives up ``val_fraction`` of its groups; an image without a group is one by itself.
+    """
+    table = sources.table
+    split = table["split"].to_numpy(copy=True)
+    has_validation = (table["split"] == "val").groupby(table["domain"]).transform("any")
+    unit = np.where(table["group"] == "", "image " + table.index.astype(str), table["group"])
+    split[(split == "train") & ~has_validation.to_numpy()] = ""
+
+    given = pd.Series(split[split != ""], unit[split != ""])
+    if len(mixed := given.groupby(level=0).nunique().loc[lambda count: count > 1]):
+        raise PyvilError(f"the group '{mixed.index[0]}' is in more than one split. Give it one.")
+    side = given.to_dict()
+
+    # A group counts for the domain and class of its first image.
+    units = table.assign(unit=unit)[~pd.Series(unit).isin(side)].drop_duplicates("unit")
+    for cell, members in units.groupby(["domain", "label"])["unit"]:
+        # Seeded by name, so that a cell's split does not depend on what else is in the data.
+        rng = np.random.default_rng(int(fingerprint(seed, cell), 16))
+        count = min(math.ceil(val_fraction * len(members) - 1e-9), len(members) - 1)
+        for rank, member in enumerate(rng.permutation(members.to_numpy())):
+            side[member] = "val" if rank < count else "train"
+
+    split = np.array([side[name] for name in unit])
+    train, validation = sources.select(split == "train"), sources.select(split == "val")
+    if missing := set(sources.domains) - set(train.domains):
+        raise PyvilError(f"the domain '{min(missing)}' has no training rows. Hold it out.")
+    if not len(validation):
+        raise PyvilError("too few images for validation: some class needs two images or groups")
+    return train, validation
