@@ -1,0 +1,49 @@
+"""Making a trained featurizer Bayesian (MOPED), and training on: after ERM, ERM-Bayesian."""
+
+from typing import Any, ClassVar, Literal
+
+from pyvil.guides import MeanFieldGuide
+from pyvil.methods.refining import Continue, RefineSettings
+from pyvil.methods.search import Space
+from pyvil.models import NormalPrior, make_bayesian
+from pyvil.settings import setting
+
+
+class BayesianSettings(RefineSettings):
+    bayesian_steps: int | None = setting(
+        None, "steps after turning Bayesian; by default, as refine_steps", ge=0
+    )
+    delta: float = setting(0.1, "δ: a weight w starts with the posterior scale δ·|w|", gt=0)
+    min_scale: float = setting(1e-5, "the floor of that scale", gt=0)
+    moped_prior: Literal["trained", "zero"] = setting(
+        "trained", "centre the Normal prior on the trained weights (App. E) or on zero (§3.1)"
+    )
+    moped_prior_scale: float = setting(1.0, "the scale of that prior", gt=0)
+    moped_kl: float = setting(0.01, "weight of the KL to that prior, as a multiple of 1/N", ge=0)
+
+
+class Bayesian(Continue, name="bayesian"):
+    """Gives every point weight of the featurizer a posterior, then repeats the first method."""
+
+    settings: BayesianSettings
+    settings_type = BayesianSettings
+    search_space: ClassVar[dict[str, Space]] = {}
+
+    def pace(self, settings: BayesianSettings) -> dict[str, Any]:
+        steps = (
+            settings.refine_steps if settings.bayesian_steps is None else settings.bayesian_steps
+        )
+        return {"steps": steps, "select": "last", "validations": 1}
+
+    def prepare(self) -> None:
+        super().prepare()
+        s, learner = self.settings, self.learner
+        if not (names := learner.featurizer_weights()):  # VIL brings its own posterior.
+            self.settings = s.model_copy(update={"steps": 0})
+            return
+        learner.kl_weight["backbone"] = s.moped_kl
+        if any(not name.startswith("backbone.") for name in names):
+            learner.kl_weight["features"] = s.moped_kl
+        prior = NormalPrior(s.moped_prior_scale, centred=s.moped_prior == "trained")
+        weights = make_bayesian(learner.model, prior, names)
+        learner.add_sites(MeanFieldGuide.from_weights(weights, s.delta, s.min_scale))

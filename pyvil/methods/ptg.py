@@ -1,0 +1,112 @@
+"""Posterior generalisation, Algorithm 1.
+
+"Bayesian Domain Invariant Learning via Posterior Generalization of Parameter Distributions".
+"""
+
+import math
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+
+from pyvil.guides import MeanFieldGuide, aggregate
+from pyvil.methods.base import take_step
+from pyvil.methods.elbo import Terms, kl_terms, trace_guide, trace_model
+from pyvil.methods.learner import Batch
+from pyvil.methods.refining import DecayedSettings, Refining
+from pyvil.models import Objective
+from pyvil.settings import setting
+
+
+class AggregatingSettings(DecayedSettings):
+    copy_back: bool = setting(False, "restart each domain from the aggregate at every iteration")
+
+
+class PTGSettings(AggregatingSettings):
+    ptg_draws: int = setting(1, "weight draws per step", ge=1)
+    ptg_loss: Literal["elbo", "averaged-outputs"] = setting(
+        "elbo", "average the loss over the draws, or take the loss of averaged outputs (App. G)"
+    )
+
+
+class Aggregating(Refining):
+    """One copy of the featurizer per domain, under a shared classifier with point weights."""
+
+    min_domains = 2
+
+    def prepare(self) -> None:
+        super().prepare()
+        learner = self.learner
+        learner.collapse([site for site in learner.guide.sites if site.startswith("classifier.")])
+        # Normalisation layers and embeddings belong to no domain's copy, so they stay put.
+        featurizer = set(learner.featurizer_weights())
+        for name, weight in learner.backbone.named_parameters("backbone"):
+            weight.requires_grad_(name in featurizer)
+
+    @cached_property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        shared = self.adam(self.learner.model, self.learner.guide)
+        return [shared, *map(self.adam, self.learner.domain_guides.values())]
+
+    def micro_batches(self, batch: Batch) -> list[Batch]:
+        """Through a backbone, one domain at a time: the gradient is the same, the memory less."""
+        return batch.by_domain() if self.learner.backbone.trained else [batch]
+
+
+class PTG(Aggregating, name="ptg"):
+    """Steps a posterior per domain, moment-matches them, and steps the result on all domains."""
+
+    settings: PTGSettings
+    settings_type = PTGSettings
+
+    def prepare(self) -> None:
+        super().prepare()
+        moments = self.learner.guide.moments()
+        self.guides = [
+            MeanFieldGuide(moments, f"guide{i}") for i in range(len(self.task.domain_names))
+        ]
+        self.learner.domain_guides = dict(zip(self.task.domain_names, self.guides))
+        self.domain_sizes = np.bincount(self.task.domains)
+
+    def step(self, batch: Batch, progress: float) -> Terms:
+        shared, *own = self.optimizers
+        losses = [
+            self._update(guide, optimizer, [part], size)["loss"]
+            for guide, optimizer, part, size in zip(
+                self.guides, own, batch.by_domain(), self.domain_sizes
+            )
+        ]
+        invariant = aggregate(self.guides, out=self.learner.guide)
+        terms = self._update(invariant, shared, self.micro_batches(batch), len(self.task.labels))
+        if self.settings.copy_back:
+            for guide in self.guides:
+                guide.load_state_dict(invariant.state_dict())
+        return terms | {"domain_loss": torch.stack(losses).mean()}
+
+    def _update(
+        self, guide: MeanFieldGuide, optimizer: torch.optim.Optimizer, parts: list[Batch], size: int
+    ) -> Terms:
+        """One step on Eq. 2 that moves only the optimiser's weights. All parts share the draws."""
+        objective = Objective(self.learner.model, guide, kl_weight=self.kl_weight(int(size)))
+        draws = [trace_guide(objective) for _ in range(self.settings.ptg_draws)]
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        images = sum(map(len, parts))
+
+        def accumulate(part: Batch, with_kl: bool) -> Terms:
+            traces = [trace_model(objective, draw, part) for draw in draws]
+            log_p = torch.stack([t.nodes["label"]["fn"].log_prob(part.labels) for t in traces])
+            if self.settings.ptg_loss == "averaged-outputs":
+                log_p = log_p.logsumexp(0, keepdim=True) - math.log(len(draws))
+            terms = {"nll": -log_p.mean(0).sum() / images}
+            if with_kl:
+                terms |= kl_terms(objective, draws[0], traces[0])
+            torch.stack(list(terms.values())).sum().backward(
+                inputs=weights, retain_graph=not with_kl
+            )
+            return {name: term.detach() for name, term in terms.items()}
+
+        *earlier, terms = [accumulate(part, part is parts[-1]) for part in parts]
+        terms["nll"] += sum(each["nll"] for each in earlier)
+        take_step(optimizer)
+        return {"loss": torch.stack(list(terms.values())).sum()} | terms

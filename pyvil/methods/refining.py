@@ -1,0 +1,87 @@
+"""What the stages that start from a trained network share, and the control they are judged by."""
+
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import model_validator
+
+from pyvil.methods.base import Method
+from pyvil.methods.elbo import Terms
+from pyvil.methods.learner import Batch, Learner, Task
+from pyvil.methods.search import Choice, Space
+from pyvil.settings import Settings, setting
+
+
+class RefineSettings(Settings):
+    refine_steps: int = setting(50, "iterations of a refining stage", ge=1)
+    refine_scope: Literal["none", "last", "all"] | None = setting(
+        None, "how much of the backbone is refined with the feature layer; by default, as finetune"
+    )
+
+    @property
+    def scope(self) -> Literal["none", "last", "all"]:
+        return self.refine_scope or self.finetune
+
+    @model_validator(mode="after")
+    def _check_featurizer(self) -> Self:
+        if self.scope == "none" and not self.feature_dim:
+            raise ValueError("there is nothing to refine: set feature_dim or refine_scope")
+        if self.scope != "none" and (self.backbone is None or self.precision == "int8"):
+            raise ValueError("refine_scope needs a backbone that can train")
+        return self
+
+
+class DecayedSettings(RefineSettings):
+    alpha: float = setting(0.1, "α: refining runs at this multiple of the learning rate", gt=0)
+
+
+class Refining(Method):
+    """``refine_steps`` at α times the rate, with BatchNorm frozen; the last step is the result."""
+
+    search_space: ClassVar[dict[str, Space]] = {"alpha": Choice((0.05, 0.1, 0.5))}
+    refines = True
+
+    def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
+        super().__init__(learner, settings.model_copy(update=self.pace(settings)), task)
+
+    def pace(self, settings: Any) -> dict[str, Any]:
+        """How this stage's loop differs from the first stage's."""
+        return {
+            "steps": settings.refine_steps,
+            "lr": settings.alpha * settings.lr,
+            "schedule": "constant",
+            "select": "last",
+            "validations": 1,
+            "average_from": None,
+        }
+
+    def prepare(self) -> None:
+        self.learner.domain_guides = {}
+        self.learner.backbone.set_finetune(self.settings.scope)
+        self.learner.collapse(self.learner.sites_outside_finetuning())
+        self.learner.backbone.set_finetune(self.settings.scope)  # Freezes what was collapsed.
+
+
+class Continue(Refining, name="continue"):
+    """The control for PTG and PTG-Lite: the first method, trained on at their pace."""
+
+    settings_type: ClassVar[type[Settings]] = DecayedSettings
+
+    @cached_property
+    def starter(self) -> Method:
+        method, settings = self.task.starter
+        paced = settings.model_copy(update={"lr": self.settings.lr})
+        return method(self.learner, paced, self.task)
+
+    @cached_property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        self.helpers = self.starter.helpers
+        return self.starter.optimizers
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        return self.starter.sample(rng)
+
+    def step(self, batch: Batch, progress: float) -> Terms:
+        return self.starter.step(batch, 1.0)  # Any ramp is over by now.

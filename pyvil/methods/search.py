@@ -1,0 +1,36 @@
+"""Distributions from which a sweep draws a setting."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: tuple[Any, ...]
+
+    def draw(self, rng: random.Random, default: Any) -> Any:
+        return rng.choice(self.values)
+
+
+@dataclass(frozen=True)
+class LogUniform:
+    low: float
+    high: float
+
+    def draw(self, rng: random.Random, default: Any) -> float:
+        return float(f"{math.exp(rng.uniform(math.log(self.low), math.log(self.high))):.3g}")
+
+
+@dataclass(frozen=True)
+class Around:
+    """Log-uniform within a factor of the value that the setting would otherwise have."""
+
+    factor: float
+
+    def draw(self, rng: random.Random, default: float) -> float:
+        return float(f"{default * self.factor ** rng.uniform(-1, 1):.3g}")
+
+
+Space = Choice | LogUniform | Around

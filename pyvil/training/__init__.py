@@ -1,0 +1,3 @@
+"""The one training loop, and the configuration, inputs and checkpoints around it."""
+
+__all__: list[str] = []

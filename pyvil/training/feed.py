@@ -1,0 +1,144 @@
+"""A network's inputs as tensors, starting as deep in the backbone as caching allows."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyvil.data.cache import RowStore
+from pyvil.data.decoding import decode
+from pyvil.data.index import Data
+from pyvil.errors import PyvilError
+from pyvil.files import fingerprint
+from pyvil.methods.learner import Learner, tensor_digest
+from pyvil.models.acceleration import for_inference
+from pyvil.models.backbones import Entry
+from pyvil.progress import progress
+from pyvil.settings import Settings
+
+#: Raise this when a change to decoding or pooling makes cached rows stale.
+_CACHE_VERSION = 1
+
+
+class Feed:
+    """``feed[positions]`` is a batch on the learner's device, for ``backbone.entered_at(entry)``.
+
+    Activations are computed once and cached on disk, and so are pixels if ``cache_pixels``.
+    """
+
+    def __init__(self, learner: Learner, data: Data, settings: Settings, entry: Entry) -> None:
+        self.learner, self.settings, self.examples = learner, settings, data.examples
+        self.entry: Entry = "features" if data.is_features else entry
+        self._read: Callable[[np.ndarray], np.ndarray] = self._decode
+        width = len(learner.model.standardize.mean)
+        if data.is_features != (learner.backbone.spec["kind"] == "none"):
+            wanted = "images" if data.is_features else "feature vectors"
+            raise PyvilError(f"this model takes {wanted}, and the data holds none")
+        if data.is_features:
+            vectors = [example.content() for example in self.examples]
+            if widths := {len(vector) for vector in vectors} - {width}:
+                raise PyvilError(f"the model takes {width} features, but some inputs have {widths}")
+            self._read = np.stack(vectors).__getitem__
+        elif entry == "features":
+            store, rows = self._cached((width,), np.float32, self._compute_features)
+            self._read = store.read(rows).__getitem__
+        elif entry == "last_stage":
+            with torch.no_grad():
+                shape = learner.backbone.trunk(blank_image(settings, learner.device)).shape[1:]
+            store, rows = self._cached(shape, np.float32, self._compute_trunk)
+            self._read = lambda positions: store.read(rows[positions])
+        elif settings.cache_pixels:
+            shape = (3, settings.image_size, settings.image_size)  # type: ignore[assignment]
+            store, rows = self._cached(shape, np.uint8, lambda missing: self._pixels(missing, 256))
+            self._read = lambda positions: store.read(rows[positions])
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, positions: np.ndarray) -> Tensor:
+        return to_device(self._read(positions), self.learner.device)
+
+    def batches(self) -> Iterator[Tensor]:
+        """Everything, in order."""
+        size = 4096 if self.entry == "features" else self._batch_size
+        if self._read == self._decode:
+            pixels = decode(self.examples, self.settings.image_size, size)
+            return (to_device(batch, self.learner.device) for batch in pixels)
+        positions = np.arange(len(self))
+        return (self[positions[start : start + size]] for start in range(0, len(self), size))
+
+    @property
+    def _batch_size(self) -> int:
+        """On a CPU, small batches stay in its caches and run faster."""
+        images = 8 if self.learner.device.type == "cpu" else 128
+        return int(np.clip(images * (224 / self.settings.image_size) ** 2, 1, 256))
+
+    def _decode(self, positions: np.ndarray) -> np.ndarray:
+        examples = [self.examples[position] for position in positions]
+        return next(decode(examples, self.settings.image_size, len(examples)))
+
+    def _cached(
+        self, shape: tuple[int, ...], dtype: type, compute: Callable
+    ) -> tuple[RowStore, np.ndarray]:
+        key: list[object] = [_CACHE_VERSION, self.settings.image_size]
+        if self.entry != "pixels":
+            key += [self._backbone_digest(), self.settings.precision == "int8"]
+            key += [str(self.learner.backbone.autocast), self.learner.device.type]
+        store = RowStore(self.entry, fingerprint(*key), shape, dtype)
+        return store, store.fill([example.digest for example in self.examples], compute)
+
+    def _backbone_digest(self) -> str:
+        """Of the architecture and of the weights that the cached activations depend on."""
+        backbone = self.learner.backbone
+        own_code = repr(backbone.body) if backbone.spec["kind"] == "module" else ""
+        weights = backbone.state_dict()
+        if self.entry == "last_stage":
+            weights = {name: w for name, w in weights.items() if not backbone.in_last_stage(name)}
+        return fingerprint(backbone.spec, own_code, tensor_digest(weights))
+
+    def _pixels(self, positions: list[int], size: int) -> Iterator[np.ndarray]:
+        title = "Decoding images" if self.entry == "pixels" else "Extracting features"
+        with progress(title, len(positions)) as advance:
+            for batch in decode(
+                [self.examples[p] for p in positions], self.settings.image_size, size
+            ):
+                yield batch
+                advance(len(batch))
+
+    def _compute_features(self, positions: list[int]) -> Iterator[np.ndarray]:
+        int8 = self.settings.precision == "int8"
+        return self._compute(for_inference(self.learner.backbone, int8), positions)
+
+    def _compute_trunk(self, positions: list[int]) -> Iterator[np.ndarray]:
+        return self._compute(self.learner.backbone.trunk, positions)
+
+    def _compute(self, network: Callable, positions: list[int]) -> Iterator[np.ndarray]:
+        size = self._batch_size
+        for pixels in self._pixels(positions, size):
+            # Kernels round by batch size; padding makes a row the same whatever it came with.
+            padded = np.resize(pixels, (size, *pixels.shape[1:]))
+            with torch.no_grad():
+                output = network(to_device(padded, self.learner.device))
+            yield output[: len(pixels)].cpu().numpy()
+
+
+def training_entry(learner: Learner, settings: Settings) -> Entry:
+    backbone = learner.backbone
+    if settings.augment != "none" or backbone.finetune == "all":
+        return "pixels"
+    if backbone.finetune == "none":
+        return "features"
+    probe = torch.rand_like(blank_image(settings, learner.device))
+    return "last_stage" if backbone.can_enter_last_stage(probe) else "pixels"
+
+
+def blank_image(settings: Settings, device: torch.device) -> Tensor:
+    return torch.zeros(1, 3, settings.image_size, settings.image_size, device=device)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

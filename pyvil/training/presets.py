@@ -1,0 +1,71 @@
+"""Named bundles of settings, and the defaults that depend on the kind of backbone."""
+
+from typing import Any
+
+FINETUNING: dict[str, Any] = {
+    "standardize": False,
+    "steps": 1000,
+    "batch_size": 48,
+    "lr": 1e-4,
+    "head_lr_factor": 10.0,
+    "augment": "standard",
+    "validations": 5,
+}
+
+FROM_SCRATCH: dict[str, Any] = {
+    "finetune": "all",
+    "image_size": 32,
+    "standardize": False,
+    "feature_dim": 128,
+    "steps": 600,
+    "batch_size": 100,
+    "lr": 3e-3,
+    "validations": 5,
+}
+
+_PAPERS = {
+    "backbone": "torchvision:resnet18",
+    "finetune": "all",
+    "head_lr_factor": 1.0,
+    "balance_classes": False,
+    "select": "accuracy",
+    "temperature": "none",
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "vil-paper": _PAPERS
+    | {
+        "method": "vil",
+        "freeze_batchnorm": False,
+        "feature_dim": 512,
+        "steps": 10_000,
+        "validations": 50,
+        "batch_size": 352,
+        "batches": "episodes",
+        "lr": 1e-4,
+        "weight_decay": 5e-4,
+        "schedule": "step",
+        "classifier_kl": "bernoulli",
+        "lambda_psi": 100.0,
+        "lambda_phi": 1.0,
+        # The authors' 1e-6 and 1e-4, at PACS's N of about 7,000.
+        "kl_features": 0.007,
+        "kl_classifier": 0.7,
+        "feature_draws": 10,
+        "classifier_draws": 10,
+        "init_scale": None,
+    },
+    "ptg-paper": _PAPERS
+    | {
+        "method": "erm+ptg",
+        "feature_dim": 0,
+        "classifier_hidden": 1024,
+        "dropout": 0.1,
+        "steps": 5000,
+        "validations": 17,
+        "batch_size": 96,
+        "lr": 5e-5,
+        "schedule": "constant",
+        "bayesian_steps": 500,
+    },
+}
