@@ -1,0 +1,96 @@
+"""Temperature scaling, conformal prediction sets and a threshold for referral."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+from torch import Tensor
+
+from pyvil.analysis.metrics import check_probabilities, risk_coverage
+from pyvil.errors import PyvilError, warn
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What turns a model's averaged log-probabilities into decisions."""
+
+    temperature: float = 1.0
+    #: ``none``, ``validation``, ``domains`` or ``site``.
+    fitted_on: str = "none"
+    coverage: float | None = None
+    #: A prediction set holds the top class and every class at least this probable.
+    set_threshold: float | None = None
+    max_error: float | None = None
+    #: An image is referred to a person if its confidence is below this.
+    referral_threshold: float | None = None
+
+
+def temper(
+    log_probs: Tensor, information: Tensor, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Probabilities, entropy and mutual information at a temperature.
+
+    The temperature acts on the average over draws, so it never changes the predicted class and
+    can be refitted from saved predictions. The epistemic share of the entropy is kept.
+    """
+
+    def entropy(log_p: Tensor) -> Tensor:
+        return -(log_p.exp() * log_p).sum(-1)
+
+    tempered = (log_probs / temperature).log_softmax(-1)
+    share = (information / entropy(log_probs).clamp(min=1e-12)).clamp(0, 1)
+    total = entropy(tempered).abs()  # not -0.0
+    return tempered.exp(), total, share * total
+
+
+def fit_temperature(logits: Any, labels: Any, weights: Any = None) -> float:
+    """The T between 0.05 and 20 that minimises the NLL of ``softmax(logits / T)``.
+
+    As in Platt scaling, one more image's worth of belief is spread over all classes. Without it,
+    a small set with no mistakes in it would drive T to zero.
+    """
+    logits = np.asarray(logits).astype(np.float64)
+    _, labels = check_probabilities(torch.from_numpy(logits).softmax(-1), labels)
+    known = labels >= 0
+    if not known.any():
+        raise PyvilError("no image has a class that the model knows, so no temperature fits")
+    weights = np.ones(len(labels)) if weights is None else np.asarray(weights)
+    logits, labels, weights = logits[known], labels[known], weights[known]
+    doubt = 1 / (len(labels) + 2)
+
+    def nll(log_temperature: float) -> float:
+        log_p = log_softmax(logits / math.exp(log_temperature), axis=1)
+        expected = (1 - doubt) * log_p[np.arange(len(labels)), labels] + doubt * log_p.mean(1)
+        return -np.average(expected, weights=weights)
+
+    return math.exp(minimize_scalar(nll, bounds=(-math.log(20), math.log(20))).x)
+
+
+def conformal_threshold(probs: Any, labels: Any, coverage: float) -> float:
+    """Split conformal prediction: classes this probable hold the truth ``coverage`` of the time."""
+    if not 0 < coverage < 1:
+        raise PyvilError(f"coverage is {coverage}; it must lie between 0 and 1, such as 0.9")
+    probs, labels = check_probabilities(probs, labels)
+    truth = np.where(labels >= 0, probs[np.arange(len(labels)), labels], 0)
+    rank = math.floor((len(labels) + 1) * (1 - coverage) + 1e-9)
+    if not rank:
+        warn(f"{len(labels)} images are too few for {coverage:.1%} coverage: sets hold every class")
+    return float(np.sort(truth)[rank - 1]) if rank else 0.0
+
+
+def referral_threshold(probs: Any, labels: Any, max_error: float) -> float:
+    """The lowest confidence at which the images kept have an error rate within ``max_error``."""
+    if not 0 <= max_error < 1:
+        raise PyvilError(f"max_error is {max_error}; it must lie between 0 and 1, such as 0.05")
+    probs, labels = check_probabilities(probs, labels)
+    confidence = np.sort(probs.max(1))[::-1]
+    _, risk = risk_coverage(probs.max(1), probs.argmax(1) == labels)
+    can_cut = np.append(confidence[:-1] > confidence[1:], True)
+    allowed = confidence[can_cut & (risk <= max_error)]
+    if not len(allowed):
+        warn(f"no threshold keeps the error within {max_error:.1%}: every image will be referred")
+    return float(allowed[-1]) if len(allowed) else math.nextafter(1.0, 2.0)

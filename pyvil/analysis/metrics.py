@@ -1,0 +1,121 @@
+"""Accuracy, calibration and selective prediction, from probabilities and labels."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import entr
+from scipy.stats import rankdata
+
+from pyvil.errors import PyvilError
+
+BINS = 15
+
+
+def classification_metrics(probs: Any, labels: Any) -> dict[str, Any]:
+    """Metrics of ``probs [images, classes]`` against class indices, as fractions and nats.
+
+    A label of -1 is a class that the model does not know. It counts as an error everywhere but in
+    the NLL, which it would make infinite. A metric that is undefined is ``None``.
+    """
+    probs, labels = check_probabilities(probs, labels)
+    confidence, correct = probs.max(1), probs.argmax(1) == labels
+    nll, brier = _proper_scores(probs, labels)
+    return {
+        "n": len(labels),
+        "accuracy": float(correct.mean()),
+        "balanced_accuracy": mean_recall(correct, labels),
+        "nll": float(np.nanmean(nll)) if (labels >= 0).any() else None,
+        "brier": float(brier.mean()),
+        "ece": calibration_error(confidence, correct),
+        "ece_equal_mass": calibration_error(confidence, correct, equal_mass=True),
+        "aurc": float(risk_coverage(confidence, correct)[1].mean()),
+        "error_auroc": _auroc(-confidence, ~correct),
+        "entropy": float(entr(probs).sum(1).mean()),
+        "unknown_class": int((labels < 0).sum()),
+    }
+
+
+def bootstrap_intervals(
+    probs: Any, labels: Any, level: float = 0.95, resamples: int = 1000, seed: int = 0
+) -> dict[str, list[float]]:
+    """Percentile intervals of accuracy, NLL, Brier score and ECE, resampling images."""
+    probs, labels = check_probabilities(probs, labels)
+    confidence, correct = probs.max(1), probs.argmax(1) == labels
+    nll, brier = _proper_scores(probs, labels)
+    rng = np.random.default_rng(seed)
+    values: dict[str, list[float]] = {"accuracy": [], "nll": [], "brier": [], "ece": []}
+    for _ in range(resamples):
+        rows = rng.integers(len(labels), size=len(labels))
+        values["accuracy"].append(correct[rows].mean())
+        values["brier"].append(brier[rows].mean())
+        values["ece"].append(calibration_error(confidence[rows], correct[rows]))
+        if (labels[rows] >= 0).any():
+            values["nll"].append(np.nanmean(nll[rows]))
+    tails = [(1 - level) / 2, (1 + level) / 2]
+    return {name: np.quantile(draws, tails).tolist() for name, draws in values.items() if draws}
+
+
+def mean_recall(correct: np.ndarray, labels: np.ndarray) -> float:
+    _, classes = np.unique(labels, return_inverse=True)
+    return float((np.bincount(classes, correct) / np.bincount(classes)).mean())
+
+
+def reliability_bins(
+    confidence: np.ndarray, correct: np.ndarray, bins: int = BINS, equal_mass: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The count, mean confidence and accuracy of each bin that holds an image."""
+    if equal_mass:  # Ties share a bin, so that the order of the images cannot matter.
+        index = (rankdata(confidence, "min").astype(int) - 1) * bins // len(confidence)
+    else:
+        index = np.minimum((confidence * bins).astype(int), bins - 1)
+    count = np.bincount(index)
+    used = count > 0
+    means = (np.bincount(index, values)[used] / count[used] for values in (confidence, correct))
+    return count[used], next(means), next(means)
+
+
+def calibration_error(
+    confidence: np.ndarray, correct: np.ndarray, equal_mass: bool = False
+) -> float:
+    """Top-label ECE over 15 bins."""
+    count, claimed, achieved = reliability_bins(confidence, correct, equal_mass=equal_mass)
+    return float(np.average(np.abs(claimed - achieved), weights=count))
+
+
+def risk_coverage(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share of images kept, most confident first, and the error rate among them."""
+    _, level, count = np.unique(-confidence, return_inverse=True, return_counts=True)
+    errors = np.repeat(np.bincount(level, ~correct) / count, count)  # Ties share their errors.
+    kept = np.arange(1, len(errors) + 1)
+    return kept / len(kept), errors.cumsum() / kept
+
+
+def check_probabilities(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    probs, labels = np.asarray(probs).astype(np.float64), np.asarray(labels)
+    if not probs.size:
+        raise PyvilError("there are no predictions to score: the set is empty")
+    if probs.ndim != 2 or labels.shape != probs.shape[:1]:
+        raise PyvilError(
+            f"expected probabilities [images, classes] and labels [images], "
+            f"but got {probs.shape} and {labels.shape}"
+        )
+    if not (probs >= 0).all() or not np.allclose(probs.sum(1), 1, atol=1e-2):
+        raise PyvilError(
+            "these are not probabilities: each row must be non-negative and sum to 1. "
+            "If they are logits, apply a softmax first."
+        )
+    if labels.dtype.kind not in "iu" or labels.min() < -1 or labels.max() >= probs.shape[1]:
+        raise PyvilError(f"labels must be class indices from 0 to {probs.shape[1] - 1}")
+    return probs, labels.astype(np.int64)
+
+
+def _proper_scores(probs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    truth = np.where(labels >= 0, probs[np.arange(len(labels)), labels], 0)
+    nll = np.where(labels >= 0, -np.log(truth.clip(min=np.finfo(float).tiny)), np.nan)
+    return nll, np.square(probs).sum(1) - 2 * truth + 1
+
+
+def _auroc(score: np.ndarray, positive: np.ndarray) -> float | None:
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(positive, score)) if 0 < positive.sum() < len(positive) else None

@@ -1,0 +1,120 @@
+"""Looking at a posterior over weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from pyvil.errors import PyvilError, unknown
+from pyvil.guides import MeanFieldGuide
+from pyvil.models.bayesian import weight_sites
+
+_QUADRATURE_NODES = 48
+_MOST_VALUES = 250_000_000
+
+
+class Posterior:
+    """The weights' posterior beside their prior, and for PTG beside each domain's posterior.
+
+    ``moments`` and ``domain_moments[domain]`` map each site to its ``(loc, scale)``, and
+    ``priors`` to its elementwise prior. All are on the CPU.
+    """
+
+    def __init__(
+        self, model: nn.Module, guide: Any, domain_guides: Mapping[str, Any] | None = None
+    ) -> None:
+        def on_cpu(guide: MeanFieldGuide) -> dict[str, tuple[Tensor, Tensor]]:
+            return {
+                n: (m[0].detach().cpu(), m[1].detach().cpu()) for n, m in guide.moments().items()
+            }
+
+        self.moments = on_cpu(guide)
+        if not self.moments:
+            raise PyvilError(
+                "this model has point weights, and so no posterior. Train with method vil or ptg, "
+                "or refine this run with ptg."
+            )
+        self.domain_moments = {name: on_cpu(each) for name, each in (domain_guides or {}).items()}
+        self.priors = {
+            name: site.prior(layer.get_buffer(site.buffer).cpu().expand(site.shape))
+            for name, (layer, site) in weight_sites(model).items()
+        }
+
+    @property
+    def sites(self) -> list[str]:
+        return [site for site in self.priors if site in self.moments]
+
+    def summary(self) -> pd.DataFrame:
+        """A row per site. ``snr`` is the median of ``|loc| / scale``; ``kl`` is in nats."""
+        rows = {}
+        for site in self.sites:
+            loc, scale = self.moments[site]
+            rows[site] = {
+                "shape": tuple(loc.shape),
+                "weights": loc.numel(),
+                "mean": loc.mean().item(),
+                "mean_abs": loc.abs().mean().item(),
+                "scale": scale.mean().item(),
+                "snr": (loc.abs() / scale).median().item(),
+                "kl": self.kl(site).sum().item(),
+            }
+            if self.domain_moments:
+                rows[site]["domain_specificity"] = self.domain_specificity(site).mean().item()
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("site")
+
+    def kl(self, site: str) -> Tensor:
+        """Each weight's KL to its prior, by Gauss-Hermite quadrature."""
+        (loc, scale), prior = self.moments[self.check_site(site)], self.priors[site]
+        # Two nodes are exact for a Normal prior.
+        count = 2 if isinstance(prior, torch.distributions.Normal) else _QUADRATURE_NODES
+        nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+        kl = -scale.log() - 0.5 * math.log(2 * math.pi * math.e)
+        for node, weight in zip(nodes.tolist(), (weights / weights.sum()).tolist()):
+            kl -= weight * prior.log_prob(loc + node * scale)
+        return kl
+
+    def domain_specificity(self, site: str) -> Tensor:
+        """The share of each weight's variance that lies between domains, from 0 to 1."""
+        if not self.domain_moments:
+            raise PyvilError("this run has no per-domain posteriors. Refine it with ptg first.")
+        self.check_site(site)
+        locs, scales = map(torch.stack, zip(*(each[site] for each in self.domain_moments.values())))
+        between = locs.var(0, correction=0)
+        return between / (between + scales.square().mean(0))
+
+    def sample(
+        self, draws: int = 100, sites: Sequence[str] | None = None, seed: int = 0
+    ) -> dict[str, Tensor]:
+        """``[draws, *shape]`` for each site."""
+        chosen = {site: self.moments[self.check_site(site)] for site in sites or self.sites}
+        if draws * sum(loc.numel() for loc, _ in chosen.values()) > _MOST_VALUES:
+            raise PyvilError("these draws would take over 1 GB. Ask for fewer, or name some sites.")
+        generator = torch.Generator().manual_seed(seed)
+        return {
+            site: loc + scale * torch.randn(draws, *loc.shape, generator=generator)
+            for site, (loc, scale) in chosen.items()
+        }
+
+    def to_arviz(self, draws: int = 100, sites: Sequence[str] | None = None, seed: int = 0) -> Any:
+        """Independent draws, as one chain of an ``InferenceData``."""
+        try:
+            import arviz
+        except ImportError as error:
+            raise PyvilError("this needs ArviZ: install pyvil's [arviz] extra") from error
+        samples = self.sample(draws, sites, seed)
+        return arviz.from_dict(posterior={site: x[None].numpy() for site, x in samples.items()})
+
+    def check_site(self, site: str) -> str:
+        if site not in self.moments:
+            raise unknown("site", site, self.sites)
+        return site
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html(float_format="{:.3g}".format)

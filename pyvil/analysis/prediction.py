@@ -1,0 +1,187 @@
+"""A model's predictions for a set of images, and what can be computed from them."""
+
+import html
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyvil.analysis.calibration import Calibration, temper
+from pyvil.analysis.metrics import bootstrap_intervals, classification_metrics, mean_recall
+from pyvil.data.index import Problem, natural_order
+from pyvil.errors import PyvilError, unknown
+
+COLUMNS = ["path", "label", "domain", "role"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction:
+    """``probs``, ``entropy`` and ``mutual_information`` are CPU tensors with a row per image.
+
+    ``prediction["sketch"]`` is one domain.
+    """
+
+    #: Averaged over weight draws, before the temperature; so is ``raw_information``.
+    raw_log_probs: Tensor
+    raw_information: Tensor
+    classes: list[str]
+    #: Each image's ``path``, ``label``, ``domain`` and ``role``; empty where unknown.
+    images: pd.DataFrame
+    calibration: Calibration = field(default_factory=Calibration)
+    #: Files that could not be read, and so have no row.
+    skipped: Sequence[Problem] = ()
+
+    @cached_property
+    def _exact(self) -> tuple[Tensor, Tensor, Tensor]:
+        log_probs, information = self.raw_log_probs.double(), self.raw_information.double()
+        return temper(log_probs, information, self.calibration.temperature)
+
+    @property
+    def probs(self) -> Tensor:
+        return self._exact[0].float()
+
+    @property
+    def confidence(self) -> Tensor:
+        return self.probs.amax(-1)
+
+    @property
+    def entropy(self) -> Tensor:
+        """Total uncertainty, in nats."""
+        return self._exact[1].float()
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """Its epistemic part: how much the weight draws disagree. Zero for a point model."""
+        return self._exact[2].float()
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """The rest of the entropy: what each draw is unsure of."""
+        return self.entropy - self.mutual_information
+
+    @property
+    def predicted(self) -> list[str]:
+        return [self.classes[index] for index in self.raw_log_probs.argmax(-1).tolist()]
+
+    @property
+    def labels(self) -> Tensor:
+        """Positions in ``classes``, or -1 for a class that the model does not know."""
+        if not len(self):
+            raise PyvilError("there are no predictions to score: the set is empty")
+        if (self.images["label"] == "").any():
+            raise PyvilError("these images have no labels. Predict data from pyvil.load_data.")
+        return torch.tensor(pd.Index(self.classes, dtype=object).get_indexer(self.images["label"]))
+
+    @property
+    def correct(self) -> Tensor:
+        return self.labels == self.raw_log_probs.argmax(-1)
+
+    @property
+    def domains(self) -> list[str]:
+        return natural_order(set(self.images["domain"]))
+
+    @property
+    def sets(self) -> Tensor:
+        """``[images, classes]``: whether a class is in the image's conformal prediction set."""
+        probs = self._exact[0]
+        return (probs >= self._threshold("set_threshold")) | (probs == probs.amax(-1, keepdim=True))
+
+    @property
+    def referred(self) -> Tensor:
+        """Whether an image should go to a person."""
+        return self._exact[0].amax(-1) < self._threshold("referral_threshold")
+
+    def metrics(self, intervals: bool = False) -> dict[str, Any]:
+        """Over all these images; with ``intervals``, also 95% bootstrap intervals."""
+        labels, correct = self.labels, self.correct
+        metrics = classification_metrics(self._exact[0], labels)
+        # By name, so that each unknown class counts.
+        metrics["balanced_accuracy"] = mean_recall(correct.numpy(), self.images["label"].to_numpy())
+        metrics["aleatoric"] = self.aleatoric.mean().item()
+        metrics["epistemic"] = self.mutual_information.mean().item()
+        if self.calibration.set_threshold is not None:
+            covered = self.sets[torch.arange(len(self)), labels] & (labels >= 0)
+            kept = correct[~self.referred]
+            metrics["set_coverage"] = covered.double().mean().item()
+            metrics["set_size"] = self.sets.sum(-1).double().mean().item()
+            metrics["referred"] = 1 - len(kept) / len(self)
+            metrics["error_when_kept"] = (~kept).double().mean().item() if len(kept) else None
+        if intervals:
+            metrics["intervals"] = bootstrap_intervals(self._exact[0], labels)
+        return metrics
+
+    def metrics_by_domain(self) -> pd.DataFrame:
+        rows = {name: {"role": self[name].role} | self[name].metrics() for name in self.domains}
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("domain")
+
+    @property
+    def role(self) -> str:
+        """``source`` or ``held-out``, if all these images have the same."""
+        roles = set(self.images["role"])
+        return roles.pop() if len(roles) == 1 else ""
+
+    def to_frame(self) -> pd.DataFrame:
+        """The table that ``pyvil predict`` writes."""
+        columns = {
+            "path": self.images["path"].to_numpy(),
+            "prediction": self.predicted,
+            "confidence": self.confidence.numpy(),
+            "entropy": self.entropy.numpy(),
+            "mutual_information": self.mutual_information.numpy(),
+            **{f"p_{name}": column for name, column in zip(self.classes, self.probs.T.numpy())},
+        }
+        if self.calibration.set_threshold is not None:
+            names = np.array(self.classes, dtype=object)
+            sets = (list(names[members]) for members in self.sets.numpy())
+            columns["prediction_set"] = [json.dumps(each, ensure_ascii=False) for each in sets]
+            columns["refer"] = self.referred.numpy()
+        columns |= {n: self.images[n].to_numpy() for n in COLUMNS[1:] if self.images[n].any()}
+        return pd.DataFrame(columns)
+
+    def select(self, rows: Any) -> "Prediction":
+        """The images picked by a boolean mask or by positions."""
+        rows = np.arange(len(self))[np.asarray(rows)]
+        return replace(
+            self,
+            raw_log_probs=self.raw_log_probs[rows],
+            raw_information=self.raw_information[rows],
+            images=self.images.iloc[rows].reset_index(drop=True),
+        )
+
+    def with_calibration(self, calibration: Calibration) -> "Prediction":
+        return replace(self, calibration=calibration)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Prediction"]) -> "Prediction":
+        return replace(
+            parts[0],
+            raw_log_probs=torch.cat([part.raw_log_probs for part in parts]),
+            raw_information=torch.cat([part.raw_information for part in parts]),
+            images=pd.concat([part.images for part in parts], ignore_index=True),
+        )
+
+    def __getitem__(self, domain: str) -> "Prediction":
+        if domain not in self.domains:
+            raise unknown("domain", domain, self.domains)
+        return self.select(self.images["domain"] == domain)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __repr__(self) -> str:
+        return f"Prediction of {len(self):,} images in {len(self.classes)} classes"
+
+    def _repr_html_(self) -> str:
+        table = self.to_frame().to_html(max_rows=8, max_cols=14, float_format="{:.3f}".format)
+        return f"<p>{html.escape(repr(self))}</p>{table}"
+
+    def _threshold(self, name: str) -> float:
+        if (value := getattr(self.calibration, name)) is None:
+            raise PyvilError("this run has no prediction sets or referral threshold: calibrate it")
+        return value
