@@ -88,6 +88,10 @@ class Backbone(nn.Module):
             module.requires_grad_(False)
         self.train(self.training)
 
+    def set_memory_format(self, memory_format: torch.memory_format) -> None:
+        if self.spec["kind"] != "module":
+            self.body.to(memory_format=memory_format)  # type: ignore[call-overload]
+
     def train(self, mode: bool = True) -> Self:
         # The wrapper itself stays in eval mode, or pyro.module warns of every frozen weight.
         super().train(False)

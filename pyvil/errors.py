@@ -3,6 +3,10 @@
 import difflib
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class PyvilError(ValueError):
@@ -24,6 +28,16 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> PyvilError:
     if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
         message += f" Did you mean '{names[nearest[0]]}'?"
     return PyvilError(f"{message} Choose from: {listing(list(names.values()), 12)}.")
+
+
+def explain(error: "ValidationError") -> PyvilError:
+    """An error that names each bad setting, its value and its range."""
+    faults = [
+        (f"{fault['loc'][0]} is {fault['input']!r}: " if fault["loc"] else "")
+        + fault["msg"].removeprefix("Value error, ").replace("Input", "it")
+        for fault in error.errors()
+    ]
+    return PyvilError(listing(faults, separator="; "))
 
 
 def listing(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:

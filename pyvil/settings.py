@@ -24,9 +24,9 @@ class Settings(BaseModel):
     )
     image_size: int = setting(224, "images are resized to this many pixels square", ge=8, le=4096)
     freeze_batchnorm: bool = setting(True, "keep BatchNorm's statistics and weights as they are")
-    precision: Literal["auto", "fp32", "bf16", "int8"] = setting(
+    precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto",
-        "of the backbone: auto is bf16 when fine-tuning on CUDA; int8 needs it frozen on CPU",
+        "of the backbone: auto is bf16 when fine-tuning on CUDA, and fp32 otherwise",
     )
 
     standardize: bool = setting(True, "scale the backbone's features by source statistics")

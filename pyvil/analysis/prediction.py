@@ -117,8 +117,15 @@ class Prediction:
         return metrics
 
     def metrics_by_domain(self) -> pd.DataFrame:
-        rows = {name: {"role": self[name].role} | self[name].metrics() for name in self.domains}
+        rows = self.evaluate(intervals=False)["domains"]
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("domain")
+
+    def evaluate(self, intervals: bool = True) -> dict[str, Any]:
+        """Each domain's role and metrics, and the name of the least accurate domain."""
+        parts = {name: self[name] for name in self.domains} or {"": self}
+        domains = {name: {"role": p.role} | p.metrics(intervals) for name, p in parts.items()}
+        worst = min(domains, key=lambda name: domains[name]["accuracy"])
+        return {"domains": domains, "worst_domain": worst}
 
     @property
     def role(self) -> str:

@@ -13,7 +13,7 @@ class BayesianSettings(RefineSettings):
     bayesian_steps: int | None = setting(
         None, "steps after turning Bayesian; by default, as refine_steps", ge=0
     )
-    delta: float = setting(0.1, "δ: a weight w starts with the posterior scale δ·|w|", gt=0)
+    delta: float = setting(0.05, "δ: a weight w starts with the posterior scale δ·|w|", gt=0)
     min_scale: float = setting(1e-5, "the floor of that scale", gt=0)
     moped_prior: Literal["trained", "zero"] = setting(
         "trained", "centre the Normal prior on the trained weights (App. E) or on zero (§3.1)"

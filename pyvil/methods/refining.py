@@ -28,8 +28,8 @@ class RefineSettings(Settings):
     def _check_featurizer(self) -> Self:
         if self.scope == "none" and not self.feature_dim:
             raise ValueError("there is nothing to refine: set feature_dim or refine_scope")
-        if self.scope != "none" and (self.backbone is None or self.precision == "int8"):
-            raise ValueError("refine_scope needs a backbone that can train")
+        if self.scope != "none" and self.backbone is None:
+            raise ValueError("refine_scope needs a backbone to refine")
         return self
 
 

@@ -18,7 +18,7 @@ from pyvil.runs.fitting import (
     source_evidence,
     temperature_source,
 )
-from pyvil.runs.provenance import example_keys
+from pyvil.runs.provenance import example_keys, image_identity
 from pyvil.runs.refining import repartition
 from pyvil.runs.run import Run, warn_of_unknown_classes
 from pyvil.runs.storage import as_run
@@ -116,14 +116,10 @@ def _use_site(run: Run, site: Data | None, images: int | None, seed: int) -> Pre
     warn_of_unknown_classes(site, run.classes)
     run.provenance = replace(run.provenance, fitted=run.provenance.fitted | set(example_keys(site)))
     if run._scored is not None:
-        used, scored = set(_identities(site.table)), _identities(run._scored.images)
+        used = set(map(image_identity, site.table.itertuples()))
+        scored = map(image_identity, run._scored.images.itertuples())
         run._scored = run._scored.select([identity not in used for identity in scored])
     return run._prediction(site, run._infer(site, cache=True))
-
-
-def _identities(table: Any) -> list[tuple[str, str, str]]:
-    """What still tells an image apart after its data set has moved."""
-    return [(row.domain, row.label, Path(row.path).name) for row in table.itertuples()]
 
 
 def _retrain_without_each(run: Run, data: Data | None) -> Prediction:

@@ -37,8 +37,8 @@ def export(run: Run | str | Path, out: str | os.PathLike[str], draws: int | None
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise PyvilError("exporting needs onnx and onnxscript: install pyvil's [onnx] extra")
     run = as_run(run, "cpu")
-    if run.config["precision"] in ("int8", "bf16"):
-        warn(f"the export is fp32, so it differs slightly from this {run.config['precision']} run")
+    if run.config["precision"] == "bf16":
+        warn("the export is fp32, so it differs slightly from this bf16 run")
     draws = count_draws(run._learner, run.config["draws"] if draws is None else draws)
     if draws < 0:
         raise PyvilError(f"draws is {draws}; it must be 0, for the posterior mean, or more")

@@ -37,14 +37,14 @@ class Partition:
     def of(cls, data: Data, holdout: Sequence[str], config: Config) -> "Partition":
         settings = config.settings
         holdout = sorted({data.domain_named(name) for name in holdout})
-        _check_sources([name for name in data.domains if name not in holdout], config)
+        check_sources([name for name in data.domains if name not in holdout], config)
         if data.left_out:
             paths = listing([problem.path for problem in data.left_out], 3)
             warn(f"{len(data.left_out)} images are in no class folder and are left out: {paths}")
         data, _ = require_readable(data, settings.skip_unreadable)
         is_held_out = data.table["domain"].isin(holdout)
         sources, held_out = data.select(~is_held_out), data.select(is_held_out)
-        _check_sources(sources.domains, config)
+        check_sources(sources.domains, config)
         train, validation = split_sources(sources, settings.val_fraction, settings.seed)
         if len(train.classes) < 2:
             raise PyvilError(f"the source domains have only the class '{train.classes[0]}'")
@@ -166,7 +166,7 @@ def fitted_temperature(evidence: Prediction, source: str) -> Calibration:
     )
 
 
-def _check_sources(domains: list[str], config: Config) -> None:
+def check_sources(domains: list[str], config: Config) -> None:
     if not domains:
         raise PyvilError("every domain is held out, so nothing is left to train on")
     if len(domains) < config.min_domains:

@@ -41,3 +41,8 @@ def example_keys(data: Data) -> list[str]:
     return [
         fingerprint(domain, PurePath(path).name, example.digest) for domain, path, example in rows
     ]
+
+
+def image_identity(row: Any) -> tuple[str, str, str]:
+    """What tells a row of saved predictions apart, without its content, after its data has moved."""
+    return row.domain, row.label, PurePath(row.path).name

@@ -26,7 +26,7 @@ from pyvil.training.config import Config, gather_options
 from pyvil.training.isolation import isolated, pick_device
 
 #: The trained network has these built in.
-_FIXED = (
+FIXED = (
     "backbone",
     "finetune",
     "image_size",
@@ -61,7 +61,7 @@ def refine(
     options = gather_options(config, settings | ({} if steps is None else {"refine_steps": steps}))
     options.pop("plugin", None)
     parent = as_run(run, options.get("device", "auto"))
-    if fixed := [name for name in _FIXED if name in options]:
+    if fixed := [name for name in FIXED if name in options]:
         raise PyvilError(
             f"refining cannot change {listing(fixed)}. refine_scope sets how much is refined."
         )

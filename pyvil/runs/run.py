@@ -115,13 +115,7 @@ class Run:
 
     def evaluate(self, data: Any = None, domain: str | None = None) -> dict[str, Any]:
         """Metrics by domain, as ``pyvil evaluate --json`` prints them."""
-        prediction = self.score(data, domain)
-        domains = {
-            name: {"role": prediction[name].role} | prediction[name].metrics(intervals=True)
-            for name in prediction.domains
-        }
-        worst = min(domains, key=lambda name: domains[name]["accuracy"])
-        return {"domains": domains, "worst_domain": worst}
+        return self.score(data, domain).evaluate()
 
     def posterior(self) -> Posterior:
         return Posterior(self.model, self.guide, self.domain_guides)

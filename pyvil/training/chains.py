@@ -71,8 +71,6 @@ def feature_width(backbone: Backbone, settings: Settings) -> int:
 
 def set_precision(learner: Learner, precision: str, training_backbone: bool) -> None:
     on_gpu = learner.device.type == "cuda"
-    if precision == "int8" and learner.device.type != "cpu":
-        raise PyvilError("precision int8 runs on the CPU only. Use --device cpu, or bf16.")
     if precision == "auto" and on_gpu and training_backbone and torch.cuda.is_bf16_supported(False):
         precision = "bf16"
     learner.backbone.autocast = torch.bfloat16 if precision == "bf16" else None
@@ -97,6 +95,8 @@ def run_chain(
     key = fingerprint(learner.digest(), classes, [part.fingerprints() for part in split])
     history: Rows = []
     set_precision(learner, config.settings.precision, config.trains_backbone)
+    if config.trains_backbone:
+        learner.backbone.set_memory_format(torch.channels_last)
     for index, (method, settings) in enumerate(config.stages):
         key = fingerprint(key, method.name, settings.model_dump(exclude={*RUNTIME, *_AFTERWARDS}))
         if index >= start:
@@ -104,5 +104,7 @@ def run_chain(
                 path = folder and folder / key / "checkpoint.safetensors"
                 history += run_stage(method(learner, settings, task), index, split, classes, path)
     set_precision(learner, config.settings.precision, training_backbone=False)
+    # Stock SVI would silently skip channels-last weights.
+    learner.backbone.set_memory_format(torch.contiguous_format)
     learner.model.eval()
     return history

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pyvil.errors import PyvilError, listing, unknown
+from pyvil.errors import PyvilError, explain, unknown
 from pyvil.methods.base import METHODS, Method
 from pyvil.settings import RUNTIME, Settings
 from pyvil.training.presets import FINETUNING, FROM_SCRATCH, PRESETS
@@ -78,8 +78,6 @@ class Config:
         s = self.settings
         if s.backbone is None and (s.finetune != "none" or s.augment != "none"):
             raise PyvilError("feature vectors have no backbone to fine-tune or images to augment")
-        if s.precision == "int8" and (s.finetune != "none" or s.augment != "none"):
-            raise PyvilError("precision int8 needs a frozen backbone: finetune none, augment none")
 
 
 def parse_chain(method: str) -> list[type[Method]]:
@@ -143,9 +141,4 @@ def _validate(method: type[Method], values: Mapping[str, Any]) -> Settings:
     try:
         return method.settings_type(**given)
     except ValidationError as error:
-        faults = [
-            (f"{fault['loc'][0]} is {fault['input']!r}: " if fault["loc"] else "")
-            + fault["msg"].removeprefix("Value error, ").replace("Input", "it")
-            for fault in error.errors()
-        ]
-        raise PyvilError(listing(faults, separator="; ")) from None
+        raise explain(error) from None

@@ -83,8 +83,8 @@ class Feed:
     ) -> tuple[RowStore, np.ndarray]:
         key: list[object] = [_CACHE_VERSION, self.settings.image_size]
         if self.entry != "pixels":
-            key += [self._backbone_digest(), self.settings.precision == "int8"]
-            key += [str(self.learner.backbone.autocast), self.learner.device.type]
+            autocast = str(self.learner.backbone.autocast)
+            key += [self._backbone_digest(), autocast, self.learner.device.type]
         store = RowStore(self.entry, fingerprint(*key), shape, dtype)
         return store, store.fill([example.digest for example in self.examples], compute)
 
@@ -107,8 +107,7 @@ class Feed:
                 advance(len(batch))
 
     def _compute_features(self, positions: list[int]) -> Iterator[np.ndarray]:
-        int8 = self.settings.precision == "int8"
-        return self._compute(for_inference(self.learner.backbone, int8), positions)
+        return self._compute(for_inference(self.learner.backbone), positions)
 
     def _compute_trunk(self, positions: list[int]) -> Iterator[np.ndarray]:
         return self._compute(self.learner.backbone.trunk, positions)

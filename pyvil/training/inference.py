@@ -1,7 +1,7 @@
 """The posterior predictive: an average over seeded weight draws, in bounded memory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -64,7 +64,8 @@ def infer(learner: Learner, feed: Feed, draws: int, seed: int = 0) -> Outputs:
 
         if run_once:
             with learner.backbone.entered_at(feed.entry):
-                backbone = _fastest_backbone(learner, feed)
+                is_long = feed.entry == "pixels" and len(feed) >= _WORTH_FOLDING
+                backbone = for_inference(learner.backbone) if is_long else learner.backbone
                 features = torch.cat([backbone(batch) for batch in batches()]).split(4096)
 
         for index, weights in enumerate(weight_draws(learner.guide, draws, seed)):
@@ -92,10 +93,3 @@ def infer(learner: Learner, feed: Feed, draws: int, seed: int = 0) -> Outputs:
 
 def entropy(log_probs: Tensor) -> Tensor:
     return torch.special.entr(log_probs.exp()).sum(-1)
-
-
-def _fastest_backbone(learner: Learner, feed: Feed) -> Callable[[Tensor], Tensor]:
-    int8 = feed.settings.precision == "int8"
-    if int8 or (feed.entry == "pixels" and len(feed) >= _WORTH_FOLDING):
-        return for_inference(learner.backbone, int8)
-    return learner.backbone

@@ -1,0 +1,5 @@
+import sys
+
+from pyvil.cli import main
+
+sys.exit(main())

@@ -1,0 +1,124 @@
+"""Flags and output that several commands share.
+
+A command is a function that adds its flags to a parser and returns the function to call with
+them. A flag that is not given is not passed, so each default lives in the Python API alone.
+"""
+
+import argparse
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+from rich.cells import cell_len, set_cell_size
+
+Action = Callable[..., int | None]
+Parser = argparse.ArgumentParser
+
+_DATA = "a folder <domain>/<class>/<image>, a CSV manifest, or NAME:DIR for a benchmark"
+
+
+def add_data(parser: Parser, name: str = "data", **options: Any) -> None:
+    parser.add_argument(name, metavar="DATA", help=_DATA, **options)
+    parser.add_argument("--splits", metavar="DIR", help="a folder of PACS-style split lists")
+
+
+def take_data(arguments: dict[str, Any]) -> Any:
+    from pyvil.data.loading import load_data
+
+    source, splits = arguments.pop("data", None), arguments.pop("splits", None)
+    return None if source is None else load_data(source, splits=splits)
+
+
+def add_out(parser: Parser, metavar: str) -> None:
+    parser.add_argument("--out", metavar=metavar, required=True, help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace what that folder holds")
+
+
+def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) -> None:
+    """A flag for each setting of each method, including those of a ``--plugin``."""
+    from pyvil.methods.base import METHODS
+    from pyvil.settings import Settings
+    from pyvil.training.config import gather_options
+    from pyvil.training.presets import FINETUNING, FROM_SCRATCH, PRESETS
+
+    early = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for each in (parser, early):
+        each.add_argument("--config", metavar="FILE.toml", help="settings; flags override them")
+        each.add_argument("--plugin", metavar="FILE.py", help="a file that defines more methods")
+    files = vars(early.parse_known_args(argv)[0])
+    gather_options(files.pop("config", None), files)
+    if "preset" not in skip:
+        parser.add_argument("--preset", metavar="NAME", help=f"one of {', '.join(PRESETS)}")
+
+    def other_defaults(name: str) -> str:
+        kinds = [("fine-tuning", FINETUNING), ("small-cnn", FROM_SCRATCH)]
+        return "".join(f"; {kind}: {values[name]}" for kind, values in kinds if name in values)
+
+    done = set(skip)
+    models = [("all methods", Settings), *((n, m.settings_type) for n, m in METHODS.items())]
+    for title, model in models:
+        for name in [name for name in model.model_fields if name not in done]:
+            users = [n for n, m in METHODS.items() if name in m.settings_type.model_fields]
+            heading = f"settings of {title if model is Settings else ', '.join(users)}"
+            add_fields(parser, heading, model, [name], other_defaults)
+            done.add(name)
+
+
+def add_fields(
+    parser: Parser,
+    heading: str,
+    model: type[BaseModel],
+    names: Iterable[str] | None = None,
+    remark: Callable[[str], str] = lambda name: "",
+) -> None:
+    """Flags for a model's described fields. Their values stay text until the model checks them."""
+    groups = parser.__dict__.setdefault("groups_by_heading", {})
+    if heading not in groups:
+        groups[heading] = parser.add_argument_group(heading)
+    for name in names or model.model_fields:
+        field = model.model_fields[name]
+        if field.description is None:
+            continue
+        kinds = {field.annotation, *get_args(field.annotation)}
+        choices = [v for kind in kinds if get_origin(kind) is Literal for v in get_args(kind)]
+        default = (
+            "" if field.default in (None, []) else f" (default: {field.default}{remark(name)})"
+        )
+        options: dict[str, Any] = {"help": (field.description + default).replace("%", "%%")}
+        if bool in kinds:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options["metavar"] = "|".join(choices) or (
+                "N" if int in kinds else "X" if float in kinds else "NAME"
+            )
+        groups[heading].add_argument(f"--{name.replace('_', '-')}", **options)
+
+
+def print_table(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> None:
+    """Aligned plain text, which no terminal width wraps or cuts."""
+    cells = [[re.sub(r"[\x00-\x1f\x7f]", "?", str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    for row in cells:
+        padded = [
+            set_cell_size(cell, width)
+            if index < text_columns
+            else " " * (width - cell_len(cell)) + cell
+            for index, (cell, width) in enumerate(zip(row, widths))
+        ]
+        print("  ".join(padded).rstrip())
+
+
+def print_metrics(domains: dict[str, dict[str, Any]]) -> None:
+    columns = {"accuracy": "{:.1%}", "nll": "{:.3f}", "ece": "{:.1%}", "brier": "{:.3f}"}
+    if all("set_coverage" in metrics for metrics in domains.values()):
+        columns |= {"set_coverage": "{:.1%}", "set_size": "{:.2f}", "referred": "{:.1%}"}
+        columns |= {"error_when_kept": "{:.1%}"}
+    rows = [["domain", "role", "n", "accuracy", "95% interval", *list(columns)[1:]]]
+    for name, metrics in sorted(domains.items(), key=lambda item: item[1]["role"] != "held-out"):
+        accuracy, *rest = (
+            "-" if metrics[c] is None else f.format(metrics[c]) for c, f in columns.items()
+        )
+        interval = "{:.1%} to {:.1%}".format(*metrics["intervals"]["accuracy"])
+        rows.append([name, metrics["role"], metrics["n"], accuracy, interval, *rest])
+    print_table(rows, text_columns=2)

@@ -1,0 +1,82 @@
+"""``pyvil demo``, ``train`` and ``refine``."""
+
+from typing import Any
+
+import pyvil
+from pyvil.cli.common import (
+    Action,
+    Parser,
+    add_data,
+    add_out,
+    add_settings,
+    print_metrics,
+    print_table,
+    take_data,
+)
+from pyvil.progress import say
+from pyvil.runs.refining import FIXED
+from pyvil.training.config import DEFAULT_METHOD
+
+
+def demo(parser: Parser, argv: list[str]) -> Action:
+    parser.add_argument("--out", metavar="DIR", default="pyvil-demo", help="default: pyvil-demo")
+    parser.add_argument("--overwrite", action="store_true", help="replace the runs in that folder")
+
+    def action(out: str, **options: Any) -> None:
+        rows = [["method", "held out", "accuracy", "nll", "ece"]]
+        for method, run in pyvil.run_demo(out, **options).items():
+            for angle in run.holdout:
+                m = run.predictions[angle].metrics()
+                scores = [f"{m['accuracy']:.1%}", f"{m['nll']:.3f}", f"{m['ece']:.1%}"]
+                rows.append([method.upper(), f"{angle} degrees", *scores])
+        print_table(rows, text_columns=2)
+        say(f"\nSaved both runs in {out}. See {out}/reliability.png and {out}/vil/report.html.")
+
+    return action
+
+
+def train(parser: Parser, argv: list[str]) -> Action:
+    add_data(parser)
+    add_out(parser, "RUN")
+    _add_holdout(parser)
+    parser.add_argument(
+        "--method",
+        metavar="M",
+        help=f"erm, vil, coral, selfreg, fish, erm-bayesian, ptg, ptg-lite, or a chain such as "
+        f"vil+ptg (default: {DEFAULT_METHOD})",
+    )
+    add_settings(parser, argv)
+    return lambda **arguments: _show(pyvil.train(take_data(arguments), **arguments))
+
+
+def refine(parser: Parser, argv: list[str]) -> Action:
+    parser.add_argument("run", metavar="RUN", help="the trained run, which is left as it is")
+    add_out(parser, "RUN2")
+    parser.add_argument(
+        "--method",
+        metavar="M",
+        help="ptg (the default), ptg-lite, bayesian, or a control: continue, ptg-lite-nodrop",
+    )
+    add_data(parser, "--data")
+    _add_holdout(parser)
+    parser.add_argument("--steps", metavar="N", help="iterations (default: 50)")
+    add_settings(parser, argv, skip=[*FIXED, "steps"])
+
+    def action(run: str, **arguments: Any) -> None:
+        _show(pyvil.refine(run, take_data(arguments), **arguments))
+
+    return action
+
+
+def _add_holdout(parser: Parser) -> None:
+    parser.add_argument(
+        "--holdout",
+        metavar="DOMAIN",
+        action="append",
+        help="a domain to score but never train on; repeatable",
+    )
+
+
+def _show(run: "pyvil.Run") -> None:
+    print_metrics(run.evaluate()["domains"])
+    say(f"Saved in {run.path}")

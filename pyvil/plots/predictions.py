@@ -1,0 +1,204 @@
+"""Plots of what a model predicted."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from pyvil.analysis import metrics
+from pyvil.analysis.prediction import Prediction
+from pyvil.data.examples import ImageFile
+from pyvil.data.index import Data, natural_order
+from pyvil.errors import PyvilError, unknown
+from pyvil.plots.style import GREY, axes, legend, line_styles, plain
+
+Predictions = Prediction | Mapping[str, Prediction]
+
+#: The accuracy of a smaller bin is too noisy to join to the curve.
+_SOLID_BIN = 10
+
+
+def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = metrics.BINS) -> Axes:
+    """Accuracy against confidence, above a histogram of confidence.
+
+    A prediction gets a curve per domain; a dict of them, such as one per method, a curve each.
+    Bins of under ten images are hollow and not joined.
+    """
+    groups = list(_groups(prediction))
+    ax = axes(ax, ylabel="Accuracy", size=(5.2, 4.8))
+    histogram = axes(ax.inset_axes((0, 0, 1, 0.17), sharex=ax), ylabel="Share")
+    ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle="--")
+    for label, part, style in groups:
+        confidence, correct = part.confidence.numpy(), part.correct.numpy()
+        count, claimed, achieved = metrics.reliability_bins(confidence, correct, bins)
+        solid = count >= min(_SOLID_BIN, count.max())
+        label = f"{label}, ECE {metrics.calibration_error(confidence, correct):.1%}"
+        ax.plot(claimed[solid], achieved[solid], marker="o", markersize=4, label=label, **style)
+        ax.scatter(
+            claimed[~solid], achieved[~solid], 12, "none", edgecolors=style["color"], alpha=0.45
+        )
+        shares, edges = np.histogram(confidence, bins, (0, 1))
+        histogram.stairs(shares / len(part), edges, **style | {"linewidth": 1.2})
+    # The histogram takes the strip below zero.
+    ax.set(xlim=(0, 1.02), ylim=(-0.3, 1.03), yticks=np.linspace(0, 1, 6), xlabel="Confidence")
+    ax.spines["left"].set_bounds(0, 1)
+    ax.yaxis.label.set_y(0.6)
+    histogram.set(yticks=[0, 1], ylim=(0, 1))
+    histogram.tick_params(labelbottom=False)
+    for axis in (ax.xaxis, ax.yaxis, histogram.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    legend(ax, loc="upper left")
+    return ax
+
+
+def risk_coverage(prediction: Predictions, ax: Axes | None = None) -> Axes:
+    """The error rate that is left when only the most confident images are kept."""
+    groups = list(_groups(prediction))
+    ax = axes(ax, "Images kept, most confident first", "Error rate among them")
+    for label, part, style in groups:
+        kept, risk = metrics.risk_coverage(part.confidence.numpy(), part.correct.numpy())
+        start = len(kept) // 50  # One early mistake would set the scale.
+        ax.plot(kept[start:], risk[start:], label=label, **style)
+    ax.set_xlim(0, 1)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    legend(ax, loc="upper left")
+    return ax
+
+
+def entropy(prediction: Predictions, ax: Axes | None = None, epistemic: bool = False) -> Axes:
+    """The spread of the predictive entropy, or of its epistemic part, in each domain."""
+    groups = list(_groups(prediction, labelled=False))
+    ax = axes(ax, f"{'Mutual information' if epistemic else 'Predictive entropy'} (nats)")
+    for row, (_, part, style) in enumerate(groups):
+        values = (part.mutual_information if epistemic else part.entropy).numpy()
+        low, q1, median, q3, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
+        ax.hlines(row, low, high, color=style["color"], linewidth=1.2)
+        ax.barh(row, q3 - q1, 0.45, q1, color=style["color"], alpha=0.6)
+        ax.plot(
+            median,
+            row,
+            "o",
+            color="white",
+            markeredgecolor="black",
+            markersize=5,
+            clip_on=False,
+            zorder=4,
+        )
+    ax.set_yticks(range(len(groups)), [label for label, _, _ in groups])
+    ax.set(xlim=(0, None), ylim=(len(groups) - 0.5, -0.5))
+    ax.grid(axis="y", visible=False)
+    ax.set_title("Median, quartiles, and 5th to 95th percentile", fontsize=8.5, color=GREY)
+    return ax
+
+
+def confusion(prediction: Prediction, ax: Axes | None = None) -> Axes:
+    """The share of each true class that went to each prediction. Unknown classes get rows too."""
+    _ = prediction.labels  # Raises if there are none.
+    classes, labels = prediction.classes, prediction.images["label"]
+    rows = classes + natural_order(set(labels) - set(classes))
+    counts = np.zeros((len(rows), len(classes)))
+    np.add.at(
+        counts,
+        (
+            labels.map({n: i for i, n in enumerate(rows)}).to_numpy(int),
+            prediction.probs.argmax(1).numpy(),
+        ),
+        1,
+    )
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    side = min(11.0, max(4.2, 1.6 + 0.14 * len(rows)))
+    ax = axes(ax, "Predicted", "True", size=(side + 0.9, side))
+    ax.grid(False)
+    image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    ax.figure.colorbar(image, ax=ax, shrink=0.7, format=PercentFormatter(1)).ax.tick_params(
+        labelsize=8
+    )
+    every, size = math.ceil(len(rows) / 70), 9 if len(rows) <= 20 else 6.5
+    names = [plain(name, 20) for name in rows]
+    turn = (
+        {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        if len(rows) <= 20
+        else {"rotation": 90}
+    )
+    ax.set_xticks(
+        range(0, len(classes), every), names[: len(classes) : every], fontsize=size, **turn
+    )  # type: ignore[arg-type]
+    ax.set_yticks(range(0, len(rows), every), names[::every], fontsize=size)
+    for row, column in np.argwhere(counts) if len(rows) <= 12 else []:
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        ax.text(
+            column,
+            row,
+            f"{counts[row, column]:.0f}",
+            ha="center",
+            va="center",
+            fontsize=8,
+            color=colour,
+        )
+    return ax
+
+
+def gallery(
+    prediction: Prediction,
+    data: Data | None = None,
+    kind: Literal["uncertain", "wrong"] = "uncertain",
+    count: int = 12,
+    ax: Axes | None = None,
+) -> Axes:
+    """The least certain images, or the most confidently wrong ones.
+
+    Pictures come from ``data`` if given, and otherwise from the predicted paths.
+    """
+    if kind not in ("uncertain", "wrong"):
+        raise unknown("kind of gallery", kind, ["uncertain", "wrong"])
+    order = (prediction.entropy if kind == "uncertain" else prediction.confidence).argsort(
+        descending=True, stable=True
+    )
+    if kind == "wrong":
+        order = order[~prediction.correct[order]]
+    shown = prediction.select(order[:count])
+    examples = dict(zip(data.table["path"], data.examples)) if data is not None else {}
+    pictures = [(examples.get(path) or ImageFile(path)).content() for path in shown.images["path"]]
+    if any(isinstance(picture, np.ndarray) for picture in pictures):
+        raise PyvilError("a gallery needs images, and these are feature vectors")
+    columns = min(count, 4)
+    rows = max(1, math.ceil(len(shown) / columns))
+    ax = axes(ax, size=(1.35 * columns, 1.6 * rows))
+    ax.set_axis_off()
+    if not len(shown):
+        ax.text(0.5, 0.5, "No mistakes", ha="center", va="center", color=GREY)
+    captions = zip(pictures, shown.predicted, shown.confidence, shown.images["label"])
+    for index, (picture, predicted, confidence, label) in enumerate(captions):
+        row, column = divmod(index, columns)
+        cell = ax.inset_axes(
+            ((column + 0.04) / columns, 1 - (row + 0.76) / rows, 0.92 / columns, 0.76 / rows)
+        )
+        picture.thumbnail((256, 256))
+        cell.imshow(picture)
+        cell.set(xticks=[], yticks=[])
+        cell.spines[:].set_color("#CCCCCC")
+        truth = f"\ntrue: {plain(label, 14)}" if label else ""
+        cell.set_xlabel(f"{plain(predicted, 14)} ({confidence:.0%}){truth}", fontsize=8, labelpad=2)
+    return ax
+
+
+def _groups(
+    prediction: Predictions, labelled: bool = True
+) -> Iterator[tuple[str, Prediction, dict[str, Any]]]:
+    held_out = []
+    if isinstance(prediction, Prediction):
+        prediction = {name: prediction[name] for name in prediction.domains}
+        held_out = [name for name, part in prediction.items() if part.role == "held-out"]
+    if not isinstance(prediction, Mapping):
+        raise PyvilError("plots take what run.predict returns, not bare probabilities or logits")
+    if not prediction:
+        raise PyvilError("there are no predictions to plot: the set is empty")
+    for name, style in line_styles(prediction, held_out).items():
+        part = prediction[name]
+        if labelled:
+            _ = part.labels  # Raises before a figure is opened.
+        yield plain(name or "all") + " (held out)" * (name in held_out), part, style

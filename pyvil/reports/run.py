@@ -1,0 +1,102 @@
+"""The report of one run."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pyvil import plots
+from pyvil.analysis.metrics import risk_coverage
+from pyvil.analysis.prediction import Prediction
+from pyvil.data.audit import find_unreadable
+from pyvil.data.index import Data
+from pyvil.data.loading import load_data
+from pyvil.errors import PyvilError
+from pyvil.reports.page import Figure, figure, render
+from pyvil.runs.provenance import image_identity
+from pyvil.runs.run import Run
+
+
+def run_page(run: Run, data: Any = None) -> str:
+    everything = run.predictions
+    if data is None:
+        with suppress(PyvilError):  # The data has moved; the page says what it lacks.
+            data = run.provenance.reload()
+    data = None if data is None else find_unreadable(load_data(data))[0]
+    is_held_out = everything.images["role"] == "held-out"
+    focus = everything.select(is_held_out) if is_held_out.any() else everything
+    sources = everything.select(~is_held_out)
+    _, risk = risk_coverage(focus.confidence.numpy(), focus.correct.numpy())
+    has_posterior = bool(run.guide.sites)
+    sections = {
+        "Can its confidence be trusted?": list(_confidence_figures(everything, has_posterior)),
+        "Where does it fail?": list(_failure_figures(focus, data)),
+        "What has it learnt?": list(_model_figures(run, data)),
+    }
+    return render(
+        "run.html",
+        run=run,
+        held_out=focus.domains if is_held_out.any() else [],
+        focus=focus.metrics(intervals=True),
+        confidence=focus.confidence.mean().item(),
+        source_accuracy=sources.metrics()["accuracy"] if len(sources) else None,
+        accuracy_when_sure=1 - risk[max(0, int(0.8 * len(risk)) - 1)],
+        evaluation=everything.evaluate(),
+        sections=sections,
+        has_data=data is not None,
+        posterior=run.posterior().summary() if has_posterior else None,
+    )
+
+
+def _confidence_figures(prediction: Prediction, has_posterior: bool) -> Iterator[Figure]:
+    caption = "On the diagonal, confidence equals accuracy; below it, the model is too sure. Hollow points rest on under ten images."
+    yield figure("Reliability", caption, plots.reliability, prediction)
+    caption = "The errors that remain when the least confident images are handed to a person."
+    yield figure("Risk and coverage", caption, plots.risk_coverage, prediction)
+    caption = "A model that notices a shift is less sure in the held-out domain."
+    yield figure("Total uncertainty", caption, plots.entropy, prediction)
+    if has_posterior:
+        caption = "The part that comes from disagreement between weight draws."
+        yield figure("Epistemic uncertainty", caption, plots.entropy, prediction, epistemic=True)
+
+
+def _failure_figures(focus: Prediction, data: Data | None) -> Iterator[Figure]:
+    caption = f"On {', '.join(focus.domains)}; colour is the share of the true class."
+    yield figure("Confusion", caption, plots.confusion, focus)
+    if data is not None and not data.is_features and len(found := _located(focus, data)):
+        caption = "Look here first for wrong labels."
+        yield figure("Most confidently wrong", caption, plots.gallery, found, data, "wrong")
+        yield figure("Least certain", "By predictive entropy.", plots.gallery, found, data)
+
+
+def _model_figures(run: Run, data: Data | None) -> Iterator[Figure]:
+    if not run.history.empty:
+        yield figure("Loss terms", "As weighted in the loss, and smoothed.", plots.losses, run)
+    if data is not None and len(data.sample(4)) >= 4:
+        caption = (
+            "t-SNE of the classifier's inputs. Invariant features group by marker, not by colour."
+        )
+        yield figure(
+            "Features", caption, plots.tsne, run, data, per_domain=400 // len(data.domains) + 4
+        )
+    if run.guide.sites:
+        posterior = run.posterior()
+        caption = "The weights of the last Bayesian layer, pooled."
+        yield figure("Prior and posterior", caption, plots.prior_posterior, posterior)
+        if posterior.domain_moments:
+            caption = "Where the domains disagree on a weight, the aggregate is wide."
+            yield figure("Posteriors by domain", caption, plots.domain_posteriors, posterior)
+            caption = "Layers to the right depend most on the domain."
+            yield figure("Domain specificity", caption, plots.domain_specificity, posterior)
+
+
+def _located(prediction: Prediction, data: Data) -> Prediction:
+    """The images that ``data`` still has, under the paths that they have there."""
+    paths = {image_identity(row): row.path for row in data.table.itertuples()}
+    present = set(data.table["path"])
+    now = [
+        row.path if row.path in present else paths.get(image_identity(row))
+        for row in prediction.images.itertuples()
+    ]
+    moved = replace(prediction, images=prediction.images.assign(path=now))
+    return moved.select([path is not None for path in now])

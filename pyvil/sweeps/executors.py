@@ -1,0 +1,146 @@
+"""Handing runs to submitit, as local processes or as a Slurm job array."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import submitit
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+
+from pyvil.errors import PyvilError
+from pyvil.files import write_bytes
+from pyvil.progress import progress
+from pyvil.settings import setting
+from pyvil.sweeps.plan import RunSpec
+from pyvil.sweeps.worker import Layout, Worker
+
+_LONGEST_ARRAY = 1000  # Slurm's default limit
+_Task = tuple[Any, list[RunSpec], tuple[str, ...]]  # a submitit job, its runs, and its GPU if any
+
+
+class Resources(BaseModel):
+    """Where a sweep runs. These may change from one call to the next."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    cluster: Literal["local", "slurm"] = setting("local", "local processes, or a Slurm job array")
+    workers: int | None = setting(
+        None, "jobs at a time; locally one per GPU, or as many as the cores allow, up to 8", ge=1
+    )
+    cpus: int | None = setting(None, "cores per job: 1, or 4 beside a GPU", ge=1)
+    gpus: int = setting(0, "GPUs per Slurm job", ge=0, le=1)
+    partition: str | None = setting(None, "the Slurm partition")
+    time: int = setting(240, "minutes per Slurm job; one that runs out is requeued, thrice", ge=3)
+    memory: float | None = setting(None, "GB per Slurm job", gt=0)
+    #: Further ``sbatch`` options, such as ``{"account": "lab"}``.
+    sbatch: dict[str, Any] = Field({})
+
+    def check(self) -> None:
+        if self.cluster == "slurm" and not shutil.which("sbatch"):
+            raise PyvilError("there is no sbatch here. Run on a Slurm login node, or locally.")
+
+
+def execute(runs: Sequence[RunSpec], layout: Layout, data: Any, resources: Resources) -> None:
+    """Returns once each run has finished or failed."""
+    families: dict[str, list[RunSpec]] = {}
+    for spec in runs:
+        families.setdefault(spec.family, []).append(spec)
+    cluster = (_Slurm if resources.cluster == "slurm" else _Local)(layout, data, resources)
+    tasks: list[_Task] = []
+    try:
+        tasks += cluster.submit(list(families.values()))
+        with progress("Sweep", len(runs)) as advance:
+            waiting = [spec.name for spec in runs]
+            while tasks:
+                time.sleep(cluster.poll_seconds)
+                for task in cluster.ended(tasks):
+                    tasks.remove(task)
+                    if remaining := _blame_first_unsettled(task, layout):
+                        tasks.append(cluster.resubmit(remaining, task[2]))
+                before, waiting = waiting, [name for name in waiting if not layout.is_settled(name)]
+                advance(len(before) - len(waiting))
+    finally:
+        for job, *_ in tasks:
+            job.cancel(check=False)
+
+
+def _blame_first_unsettled(task: _Task, layout: Layout) -> list[RunSpec]:
+    """If a process died, the run that it was on has failed; returns those that it never reached."""
+    unsettled = [spec for spec in task[1] if not layout.is_settled(spec.name)]
+    if unsettled:
+        reason = f"its process was killed or crashed; see also {task[0].paths.stdout}"
+        write_bytes(layout.failure(unsettled[0].name), reason.encode())
+    return unsettled[1:]
+
+
+class _Local:
+    poll_seconds = 0.3
+
+    def __init__(self, layout: Layout, data: Any, resources: Resources) -> None:
+        count = torch.cuda.device_count()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+        self.gpus = visible.split(",")[:count]
+        threads = resources.cpus or (4 if count else 1)
+        self.workers = (
+            resources.workers or count or max(1, min(8, (os.cpu_count() or 1) // threads))
+        )
+        self.worker = Worker(layout, data, threads, launcher=os.getpid())
+        self.executor = submitit.LocalExecutor(layout.root / "logs" / "submitit")
+        self.executor.update_parameters(timeout_min=10**7, stderr_to_stdout=True)
+
+    def submit(self, families: list[list[RunSpec]]) -> Iterable[_Task]:
+        for index in range(min(self.workers, len(families))):
+            runs = [spec for family in families[index :: self.workers] for spec in family]
+            yield self.resubmit(runs, (self.gpus[index % len(self.gpus)],) if self.gpus else ())
+
+    def resubmit(self, runs: list[RunSpec], gpu: tuple[str, ...]) -> _Task:
+        return self.executor.submit(self.worker, runs, *gpu), runs, gpu
+
+    def ended(self, tasks: list[_Task]) -> list[_Task]:
+        return [task for task in tasks if task[0].done()]
+
+
+class _Slurm:
+    poll_seconds = 5.0
+
+    def __init__(self, layout: Layout, data: Any, resources: Resources) -> None:
+        r = resources
+        self.worker = Worker(layout, data, r.cpus or (4 if r.gpus else 1))
+        self.executor = submitit.SlurmExecutor(layout.root / "logs" / "submitit")
+        parameters = {
+            "job_name": "pyvil",
+            "partition": r.partition,
+            "time": r.time,
+            "cpus_per_task": self.worker.threads,
+            "gpus_per_node": r.gpus,
+            "mem": r.memory and f"{round(r.memory * 1024)}M",
+            "array_parallelism": r.workers,
+            "stderr_to_stdout": True,
+            "additional_parameters": {"requeue": True} | r.sbatch,
+        }
+        self.executor.update_parameters(**{name: v for name, v in parameters.items() if v})
+
+    def submit(self, families: list[list[RunSpec]]) -> Iterable[_Task]:
+        for start in range(0, len(families), _LONGEST_ARRAY):
+            chunk = families[start : start + _LONGEST_ARRAY]
+            try:
+                jobs = self.executor.map_array(self.worker, chunk)
+            except submitit.core.utils.FailedJobError as error:
+                raise PyvilError(f"Slurm refused the jobs: {error}") from error
+            yield from ((job, runs, ()) for job, runs in zip(jobs, chunk))
+
+    def resubmit(self, runs: list[RunSpec], gpu: tuple[str, ...]) -> _Task:
+        return next(iter(self.submit([runs])))
+
+    def ended(self, tasks: list[_Task]) -> list[_Task]:
+        # submitit asks sacct, which clusters without an accounting database lack.
+        command = ["squeue", "--noheader", "--array", "--me", "--format=%i"]
+        queue = subprocess.run(command, capture_output=True, text=True, check=False)
+        if queue.returncode:  # A busy controller says nothing about the jobs.
+            return []
+        queued = set(queue.stdout.split())
+        return [task for task in tasks if task[0].job_id not in queued]

@@ -1,0 +1,161 @@
+"""From the description of a sweep to its list of runs."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from pyvil.data.benchmarks import protocol_holdouts
+from pyvil.data.index import Data
+from pyvil.errors import PyvilError, explain, unknown
+from pyvil.files import fingerprint
+from pyvil.methods.search import Around, Choice, LogUniform, Space
+from pyvil.runs.fitting import check_sources, temperature_source
+from pyvil.runs.training import as_names, resolve, warn_of_unused
+from pyvil.settings import setting
+from pyvil.training.config import Config, setting_names
+
+Selection = Literal["validation", "leave-one-domain-out", "oracle"]
+
+
+class Design(BaseModel):
+    """What a sweep compares. Any other key of its config is a training setting."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    methods: list[str] = setting([], "the methods or chains to compare, separated by commas")
+    seeds: int = setting(3, "seeds for each trial", ge=1)
+    trials: int = setting(1, "sets of hyperparameters; the first is the defaults", ge=1)
+    selection: Selection = setting(
+        "validation", "how a trial is chosen; oracle peeks at the target"
+    )
+    holdouts: list[Any] = Field([])
+    search: dict[str, Any] = Field({})
+    grid: dict[str, list[Any]] = Field({})
+    variants: dict[str, dict[str, Any]] = Field({})
+
+
+@dataclass(frozen=True)
+class Job:
+    """One use of a run in the results. Jobs with the same ``run`` share it."""
+
+    run: str
+    variant: str
+    trial: int
+    seed: int
+    holdout: list[str]
+    #: The values of the settings that the sweep varies.
+    swept: dict[str, Any]
+    #: For leave-one-domain-out selection, the source that this run also holds out.
+    validates_on: str | None = None
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    name: str
+    options: dict[str, Any]
+    holdout: list[str]
+    #: Runs of a family begin with the same stage, and so go to the same process.
+    family: str
+
+
+def plan(data: Data, options: Mapping[str, Any]) -> tuple[Design, list[Job], list[RunSpec]]:
+    design, shared = _split_options(options)
+    variants = {method: {"method": method} for method in design.methods} | design.variants
+    if not variants:
+        raise PyvilError("name the methods to compare, such as --methods erm,vil")
+    holdouts = [sorted(map(data.domain_named, as_names(each))) for each in design.holdouts]
+    jobs, runs, configs = [], {}, []
+    for name, variant in variants.items():
+        for trial, (swept, values) in enumerate(_trials(data, design, shared, variant)):
+            for seed, holdout in itertools.product(
+                range(design.seeds), holdouts or protocol_holdouts(data)
+            ):
+                configs.append(config := resolve(values | {"seed": seed}, data))
+                sources = [domain for domain in data.domains if domain not in holdout]
+                for extra in (
+                    [None, *sources] if design.selection == "leave-one-domain-out" else [None]
+                ):
+                    held = sorted([*holdout, extra] if extra else holdout)
+                    remaining = [domain for domain in sources if domain != extra]
+                    check_sources(remaining, config)
+                    temperature_source(config, len(remaining))
+                    spec = _run_spec(config, values | {"seed": seed}, held)
+                    runs[spec.name] = spec
+                    jobs.append(Job(spec.name, name, trial, seed, holdout, swept, extra))
+    warn_of_unused(shared | design.grid | design.search, configs)
+    return design, jobs, list(runs.values())
+
+
+def _split_options(options: Mapping[str, Any]) -> tuple[Design, dict[str, Any]]:
+    own = {name: value for name, value in options.items() if name in Design.model_fields}
+    shared = {name: value for name, value in options.items() if name not in own}
+    for name, instead in [("seed", "seeds"), ("method", "methods"), ("holdout", "holdouts")]:
+        if name in shared:
+            raise PyvilError(f"a sweep takes '{instead}', not '{name}'")
+    if isinstance(own.get("methods"), str):
+        own["methods"] = [name.strip() for name in own["methods"].split(",") if name.strip()]
+    try:
+        return Design(**own), shared
+    except ValidationError as error:
+        raise explain(error) from None
+
+
+def _trials(
+    data: Data, design: Design, shared: dict[str, Any], variant: dict[str, Any]
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """The swept values and the full options of each trial: every grid point of every draw."""
+    fixed = shared | {
+        name: value for name, value in variant.items() if name not in ("grid", "search")
+    }
+    config = resolve(fixed, data)
+    defaults = config.to_dict()
+    spaces: dict[str, Any] = {}
+    for method, _ in config.stages:
+        spaces |= {name: space for name, space in method.search_space.items() if name not in fixed}
+    spaces |= design.search | variant.get("search", {})
+    grid = design.grid | variant.get("grid", {})
+    for name in {*spaces, *grid} - setting_names():
+        raise unknown("setting", name, sorted(setting_names()))
+    if not all(isinstance(values, list) and values for values in grid.values()):
+        raise PyvilError("each entry of a grid is a list of values, such as lr = [1e-4, 1e-3]")
+    grid = {name: values for name, values in grid.items() if name in defaults}
+    spaces = {n: _space(n, s) for n, s in spaces.items() if n in defaults and n not in grid}
+
+    for draw in range(design.trials):
+        # Seeded by trial and name alone: seeds, domains and chains that begin alike all agree.
+        drawn = {
+            n: s.draw(random.Random(f"{draw} {n}"), defaults[n]) for n, s in spaces.items() if draw
+        }
+        unchanged = {name: defaults[name] for name in spaces if design.trials > 1}
+        for point in itertools.product(*grid.values()):
+            chosen = drawn | dict(zip(grid, point))
+            yield unchanged | chosen, fixed | chosen
+
+
+def _space(name: str, given: Any) -> Space:
+    match given:
+        case Choice() | LogUniform() | Around():
+            return given
+        case {"choice": [_, *_] as values}:
+            return Choice(tuple(values))
+        case {"log_uniform": [int() | float() as low, int() | float() as high]} if 0 < low < high:
+            return LogUniform(low, high)
+        case {"around": int() | float() as factor} if factor > 0:
+            return Around(factor)
+    raise PyvilError(
+        f"the search space of {name} is {given}. Use {{choice = [...]}}, "
+        "{log_uniform = [low, high]} or {around = factor}."
+    )
+
+
+def _run_spec(config: Config, options: dict[str, Any], holdout: list[str]) -> RunSpec:
+    values = config.to_dict()
+    label = re.sub(r"[^\w+-]+", "_", f"{config.method}-{'+'.join(holdout)}")[:60]
+    name = f"{label}-seed{values['seed']}-{fingerprint(values, holdout)[:8]}"
+    first, settings = config.stages[0]
+    return RunSpec(name, options, holdout, fingerprint(first.name, settings.model_dump(), holdout))

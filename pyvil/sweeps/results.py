@@ -1,0 +1,191 @@
+"""A sweep's results, read from the predictions that its runs saved."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyvil.errors import PyvilError, listing, unknown, warn
+from pyvil.files import read_json, to_csv
+from pyvil.runs.storage import check_version, load_predictions, read_manifest
+from pyvil.sweeps import tables
+from pyvil.sweeps.plan import Job
+from pyvil.sweeps.selection import LABELS, select
+from pyvil.sweeps.worker import Layout
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The statistics of some metrics, with what a reader must know of them."""
+
+    statistics: pd.DataFrame
+    selection: str
+    flags: list[str]
+
+    @property
+    def notes(self) -> list[str]:
+        method = f"Mean ± standard error over n seeds. Model selection: {LABELS[self.selection]}."
+        return [method, *(f"Warning: {flag}." for flag in self.flags)]
+
+    @property
+    def tables(self) -> list[tuple[str, list[list[str]]]]:
+        suffix = ", oracle selection" * (self.selection == "oracle")
+        groups = self.statistics.groupby("metric", sort=False)
+        return [(tables.METRICS[name][0] + suffix, tables.cells(rows)) for name, rows in groups]
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """What :func:`pyvil.sweep` and :func:`pyvil.load_sweep` return."""
+
+    path: Path
+    jobs: list[Job]
+    selection: str
+    #: A fingerprint of each domain.
+    data: dict[str, str]
+
+    @property
+    def runs(self) -> dict[str, Path]:
+        """The folder of each run, for :func:`pyvil.load`."""
+        return {job.run: Layout(self.path).run(job.run) for job in self.jobs}
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """Why each failed run failed."""
+        files = {name: Layout(self.path).failure(name) for name in self.runs}
+        return {name: file.read_text() for name, file in files.items() if file.exists()}
+
+    def scores(self) -> pd.DataFrame:
+        """A row per finished job and held-out domain, with its swept settings and metrics."""
+        return self._read()[0]
+
+    def summary(
+        self,
+        metrics: Sequence[str] = tables.DEFAULT_METRICS,
+        *,
+        selection: str | None = None,
+        baseline: str | None = None,
+        by: str | None = None,
+    ) -> Summary:
+        """See :meth:`table`."""
+        for metric in set(metrics) - set(tables.METRICS):
+            raise unknown("metric", metric, tables.METRICS)
+        if by is not None and by not in self.swept:
+            raise unknown("swept setting", by, self.swept or ["(this sweep varies none)"])
+        scores, flags = self._read()
+        names = {(job.variant, job.trial): _row_name(job, by) for job in self.jobs}
+        scores["variant"] = [names[key] for key in zip(scores["variant"], scores["trial"])]
+        variants = list(dict.fromkeys(names.values()))
+        if baseline is None and "erm" in variants and len(variants) > 1:
+            baseline = "erm"
+        if baseline is not None and baseline not in variants:
+            raise unknown("baseline", baseline, variants)
+        selection = selection or self.selection
+        chosen = select(scores, selection)
+        domains = list({domain for job in self.jobs for domain in job.holdout})
+        parts = [tables.summarize(chosen, variants, domains, name, baseline) for name in metrics]
+        return Summary(pd.concat(parts, ignore_index=True), selection, flags)
+
+    def table(
+        self,
+        format: str = "md",
+        metrics: Sequence[str] = tables.DEFAULT_METRICS,
+        *,
+        selection: str | None = None,
+        baseline: str | None = None,
+        by: str | None = None,
+    ) -> str:
+        """The results as ``md``, ``latex`` or ``csv`` (fractions, a row per cell).
+
+        :param selection: ``validation``, ``leave-one-domain-out`` or ``oracle``.
+        :param baseline: the row that the others are compared with, seed by seed; ``erm`` if any.
+        :param by: a swept setting; each of its values gets a row of its own.
+        """
+        if format not in ("md", "latex", "csv"):
+            raise unknown("format", format, ["md", "latex", "csv"])
+        summary = self.summary(metrics, selection=selection, baseline=baseline, by=by)
+        for flag in summary.flags:
+            warn(flag)
+        if format == "csv":
+            return to_csv(summary.statistics.assign(selection=summary.selection))
+        return (tables.markdown if format == "md" else tables.latex)(summary.tables, summary.notes)
+
+    @property
+    def swept(self) -> list[str]:
+        """The settings that vary between trials."""
+        return list(dict.fromkeys(name for job in self.jobs for name in job.swept))
+
+    def _read(self) -> tuple[pd.DataFrame, list[str]]:
+        metrics, missing, foreign = {}, [], []
+        for name, folder in self.runs.items():
+            try:
+                predictions, manifest = load_predictions(folder), read_manifest(folder)
+            except PyvilError:
+                missing.append(name)
+                continue
+            assert predictions is not None
+            metrics[name] = predictions.metrics_by_domain()
+            if manifest["data"]["fingerprints"] != self.data:
+                foreign.append(name)
+        if not metrics:
+            raise PyvilError(f"{self.path} has no finished run yet")
+        rows = [
+            row for job in self.jobs if job.run in metrics for row in _rows(job, metrics[job.run])
+        ]
+        faults = [
+            (missing, "are missing, failed or damaged"),
+            (foreign, "were made from other data"),
+        ]
+        total = len(self.runs)
+        flags = [
+            f"{len(runs)} of {total} runs {what}: {listing(runs, 3)}"
+            for runs, what in faults
+            if runs
+        ]
+        return pd.DataFrame(rows), flags
+
+    def __repr__(self) -> str:
+        finished = sum(map(Layout(self.path).is_finished, self.runs))
+        return f"Sweep of {len(self.runs)} runs, {finished} finished, in {self.path}"
+
+
+def load_sweep(path: str | Path) -> Sweep:
+    """Open a sweep's folder, finished or not."""
+    layout = Layout(Path(path))
+    if not layout.manifest.is_file():
+        raise PyvilError(f"{path} is not a sweep folder: it has no sweep.json")
+    manifest = read_json(layout.manifest)
+    check_version(manifest, FORMAT_VERSION, layout.manifest)
+    try:
+        jobs = [Job(**job) for job in manifest["jobs"]]
+        return Sweep(layout.root, jobs, manifest["selection"], manifest["data"])
+    except (KeyError, TypeError) as error:
+        raise PyvilError(f"{layout.manifest} is damaged: {error!r}") from error
+
+
+def _row_name(job: Job, by: str | None) -> str:
+    return f"{job.variant}, {by}={job.swept[by]}" if by and by in job.swept else job.variant
+
+
+def _rows(job: Job, metrics: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    validation = metrics[metrics["role"] == "source"]
+    for domain in metrics.index.intersection(
+        [job.validates_on] if job.validates_on else job.holdout
+    ):
+        yield {
+            "variant": job.variant,
+            "trial": job.trial,
+            "seed": job.seed,
+            "holdout": "+".join(job.holdout),
+            "validates_on": job.validates_on or "",
+            "domain": domain,
+            **{name: metrics.loc[domain, name] for name in tables.METRICS},
+            "val_accuracy": validation["accuracy"].mean(),
+            "val_nll": validation["nll"].mean(),
+            **job.swept,
+            "run": job.run,
+        }
