@@ -170,7 +170,7 @@ def _split_stages(network: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]
     """The modules before the last stage or block, and those from it on.
 
     The last stage is the last child with a real share of the weights. A child with nearly all of
-    them, such as a transformer's encoder, is a container, and is searched in turn.
+    them, or with a list of blocks as a transformer's encoder has, is searched in turn.
     """
 
     def size(module: nn.Module) -> int:
@@ -181,7 +181,8 @@ def _split_stages(network: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]
     if not heavy:
         return [], [network]
     before, (stage, *after) = children[: heavy[-1]], children[heavy[-1] :]
-    if size(stage) > 0.85 * total or isinstance(stage, nn.ModuleList):
+    is_list = any(isinstance(module, nn.ModuleList) for module in [stage, *stage.children()])
+    if is_list or size(stage) > 0.85 * total:
         earlier, last = _split_stages(stage)
         return before + earlier, last + after
     return before, [stage, *after]

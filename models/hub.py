@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from .backbones import IMAGENET_MEAN, IMAGENET_STD, Backbone, SmallCNN
 
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _KINDS = (
     "small-cnn, a timm name (resnet18.a1_in1k), torchvision:NAME, "
     "a Hugging Face id (facebook/dinov2-small) or a local folder"
@@ -32,7 +34,7 @@ def load_backbone(source: str | nn.Module | None, image_size: int = 224) -> Back
         if "/" in source or Path(source, "config.json").is_file():
             return _from_repository(source, image_size)
         return _from_timm(source, image_size)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise ValueError(
             f"cannot load the backbone '{source}': {str(error).splitlines()[0]}\n"
             f"Use {_KINDS}. Without a network, use small-cnn or a folder copied from the hub."
@@ -85,6 +87,8 @@ def _torchvision(name: str, pretrained: bool) -> nn.Module:
 def _from_timm(name: str, image_size: int) -> Backbone:
     import timm
 
+    if timm.is_model(name) and (hub_id := timm.get_pretrained_cfg_value(name, "hf_hub_id")):
+        _require_reachable(hub_id)
     body = timm.create_model(name, pretrained=True, num_classes=0)
     config, arguments = body.pretrained_cfg, {}
     if config.get("fixed_input_size") and config["input_size"][-1] != image_size:
@@ -96,9 +100,10 @@ def _from_timm(name: str, image_size: int) -> Backbone:
 
 def _from_repository(source: str, image_size: int) -> Backbone:
     """A hub id or a local folder, in timm's layout or transformers'."""
-    config = _read_json(source, "config.json")
-    if config is None:
-        raise OSError("it is neither a folder with a config.json nor a model that can be reached")
+    if not Path(source).is_dir():
+        _require_reachable(source)
+    if not (config := _read_json(source, "config.json")):
+        raise OSError("it has no config.json")
     if "model_type" not in config:
         return _from_timm(
             f"{'local-dir' if Path(source).is_dir() else 'hf-hub'}:{source}", image_size
@@ -120,7 +125,7 @@ def _from_repository(source: str, image_size: int) -> Backbone:
     _drop_pooler(body)
     settings = json.loads(body.config.to_json_string(use_diff=False))
     settings.pop("_name_or_path", None)
-    processor = _read_json(source, "preprocessor_config.json") or {}
+    processor = _read_json(source, "preprocessor_config.json")
     return Backbone(
         body,
         {"kind": "transformers", "config": settings},
@@ -136,14 +141,25 @@ def _drop_pooler(body: nn.Module) -> None:
         body.pooler = None  # type: ignore[assignment]
 
 
-def _read_json(source: str, name: str) -> dict[str, Any] | None:
+def _require_reachable(repository: str) -> None:
+    """One quick try: left to itself, the hub's client keeps retrying a dead network."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    cached = (try_to_load_from_cache(repository, name) for name in _WEIGHT_FILES)
+    if not any(isinstance(path, str) for path in cached):
+        try:
+            get_hf_file_metadata(hf_hub_url(repository, "config.json"), timeout=10)
+        except Exception as error:  # Its type depends on the client's HTTP library.
+            raise OSError(f"it is not cached, and the hub did not provide it: {error}") from error
+
+
+def _read_json(source: str, name: str) -> dict[str, Any]:
+    """A file of a folder or hub repository; empty if there is none."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     path: Any = Path(source, name)
     if not Path(source).is_dir():
-        try:
+        with suppress(OSError):
             path = try_to_load_from_cache(source, name) or hf_hub_download(source, name)
-        except (OSError, ValueError):
-            return None
     is_file = isinstance(path, str | Path) and Path(path).is_file()
-    return json.loads(Path(path).read_bytes()) if is_file else None
+    return json.loads(Path(path).read_bytes()) if is_file else {}

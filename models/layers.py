@@ -15,7 +15,9 @@ class Dense(nn.Linear):
         weight, bias = self.weight, self.bias
         if weight.dim() == 2:
             return nn.functional.linear(input, weight, bias)
-        return torch.einsum("...ni,...oi->...no", input, weight.squeeze(-3)) + bias
+        weight = weight.squeeze(-3)
+        bias = bias.reshape(*weight.shape[:-2], 1, -1)
+        return torch.einsum("...ni,...oi->...no", input, weight) + bias
 
 
 class Standardize(nn.Module):

@@ -32,9 +32,9 @@ class Settings(BaseModel):
     standardize: bool = setting(True, "scale the backbone's features by source statistics")
     feature_dim: int = setting(256, "units of the feature layer; 0 leaves it out", ge=0)
     classifier_hidden: int = setting(0, "hidden units of the classifier; 0 is linear", ge=0)
-    dropout: float = setting(0.0, "dropout rate in the classifier", ge=0, lt=1)
+    dropout: float = setting(0.5, "dropout rate in the classifier", ge=0, lt=1)
 
-    steps: int = setting(400, "optimiser steps", ge=1)
+    steps: int = setting(300, "optimiser steps", ge=1)
     batch_size: int = setting(192, "all the images of a step", ge=2)
     balance_classes: bool = setting(True, "draw classes equally often, not by their frequency")
     augment: Literal["none", "crop", "standard"] = setting(
@@ -53,9 +53,9 @@ class Settings(BaseModel):
     seed: int = setting(0, "seeds the split, the weights and the batches", ge=0, lt=2**32)
 
     val_fraction: float = setting(0.2, "share of each source domain kept to validate", gt=0, lt=1)
-    validations: int = setting(10, "how many times to validate, evenly spaced", ge=1)
+    validations: int = setting(5, "how many times to validate, evenly spaced", ge=1)
     select: Literal["accuracy", "nll", "last"] = setting(
-        "accuracy", "keep the checkpoint that is best by this on source validation data"
+        "nll", "keep the checkpoint that is best by this on source validation data"
     )
     draws: int | None = setting(
         None,

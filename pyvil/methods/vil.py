@@ -29,19 +29,19 @@ class VILSettings(Settings):
     extra_layer: Literal["none", "bayesian", "invariant"] = setting(
         "none", "a second Bayesian feature layer, without or with its own invariance term"
     )
-    lambda_phi: float = setting(0.1, "weight of I(φ)", ge=0)
-    lambda_psi: float = setting(1.0, "weight of I(ψ)", ge=0)
+    lambda_phi: float = setting(0.003, "weight of I(φ)", ge=0)
+    lambda_psi: float = setting(0.03, "weight of I(ψ)", ge=0)
     ramp: float = setting(0.5, "share of the steps over which both λ rise from 0", ge=0, le=1)
     classifier_kl: Literal["categorical", "bernoulli"] = setting(
         "categorical", "the form of I(ψ); bernoulli is the authors', and wants λψ near 100"
     )
-    kl_features: float = setting(0.1, "weight of φ's KL to the prior, as a multiple of 1/N", ge=0)
-    kl_classifier: float = setting(0.1, "the same for ψ", ge=0)
+    kl_features: float = setting(0.3, "weight of φ's KL to the prior, as a multiple of 1/N", ge=0)
+    kl_classifier: float = setting(0.3, "the same for ψ", ge=0)
     prior_sigma1: float = setting(0.1, "σ₁ of the scale-mixture prior", gt=0)
     prior_sigma2: float = setting(1.5, "σ₂ of the scale-mixture prior", gt=0)
     prior_pi: float = setting(0.5, "π, the weight of the σ₁ component", ge=0, le=1)
     init_scale: float | None = setting(
-        0.01, "initial posterior scale; none takes the authors' μ and ρ", gt=0
+        0.02, "initial posterior scale; none takes the authors' μ and ρ", gt=0
     )
     feature_draws: int = setting(1, "M, draws of φ per step", ge=1)
     classifier_draws: int = setting(4, "L, draws of ψ per step", ge=1)

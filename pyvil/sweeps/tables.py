@@ -104,7 +104,23 @@ def latex(tables: Sequence[tuple[str, list[list[str]]]], notes: Sequence[str]) -
 
 
 _GREEK = dict(
-    zip("αβγδελμπρσφψ", ["alpha", "beta", "gamma", "delta", "epsilon", "lambda", "mu", "pi", "rho", "sigma", "phi", "psi"])
+    zip(
+        "αβγδελμπρσφψ",
+        [
+            "alpha",
+            "beta",
+            "gamma",
+            "delta",
+            "epsilon",
+            "lambda",
+            "mu",
+            "pi",
+            "rho",
+            "sigma",
+            "phi",
+            "psi",
+        ],
+    )
 )
 _LATEX = (
     {char: f"\\{char}" for char in "&%$#_{}"}

@@ -2,25 +2,33 @@
 
 from typing import Any
 
-FINETUNING: dict[str, Any] = {
+# Invariance pays when it can reshape the backbone; over frozen features it mostly discards signal.
+_TRAINABLE: dict[str, Any] = {
     "standardize": False,
+    "dropout": 0.0,
+    "select": "accuracy",
+    "lambda_psi": 1.0,
+    "lambda_phi": 0.01,
+    "kl_features": 0.03,
+    "kl_classifier": 0.03,
+    "init_scale": 0.01,
+}
+
+FINETUNING: dict[str, Any] = _TRAINABLE | {
     "steps": 1000,
     "batch_size": 48,
     "lr": 1e-4,
     "head_lr_factor": 10.0,
     "augment": "standard",
-    "validations": 5,
 }
 
-FROM_SCRATCH: dict[str, Any] = {
+FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
     "finetune": "all",
     "image_size": 32,
-    "standardize": False,
     "feature_dim": 128,
     "steps": 600,
     "batch_size": 100,
     "lr": 3e-3,
-    "validations": 5,
 }
 
 _PAPERS = {

@@ -1,0 +1,83 @@
+import os
+import shutil
+from typing import NamedTuple
+
+# Before torch loads: the tests run side by side, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MPLBACKEND"] = "Agg"
+
+import matplotlib.pyplot as plt
+import pyro
+import pytest
+from helpers import TINY, write_tree
+from hypothesis import settings
+
+import pyvil
+from pyvil.cli import main
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=3, help="how often to kill and resume training")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["PYVIL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    pyro.clear_param_store()
+    pyro.set_rng_seed(0)
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYVIL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def tree(tmp_path_factory):
+    """Four domains of three classes. Do not change it; ``own_tree`` is a copy."""
+    return write_tree(tmp_path_factory.mktemp("tree"))
+
+
+@pytest.fixture
+def own_tree(tree, tmp_path):
+    return shutil.copytree(tree, tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def trained(tree, tmp_path_factory, _private_cache):
+    """``trained(method)`` is a saved run that holds out sketch. Do not change it."""
+    runs = {}
+
+    def get(method):
+        if method not in runs:
+            extra = {"refine_steps": 3} if "+" in method else {}
+            out = tmp_path_factory.mktemp("run")
+            runs[method] = pyvil.train(tree, method, "sketch", out=out, **TINY, **extra)
+        return runs[method]
+
+    return get
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        return Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return run

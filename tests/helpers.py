@@ -1,0 +1,118 @@
+"""Small data sets and shortcuts that the tests share."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import pyvil
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+DOMAINS = ("art", "photo", "print", "sketch")
+CLASSES = ("bars", "dots", "rows")
+TINY = {
+    "backbone": "small-cnn",
+    "image_size": 16,
+    "steps": 30,
+    "batch_size": 18,
+    "feature_dim": 16,
+    "validations": 2,
+}
+PYVIL = [sys.executable, "-m", "pyvil"]
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"../shared/{name} is absent")
+    return SHARED / name
+
+
+def flags(**settings):
+    return [
+        text for n, value in settings.items() for text in (f"--{n.replace('_', '-')}", str(value))
+    ]
+
+
+def picture(label, domain, rng):
+    """A noisy pattern that shows the class, in a tint that shows the domain."""
+    y, x = np.mgrid[:16, :16] // 2
+    pattern = [x % 2, (x + y) % 2, y % 2][label % 3]
+    pixels = (
+        40
+        + 120 * pattern[..., None]
+        + np.roll([50, 20, 0], domain)
+        + rng.normal(0, 25, (16, 16, 3))
+    )
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def write_tree(root, domains=DOMAINS, classes=CLASSES, count=10, seed=0):
+    rng = np.random.default_rng(seed)
+    for d, domain in enumerate(domains):
+        for c, name in enumerate(classes):
+            (root / domain / name).mkdir(parents=True, exist_ok=True)
+            for index in range(count):
+                picture(c, d, rng).save(root / domain / name / f"{index}.png")
+    return root
+
+
+def feature_data(count=60, classes=3, width=8, domains="abcd", seed=0):
+    rng = np.random.default_rng(seed)
+    centres, labels = rng.normal(0, 1.2, (classes, width)), np.arange(count) % classes
+    return pyvil.load_data(
+        {
+            d: (
+                centres[labels] + rng.normal(0, 0.5, width) + rng.normal(0, 1, (count, width)),
+                labels,
+            )
+            for d in domains
+        }
+    )
+
+
+def weights_of(run):
+    guides = {"guide": run.guide, **run.domain_guides}
+    return run.model.state_dict() | {
+        f"{name}/{key}": value
+        for name, guide in guides.items()
+        for key, value in guide.state_dict().items()
+    }
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=0)
+
+
+def start(*arguments):
+    command = [*PYVIL, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)
+
+
+def chromium(profile, *arguments):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    quiet = ["background-networking", "component-update", "gpu", "quic", "sync"]
+    command = [browser, "--headless", "--no-first-run", f"--user-data-dir={profile / 'profile'}"]
+    command += [f"--disable-{feature}" for feature in quiet] + ["--no-sandbox"] * (
+        os.geteuid() == 0
+    )
+    return subprocess.run(
+        [*command, *arguments], capture_output=True, text=True, check=True, timeout=180
+    ).stdout

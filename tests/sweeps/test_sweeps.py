@@ -1,0 +1,243 @@
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import threading
+
+import pandas as pd
+import pytest
+from helpers import ROOT, TINY, assert_same_weights, feature_data, flags, start, wait_for
+
+import pyvil
+
+OPTIONS = TINY | {
+    "steps": 8,
+    "refine_steps": 2,
+    "methods": "erm,erm+ptg,erm+ptg-lite",
+    "seeds": 2,
+    "holdouts": ["art", "sketch"],
+}
+
+
+@pytest.fixture(scope="module")
+def finished(tree, tmp_path_factory):
+    return pyvil.sweep(tree, tmp_path_factory.mktemp("sweep"), **OPTIONS, workers=1)
+
+
+def planned(**options):
+    return pyvil.sweep(feature_data(), "nowhere", dry_run=True, **options)
+
+
+def stamps(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.glob("runs/*/run.json")}
+
+
+def test_a_dry_run_counts_jobs_and_writes_nothing(tree, tmp_path, cli):
+    result = cli(
+        "sweep",
+        tree,
+        "--out",
+        tmp_path / "s",
+        *flags(methods="erm,vil", seeds=3, trials=2),
+        "--dry-run",
+    )
+    assert result.out.startswith("48 jobs") and not (tmp_path / "s").exists()
+    # Holding out a and validating on b is the run that holds out b and validates on a.
+    assert len(planned(methods=["vil"], seeds=1, selection="leave-one-domain-out").runs) == 4 + 6
+
+
+def test_a_trial_is_the_same_for_every_seed_domain_and_chain_and_can_be_overridden():
+    search, grid = (
+        {"dropout": {"choice": [0.25]}, "lr": {"log_uniform": [0.1, 0.2]}},
+        {"alpha": [0.1, 0.2]},
+    )
+    jobs = planned(methods="erm,ptg", trials=3, search=search, grid=grid, weight_decay=0.5).jobs
+    drawn = {(job.swept["lr"], job.swept["dropout"]) for job in jobs}
+    assert (
+        len(drawn) == 3 and sum(0.1 <= lr <= 0.2 and dropout == 0.25 for lr, dropout in drawn) == 2
+    )
+    assert {job.swept.get("alpha") for job in jobs} == {None, 0.1, 0.2} and len(jobs) == (
+        3 + 6
+    ) * 4 * 3
+    assert not any("weight_decay" in job.swept for job in jobs)
+
+
+def test_a_sweeps_run_is_the_run_that_train_makes(finished, tree):
+    job = next(job for job in finished.jobs if (job.variant, job.seed) == ("erm+ptg", 1))
+    alone = pyvil.train(tree, "erm+ptg", job.holdout, **TINY | {"steps": 8}, refine_steps=2, seed=1)
+    assert_same_weights(pyvil.load(finished.runs[job.run]), alone)
+    scores = finished.scores().set_index("run")
+    assert scores.loc[job.run, "nll"] == pytest.approx(
+        alone.predictions[job.holdout[0]].metrics()["nll"]
+    )
+
+
+def test_tables_and_flags(finished, tmp_path, cli):
+    table = pd.read_csv(io.StringIO(cli("table", finished.path, "--format", "csv").out)).set_index(
+        ["metric", "method", "column"]
+    )
+    expected = finished.scores().query("variant == 'erm' and domain == 'art'")["nll"]
+    assert table.loc["nll", "erm", "art"][["mean", "se", "n"]].tolist() == pytest.approx(
+        [expected.mean(), expected.sem(), 2], rel=1e-4
+    )
+    assert "oracle" in cli("table", finished.path, "--selection", "oracle").out
+
+    first, second, *_ = sorted(shutil.copytree(finished.path, tmp_path / "copy").glob("runs/*"))
+    shutil.rmtree(first)
+    manifest = json.loads((second / "run.json").read_text())
+    manifest["data"]["fingerprints"]["art"] = "other"
+    (second / "run.json").write_text(json.dumps(manifest))
+    printed = cli("table", tmp_path / "copy").out
+    assert (
+        "1 of 12 runs are missing" in printed
+        and "1 of 12 runs were made from other data" in printed
+        and "(n=1)" in printed
+    )
+
+
+def test_other_settings_or_data_on_a_used_folder_are_refused(finished, tree, own_tree):
+    (own_tree / "art" / "bars" / "0.png").unlink()
+    for data, options, message in [
+        (tree, {"lr": 0.5}, "other settings"),
+        (own_tree, {}, "other data"),
+    ]:
+        with pytest.raises(pyvil.PyvilError, match=message):
+            pyvil.sweep(data, finished.path, **OPTIONS | options)
+
+
+def test_a_killed_sweep_finishes_on_the_next_call_without_repeating_work(finished, tree, tmp_path):
+    settings = {name: value for name, value in OPTIONS.items() if name != "holdouts"}
+    process = start(
+        "sweep",
+        tree,
+        "--out",
+        tmp_path,
+        *flags(**settings, workers=1),
+        "--holdout",
+        "art",
+        "--holdout",
+        "sketch",
+    )
+    wait_for(lambda: len(stamps(tmp_path)) >= 4)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    wait_for(
+        lambda: (
+            subprocess.run(["pgrep", "-f", f"submitit.*{tmp_path}"], capture_output=True).returncode
+        )
+    )
+    before = stamps(tmp_path)
+    resumed = pyvil.sweep(tree, tmp_path, **OPTIONS, workers=2)
+    assert len(before) < 12 and before.items() < stamps(tmp_path).items()
+    assert resumed.table("csv") == finished.table("csv")
+
+
+PLUGIN = """
+import os, pathlib
+from pyvil.methods import Method
+
+class Counted(Method, name="test-counted"):
+    def step(self, batch, progress):
+        with pathlib.Path(__file__).with_name("steps").open("a") as file:
+            file.write(".")
+        return super().step(batch, progress)
+
+class Raising(Method, name="test-raising"):
+    def step(self, batch, progress):
+        raise RuntimeError("a bug")
+
+class Crashing(Method, name="test-crashing"):
+    def step(self, batch, progress):
+        os._exit(9)
+"""
+
+
+def needs_slurm():
+    if "SLURM_CONF" not in os.environ or not shutil.which("sbatch"):
+        pytest.skip("no test cluster: run under ../shared/tools/local-slurm")
+
+
+@pytest.mark.parametrize("cluster", ["local", "slurm"])
+def test_chains_share_their_first_stage_and_failures_stop_nothing_else(tmp_path, cluster):
+    cluster == "local" or needs_slurm()
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    methods = [
+        "test-raising",
+        "test-crashing",
+        "test-counted",
+        "test-counted+ptg",
+        "test-counted+ptg-lite",
+    ]
+    with pytest.warns(pyvil.PyvilWarning, match="2 of 5 runs failed"):
+        sweep = pyvil.sweep(
+            feature_data(),
+            tmp_path / "s",
+            plugin=tmp_path / "mine.py",
+            methods=methods,
+            seeds=1,
+            holdouts=["a"],
+            steps=9,
+            refine_steps=1,
+            bayesian_steps=0,
+            temperature="none",
+            workers=1,
+            cluster=cluster,
+        )
+    raised, crashed = sweep.failures
+    assert (
+        "a bug" in (sweep.path / "logs" / f"{raised}.log").read_text()
+        and "crashed" in sweep.failures[crashed]
+    )
+    assert len(sweep.scores()) == 3 and (tmp_path / "steps").read_text() == "." * 9
+
+
+def test_slurm_gives_the_local_table_even_after_a_pre_emption(finished, tree, tmp_path):
+    needs_slurm()
+
+    def pre_empt():
+        wait_for(lambda: any(tmp_path.glob("logs/*.log")))
+        job = min(tmp_path.glob("logs/submitit/*_0_log.out")).name.removesuffix("_0_log.out")
+        subprocess.run(["scancel", "--signal=USR2", job], check=True)
+        # Slurm holds a requeued job back for two minutes unless told otherwise.
+        state = ["squeue", "--noheader", "--format=%r", "--job", job]
+        wait_for(
+            lambda: "BeginTime" in subprocess.run(state, capture_output=True, text=True).stdout
+        )
+        subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
+
+    thread = threading.Thread(target=pre_empt)
+    thread.start()
+    sweep = pyvil.sweep(
+        tree, tmp_path, **OPTIONS, cluster="slurm", partition="debug", time=30, memory=2
+    )
+    thread.join()
+    assert sweep.table("csv") == finished.table("csv")
+    assert any("Requeued" in log.read_text() for log in tmp_path.glob("logs/submitit/*.out"))
+    assert "--array=0-3" in next(tmp_path.glob("logs/submitit/*submission.sh")).read_text()
+
+
+def test_the_example_plugin_sweeps_with_leave_one_out_selection_and_gets_a_report(tmp_path):
+    sweep = pyvil.sweep(
+        feature_data(),
+        tmp_path,
+        plugin=ROOT / "experiments/scripts/vrex.py",
+        methods="vrex",
+        seeds=1,
+        trials=2,
+        holdouts=["a"],
+        selection="leave-one-domain-out",
+        steps=20,
+        temperature="none",
+        workers=1,
+    )
+    assert pyvil.load(next(iter(sweep.runs.values()))).history["risk_variance"].min() > 0
+    assert sweep.table(by="vrex_weight").count("vrex, vrex_weight=") == 6
+    page = pyvil.report(tmp_path).read_text()
+    assert "leave-one-domain-out" in page and 'alt="vrex_weight"' in page
+
+
+def test_a_sweep_of_format_version_1_still_gives_its_table():
+    folder = ROOT / "tests" / "stored" / "v1"
+    assert pyvil.load_sweep(folder / "sweep").table() == (folder / "sweep.md").read_text()
