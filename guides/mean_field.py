@@ -52,7 +52,7 @@ class MeanFieldGuide(_SiteParameters):
 
     @classmethod
     def from_model(cls, model: Callable, *args: Any, init_scale: float = 0.01) -> Self:
-        """A fresh guide for the latent sites of ``model(*args)``, initialised like ``nn.Linear``."""
+        """A guide for the latent sites of ``model(*args)``, initialised like ``nn.Linear``."""
         with torch.no_grad(), poutine.block(), pyro.get_param_store().scope():
             trace = poutine.trace(model).get_trace(*args)
         moments = {}

@@ -79,7 +79,7 @@ class Backbone(nn.Module):
         return {"none": [], "last": self._last, "all": [self.body]}[self.finetune]
 
     def set_finetune(self, finetune: Finetune, live_batchnorm: bool = False) -> None:
-        """Choose what trains. Unless live, BatchNorm keeps its statistics and its affine weights."""
+        """Choose what trains. Unless live, BatchNorm keeps its statistics and its weights."""
         self.finetune, self._live_batchnorm = finetune, live_batchnorm
         self.body.requires_grad_(False)
         for module in self.trained:

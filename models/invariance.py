@@ -29,7 +29,7 @@ class Pairs:
         self.source_weight = is_source / is_source.sum().clamp(min=1)
 
     def class_mean(self, values: Tensor) -> Tensor:
-        """For each image, the mean of ``[..., images, k]`` over its class, domains weighing alike."""
+        """For each image, the mean of ``[..., images, k]`` over its class, domain by domain."""
         return _totals(values / self.cell_size, self.label) / (self.other_domains + 1)
 
     def target_mean(self, values: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def bernoulli_invariance(logits: Tensor, pairs: Pairs) -> Tensor:
 
 
 def gaussian_invariance(mean: Tensor, variance: Tensor, pairs: Pairs) -> Tensor:
-    """I(φ) of Eq. 11: the KL between activations ``[*draws, images, units]``, averaged over units."""
+    """I(φ) of Eq. 11: the KL between activations ``[*draws, images, units]``, per unit."""
     # A shift common to a class changes no KL, and spares the expanded square from cancelling.
     mean = mean - pairs.class_mean(mean.detach())
     log_variance, precision = variance.log(), variance.reciprocal()

@@ -293,7 +293,19 @@ class Bench:
         )
 
 
-MEASURES = "erm vil episodes invariance ptg memory prediction features warm last help".split()
+MEASURES = [
+    "erm",
+    "vil",
+    "episodes",
+    "invariance",
+    "ptg",
+    "memory",
+    "prediction",
+    "features",
+    "warm",
+    "last",
+    "help",
+]
 
 
 def show(name, ratios, detail=""):

@@ -51,7 +51,7 @@ class RowStore:
     def fill(
         self, keys: Sequence[str], compute: Callable[[list[int]], Iterable[np.ndarray]]
     ) -> np.ndarray:
-        """The row of each key. ``compute`` gets the positions of missing keys and yields batches."""
+        """The row of each key. ``compute`` yields batches for the positions that are missing."""
         with locked(self.folder, wait=True):
             rows = self.index()
             missing: dict[str, int] = {}

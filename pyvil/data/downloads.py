@@ -1,4 +1,4 @@
-"""Fetching a benchmark's files, checking them, and moving the result into place when it is whole."""
+"""Fetching a benchmark's files, checking them, and moving the whole result into place."""
 
 import json
 import shlex

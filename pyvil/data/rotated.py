@@ -49,7 +49,7 @@ def rotated_idx(folder: Path, count: int) -> Data:
 
 
 def rotated_digits() -> Data:
-    """scikit-learn's 1,797 handwritten digits at 16 px; a third are kept for the held-out angles."""
+    """scikit-learn's 1,797 handwritten digits at 16 px; a third make the held-out angles."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()

@@ -44,6 +44,10 @@ class Refining(Method):
     refines = True
 
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
+        if settings.finetune == "none" and settings.scope != "none":
+            # The rate was set for a head alone, and would wreck a pretrained backbone.
+            rates = {"lr": settings.lr / 10, "head_lr_factor": settings.head_lr_factor * 10}
+            settings = settings.model_copy(update=rates)
         super().__init__(learner, settings.model_copy(update=self.pace(settings)), task)
 
     def pace(self, settings: Any) -> dict[str, Any]:
@@ -72,8 +76,8 @@ class Continue(Refining, name="continue"):
     @cached_property
     def starter(self) -> Method:
         method, settings = self.task.starter
-        paced = settings.model_copy(update={"lr": self.settings.lr})
-        return method(self.learner, paced, self.task)
+        rates = self.settings.model_dump(include={"lr", "head_lr_factor"})
+        return method(self.learner, settings.model_copy(update=rates), self.task)
 
     @cached_property
     def optimizers(self) -> list[torch.optim.Optimizer]:

@@ -49,7 +49,10 @@ def run_page(run: Run, data: Any = None) -> str:
 
 
 def _confidence_figures(prediction: Prediction, has_posterior: bool) -> Iterator[Figure]:
-    caption = "On the diagonal, confidence equals accuracy; below it, the model is too sure. Hollow points rest on under ten images."
+    caption = (
+        "On the diagonal, confidence equals accuracy; below it, the model is too sure. "
+        "Hollow points rest on under ten images."
+    )
     yield figure("Reliability", caption, plots.reliability, prediction)
     caption = "The errors that remain when the least confident images are handed to a person."
     yield figure("Risk and coverage", caption, plots.risk_coverage, prediction)

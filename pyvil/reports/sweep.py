@@ -13,7 +13,7 @@ def sweep_page(sweep: Sweep) -> str:
         metric: rows.sort_values("mean", ascending=metric != "accuracy").to_dict("records")
         for metric, rows in averages.groupby("metric")
     }
-    caption = "Every trial, averaged over held-out domains. Choosing from this curve would be oracle selection."
+    caption = "Averaged over held-out domains, so choosing from it would be oracle selection."
     scores = sweep.scores()
     varied = [name for name in sweep.swept if name in scores and scores[name].nunique() > 1]
     return render(

@@ -44,5 +44,5 @@ def example_keys(data: Data) -> list[str]:
 
 
 def image_identity(row: Any) -> tuple[str, str, str]:
-    """What tells a row of saved predictions apart, without its content, after its data has moved."""
+    """What tells a saved prediction apart, without its image, after the data has moved."""
     return row.domain, row.label, PurePath(row.path).name

@@ -54,7 +54,7 @@ def refine(
     """Add stages to a trained run, which is left as it is.
 
     :param data: by default, the run's own, from where it lay.
-    :param method: ``ptg``, ``ptg-lite``, ``bayesian``, ``continue``, ``ptg-lite-nodrop``, or a chain.
+    :param method: ``ptg``, ``ptg-lite``, ``bayesian``, ``continue`` or ``ptg-lite-nodrop``.
     :param steps: its iterations, the setting ``refine_steps``.
     :param holdout: domains to hold out besides those that the run held out.
     """

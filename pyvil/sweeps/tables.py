@@ -1,6 +1,7 @@
 """Results tables: the statistics, and their Markdown, LaTeX and CSV."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import pandas as pd
@@ -103,25 +104,9 @@ def latex(tables: Sequence[tuple[str, list[list[str]]]], notes: Sequence[str]) -
     return "\n".join(lines)
 
 
-_GREEK = dict(
-    zip(
-        "αβγδελμπρσφψ",
-        [
-            "alpha",
-            "beta",
-            "gamma",
-            "delta",
-            "epsilon",
-            "lambda",
-            "mu",
-            "pi",
-            "rho",
-            "sigma",
-            "phi",
-            "psi",
-        ],
-    )
-)
+_GREEK = {char: unicodedata.name(char).split()[-1].lower() for char in "αβγδεμπρσφψ"} | {
+    "λ": "lambda"
+}
 _LATEX = (
     {char: f"\\{char}" for char in "&%$#_{}"}
     | {char: f"$\\{name}$" for char, name in _GREEK.items()}

@@ -74,9 +74,12 @@ class Worker(submitit.helpers.Checkpointable):
         for spec in runs:
             if not self.layout.is_settled(spec.name):
                 self.layout.log(spec.name).parent.mkdir(exist_ok=True)
-                with self.layout.log(spec.name).open("a", buffering=1) as log:
-                    with redirect_stdout(log), redirect_stderr(log):
-                        self._train(spec, data)
+                with (
+                    self.layout.log(spec.name).open("a", buffering=1) as log,
+                    redirect_stdout(log),
+                    redirect_stderr(log),
+                ):
+                    self._train(spec, data)
 
     def _train(self, spec: RunSpec, data: Data) -> None:
         try:

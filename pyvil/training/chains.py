@@ -86,8 +86,8 @@ def run_chain(
 ) -> Rows:
     """Run the stages from ``start`` on. Their checkpoints go below ``folder``.
 
-    A checkpoint is named by its first weights, its data and the stages up to it, so chains that begin alike and
-    use one folder train that beginning once.
+    A checkpoint is named by its first weights, its data and the stages up to it. So chains that
+    begin alike and use one folder train that beginning once.
     """
     train = split[0]
     labels, domains = train.codes("label", classes), train.codes("domain", train.domains)

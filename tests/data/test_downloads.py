@@ -125,7 +125,19 @@ def test_parquet_shards_are_listed_checked_and_laid_out(server, tmp_path):
 
 def test_camera_traps_are_sorted_by_location_and_class(server, tmp_path):
     url, replies = server
-    kinds = "bird bobcat cat coyote dog empty opossum rabbit raccoon squirrel car".split()
+    kinds = [
+        "bird",
+        "bobcat",
+        "cat",
+        "coyote",
+        "dog",
+        "empty",
+        "opossum",
+        "rabbit",
+        "raccoon",
+        "squirrel",
+        "car",
+    ]
     images = [
         {"id": f"{p}-{k}", "file_name": f"{p}-{k}.jpg", "location": p}
         for p in (38, 43, 46, 100, 7)

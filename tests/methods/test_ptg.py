@@ -1,5 +1,7 @@
 """Algorithms 1 and 2 against plain loops that use neither Pyro nor pyvil's aggregation."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -170,7 +172,7 @@ def test_a_domains_step_moves_that_domains_guide_alone(chain):
     method.step(batches()[0], 1.0)
     moved = [
         [n for n in modules if not all(map(torch.equal, a[n], b[n]))]
-        for a, b in zip(seen, seen[1:])
+        for a, b in itertools.pairwise(seen)
     ]
     assert moved == [["a"], ["b"], ["c"]]
 

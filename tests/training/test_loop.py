@@ -13,7 +13,7 @@ import pyvil
 from pyvil.data.augmentation import augment
 from pyvil.methods import Method
 
-FAST = {"steps": 20, "batch_size": 24, "feature_dim": 8, "lr": 0.02}
+FAST = {"steps": 20, "batch_size": 24, "feature_dim": 8, "lr": 0.02, "dropout": 0}
 
 
 @pytest.mark.parametrize("settings", [{}, {"finetune": "none", "standardize": True}])
