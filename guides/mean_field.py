@@ -57,7 +57,7 @@ class MeanFieldGuide(_SiteParameters):
             trace = poutine.trace(model).get_trace(*args)
         moments = {}
         for name, site in trace.iter_stochastic_nodes():
-            value = site["value"]
+            value: Any = site["value"]
             if value.is_floating_point() and not site_is_subsample(site):
                 bound = value[0].numel() ** -0.5 if value.dim() > 1 else 0.0
                 loc = torch.empty_like(value).uniform_(-bound, bound)

@@ -90,7 +90,7 @@ class Backbone(nn.Module):
 
     def set_memory_format(self, memory_format: torch.memory_format) -> None:
         if self.spec["kind"] != "module":
-            self.body.to(memory_format=memory_format)  # type: ignore[call-overload]
+            self.body.to(memory_format=memory_format)
 
     def train(self, mode: bool = True) -> Self:
         # The wrapper itself stays in eval mode, or pyro.module warns of every frozen weight.

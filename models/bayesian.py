@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import pyro.distributions as dist
 import torch
@@ -28,7 +29,7 @@ class SitePrior:
 
     def __call__(self, layer: nn.Module) -> dist.TorchDistribution:
         loc = layer.get_buffer(self.buffer).expand(self.shape)
-        return self.prior(loc).to_event(len(self.shape))  # type: ignore[return-value]
+        return self.prior(loc).to_event(len(self.shape))
 
 
 def weight_names(network: nn.Module, trainable_only: bool = False) -> list[str]:
@@ -92,6 +93,6 @@ def weight_sites(network: nn.Module) -> dict[str, tuple[PyroModule, SitePrior]]:
         f"{layer._pyro_name}.{attribute}".lstrip("."): (layer, site)
         for layer in network.modules()
         if isinstance(layer, PyroModule)
-        for attribute, site in layer._pyro_samples.items()
+        for attribute, site in cast(dict[str, object], layer._pyro_samples).items()
         if isinstance(site, SitePrior)
     }

@@ -15,9 +15,10 @@ class Dense(nn.Linear):
         weight, bias = self.weight, self.bias
         if weight.dim() == 2:
             return nn.functional.linear(input, weight, bias)
-        weight = weight.squeeze(-3)
-        bias = bias.reshape(*weight.shape[:-2], 1, -1)
-        return torch.einsum("...ni,...oi->...no", input, weight) + bias
+        matrices = weight.squeeze(-3)
+        offsets = bias.reshape(*matrices.shape[:-2], 1, -1)
+        aligned = input[(None,) * (matrices.dim() - input.dim())]  # ONNX wants equal ranks.
+        return torch.einsum("...ni,...oi->...no", aligned, matrices) + offsets
 
 
 class Standardize(nn.Module):

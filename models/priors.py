@@ -23,7 +23,7 @@ class ScaleMixture(dist.TorchDistribution):
         self.loc, self.sigma1, self.sigma2, self.pi = loc, sigma1, sigma2, pi
         super().__init__(loc.shape, validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "ScaleMixture":  # type: ignore[override]
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "ScaleMixture":
         return ScaleMixture(self.loc.expand(batch_shape), self.sigma1, self.sigma2, self.pi)
 
     @property

@@ -52,14 +52,16 @@ def measure(count):
             batch.numel() for batch in Feed(learner, data, config.settings, "pixels").batches()
         )
         times = f"{listed - started:.1f} | {checked - listed:.1f}"
-        return f"| {count:,} | {times} | {indexed - at_start:.0f} | {pixels / 1e6:,.0f} | {peak_megabytes() - indexed:.0f} |"
+        megabytes = [indexed - at_start, pixels / 1e6, peak_megabytes() - indexed]
+        return f"| {count:,} | {times} | {' | '.join(f'{size:,.0f}' for size in megabytes)} |"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
     print(
-        "| Images | Listing (s) | Hashing, checking, splitting (s) | Index (MB) | Pixels read (MB) | Added by reading them (MB) |"
+        "| Images | Listing (s) | Hashing, checking, splitting (s) | "
+        "Index (MB) | Pixels read (MB) | Added by reading them (MB) |"
     )
     print("|--:" * 6 + "|")
     for count in parser.parse_args().counts:

@@ -9,9 +9,7 @@ import argparse
 import itertools
 import multiprocessing
 import os
-import platform
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -288,9 +286,8 @@ class Bench:
         show("The same with --augment none, which caches the trunk", whole_plain / last_cached)
 
     def help(self):
-        print(
-            f"| pyvil --help | {statistics.median(self.race(lambda: command('--help'))[0]):.2f} s | |"
-        )
+        seconds = np.median(self.race(lambda: command("--help")))
+        print(f"| pyvil --help | {seconds:.2f} s | |")
 
 
 MEASURES = [
@@ -338,9 +335,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
     bench = Bench(arguments.data, arguments.device, arguments.repeats)
-    print(
-        f"{platform.machine()}, {torch.get_num_threads()} threads, {bench.device}, torch {torch.__version__}\n"
-    )
+    print(f"{torch.get_num_threads()} threads, {bench.device}, torch {torch.__version__}\n")
     print("| Measure | Median (range) | |\n|---|---|---|")
     for measure in arguments.only.split(","):
         with isolated(), pyvil.quiet():

@@ -56,11 +56,11 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
         return "".join(f"; {kind}: {values[name]}" for kind, values in kinds if name in values)
 
     done = set(skip)
-    models = [("all methods", Settings), *((n, m.settings_type) for n, m in METHODS.items())]
-    for title, model in models:
+    models: list[type[Settings]] = [Settings, *(m.settings_type for m in METHODS.values())]
+    for model in models:
         for name in [name for name in model.model_fields if name not in done]:
             users = [n for n, m in METHODS.items() if name in m.settings_type.model_fields]
-            heading = f"settings of {title if model is Settings else ', '.join(users)}"
+            heading = f"settings of {'all methods' if model is Settings else ', '.join(users)}"
             add_fields(parser, heading, model, [name], other_defaults)
             done.add(name)
 

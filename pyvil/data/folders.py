@@ -103,7 +103,7 @@ def _check_classes(found: list[_Found]) -> None:
     for folders in {image.folders for image in found}:
         below[folders[:2]].add(folders[2:3])
         classes[folders[0]].add(folders[1])
-    for (domain, label), folders in sorted(below.items()):
-        alone = len(classes[domain]) == 1 and len(folders) > 1
-        if () not in folders and (alone or label.casefold() in _STRUCTURAL):
+    for (domain, label), inside in sorted(below.items()):
+        alone = len(classes[domain]) == 1 and len(inside) > 1
+        if () not in inside and (alone or label.casefold() in _STRUCTURAL):
             raise PyvilError(f"'{domain}/{label}' holds folders and looks like no class. {_LAYOUT}")

@@ -94,7 +94,8 @@ def _to_data(records: _Records, base: Path, source: str) -> Data:
     header = [cell.strip().casefold() for cell in next(records)[1]]
     _check_header(header, source)
     width = max(index for index, name in enumerate(header) if name) + 1
-    rows, first_seen, faults = [], {}, []
+    rows, faults = [], []
+    first_seen: dict[str, str] = {}
     for where, raw in records:
         cells = [cell.strip() for cell in raw]
         if not any(cells):
@@ -116,7 +117,8 @@ def _to_data(records: _Records, base: Path, source: str) -> Data:
         else:
             first_seen[path] = where
             named = [cell[name] for name in ("label", "domain", "group")]
-            rows.append(Row(ImageFile(path), path, *named, split=SPLIT_NAMES.get(split, "")))
+            named.append(SPLIT_NAMES.get(split, ""))
+            rows.append(Row(ImageFile(path), path, *named))
     if faults:
         raise PyvilError(f"in {source}:\n  " + listing(faults, separator="\n  "))
     if not rows:

@@ -54,10 +54,8 @@ def rotated_digits() -> Data:
 
     digits = load_digits()
     small = np.rint(digits.images * (255 / 16)).astype(np.uint8)
-    images = np.stack(
-        [Image.fromarray(d).resize((14, 14), Image.Resampling.BILINEAR) for d in small]
-    )
-    images = np.pad(images, [(0, 0), (1, 1), (1, 1)])
+    larger = [Image.fromarray(d).resize((14, 14), Image.Resampling.BILINEAR) for d in small]
+    images = np.pad(np.array(larger), [(0, 0), (1, 1), (1, 1)])
     held = np.arange(len(images)) % 3 == 0
     return rotated_domains(
         (images[~held], digits.target[~held]), (images[held], digits.target[held])

@@ -40,7 +40,7 @@ class Sampler:
 
     def episode(self, rng: np.random.Generator, size: int, sources: int) -> np.ndarray:
         """VIL App. B: ``sources`` images of one domain, then their classes from each other one."""
-        source = rng.integers(len(self.counts))
+        source = int(rng.integers(len(self.counts)))
         labelled = self._from_domain(rng, source, sources)
         wanted = rng.permutation(np.unique(self.labels[labelled]))
         labels, domains = np.nonzero(self.counts.T[wanted])

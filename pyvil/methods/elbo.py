@@ -42,9 +42,13 @@ def kl_terms(objective: Objective, guide_trace: Trace, model_trace: Trace) -> Te
     terms: dict[str, Any] = defaultdict(float)
     for name, site in _sample_sites(guide_trace):
         if site["mask"] is not False:
-            q, p = site["fn"].base_dist, model_trace.nodes[name]["fn"].base_dist
+            q, p = site["fn"].base_dist, site_distribution(model_trace, name).base_dist
             terms[f"{objective.sites[name]}_kl"] += site["scale"] * _kl(q, p, site["value"])
     return dict(terms)
+
+
+def site_distribution(trace: Trace, name: str) -> Any:
+    return trace.nodes[name]["fn"]
 
 
 def _kl(q: Any, p: Any, draws: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from pyvil.guides import MeanFieldGuide, aggregate
 from pyvil.methods.base import take_step
-from pyvil.methods.elbo import Terms, kl_terms, trace_guide, trace_model
+from pyvil.methods.elbo import Terms, kl_terms, site_distribution, trace_guide, trace_model
 from pyvil.methods.learner import Batch
 from pyvil.methods.refining import DecayedSettings, Refining
 from pyvil.models import Objective
@@ -95,7 +95,9 @@ class PTG(Aggregating, name="ptg"):
 
         def accumulate(part: Batch, with_kl: bool) -> Terms:
             traces = [trace_model(objective, draw, part) for draw in draws]
-            log_p = torch.stack([t.nodes["label"]["fn"].log_prob(part.labels) for t in traces])
+            log_p = torch.stack(
+                [site_distribution(t, "label").log_prob(part.labels) for t in traces]
+            )
             if self.settings.ptg_loss == "averaged-outputs":
                 log_p = log_p.logsumexp(0, keepdim=True) - math.log(len(draws))
             terms = {"nll": -log_p.mean(0).sum() / images}

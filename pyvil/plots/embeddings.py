@@ -44,22 +44,32 @@ def tsne(
     )
     points = method.fit_transform(run.embed(data).numpy())
 
-    ax = axes(ax, size=(6.4, 4.4))
+    ax = axes(ax, size=(5.8, 4.0))
     ax.set(xticks=[], yticks=[])
     ax.spines[:].set_visible(False)
     styles = line_styles(data.domains, [name for name in data.domains if name not in run.sources])
     for name, style in styles.items() if domain is None else []:
         held_out = " (held out)" * (name not in run.sources)
-        ax.scatter([], [], 30, style["color"], "s", label=plain(name) + held_out)
+        ax.scatter([], [], s=30, c=style["color"], marker="s", label=plain(name) + held_out)
     for index, name in enumerate(data.classes):
         rows = data.table["label"].to_numpy() == name
         marker, own = MARKERS[index % len(MARKERS)], COLOURS[index % len(COLOURS)]
         colours = [own if domain else styles[each]["color"] for each in data.table["domain"][rows]]
-        ax.scatter(*points[rows].T, s=16, c=colours, marker=marker, alpha=0.75, linewidths=0)
+        ax.scatter(
+            points[rows, 0],
+            points[rows, 1],
+            s=16,
+            c=colours,
+            marker=marker,
+            alpha=0.75,
+            linewidths=0,
+        )
         if len(data.classes) <= len(MARKERS):
-            ax.scatter([], [], 22, own if domain else GREY, marker, label=plain(name))
+            ax.scatter([], [], s=22, c=own if domain else GREY, marker=marker, label=plain(name))
         elif len(data.classes) <= 100:
-            ax.annotate(plain(name, 14), np.median(points[rows], axis=0), fontsize=6, ha="center")
+            ax.annotate(
+                plain(name, 14), tuple(np.median(points[rows], axis=0)), fontsize=6, ha="center"
+            )
     if ax.get_legend_handles_labels()[0]:
         legend(ax, outside=True)
     return ax

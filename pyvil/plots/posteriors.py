@@ -38,7 +38,7 @@ def prior_posterior(
     ax.hist(
         loc.numpy(),
         60,
-        (-reach, reach),
+        range=(-reach, reach),
         density=True,
         color=COLOURS[4],
         alpha=0.4,

@@ -38,15 +38,23 @@ def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = met
         label = f"{label}, ECE {metrics.calibration_error(confidence, correct):.1%}"
         ax.plot(claimed[solid], achieved[solid], marker="o", markersize=4, label=label, **style)
         ax.scatter(
-            claimed[~solid], achieved[~solid], 12, "none", edgecolors=style["color"], alpha=0.45
+            claimed[~solid],
+            achieved[~solid],
+            s=12,
+            facecolors="none",
+            edgecolors=style["color"],
+            alpha=0.45,
         )
         shares, edges = np.histogram(confidence, bins, (0, 1))
-        histogram.stairs(shares / len(part), edges, **style | {"linewidth": 1.2})
+        histogram.stairs(
+            shares / len(part), edges, color=style["color"], linestyle=style["linestyle"]
+        )
     # The histogram takes the strip below zero.
     ax.set(xlim=(0, 1.02), ylim=(-0.3, 1.03), yticks=np.linspace(0, 1, 6), xlabel="Confidence")
     ax.spines["left"].set_bounds(0, 1)
     ax.yaxis.label.set_y(0.6)
-    histogram.set(yticks=[0, 1], ylim=(0, 1))
+    histogram.set(yscale="log", ylim=(2e-3, 1.1), yticks=[0.01, 0.1, 1])
+    histogram.minorticks_off()
     histogram.tick_params(labelbottom=False)
     for axis in (ax.xaxis, ax.yaxis, histogram.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -91,6 +99,7 @@ def entropy(prediction: Predictions, ax: Axes | None = None, epistemic: bool = F
     ax.set_yticks(range(len(groups)), [label for label, _, _ in groups])
     ax.set(xlim=(0, None), ylim=(len(groups) - 0.5, -0.5))
     ax.grid(axis="y", visible=False)
+    ax.locator_params(axis="x", nbins=5)
     ax.set_title("Median, quartiles, and 5th to 95th percentile", fontsize=8.5, color=GREY)
     return ax
 
@@ -126,7 +135,7 @@ def confusion(prediction: Prediction, ax: Axes | None = None) -> Axes:
     )
     ax.set_xticks(
         range(0, len(classes), every), names[: len(classes) : every], fontsize=size, **turn
-    )  # type: ignore[arg-type]
+    )
     ax.set_yticks(range(0, len(rows), every), names[::every], fontsize=size)
     for row, column in np.argwhere(counts) if len(rows) <= 12 else []:
         colour = "white" if shares[row, column] > 0.5 else "black"

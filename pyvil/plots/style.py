@@ -31,9 +31,11 @@ def axes(
 def line_styles(names: Iterable[str], held_out: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
     """A colour and dash for each name; held-out domains stand out."""
     others = [name for name in names if name not in held_out]
+    # Orange is too near the accent to stand beside it early.
+    colours = (COLOURS[0], *COLOURS[2:], COLOURS[1]) if held_out else COLOURS
     styles = {
         name: {
-            "color": COLOURS[i % len(COLOURS)],
+            "color": colours[i % len(COLOURS)],
             "linestyle": _DASHES[i // len(COLOURS) % 4],
             "linewidth": 1.3,
         }
@@ -62,4 +64,4 @@ def plain(text: object, most: int = 28) -> str:
 def legend(ax: Axes, outside: bool = False, **options: Any) -> None:
     crowded = outside or len(ax.get_legend_handles_labels()[0]) > 8
     place = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if crowded else {}
-    ax.legend(**{"frameon": False, "fontsize": 8.5} | options | place)
+    ax.legend(**{"edgecolor": "none", "framealpha": 0.9, "fontsize": 8.5} | options | place)

@@ -19,7 +19,7 @@ def losses(run: "Run", ax: Axes | None = None) -> Axes:
     history = run.history
     if history.empty:
         raise PyvilError("this run was not trained by pyvil, and so has no history")
-    ax = axes(ax, "Step", "Loss term", size=(6.4, 3.8))
+    ax = axes(ax, "Step", "Loss term", size=(5.8, 3.8))
     steps, window = history.index + 1, max(1, len(history) // 40)
     for name, style in line_styles(n for n in history if n not in NOT_TERMS).items():
         smooth = history[name].rolling(window, min_periods=1, center=True).mean()

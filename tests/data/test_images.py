@@ -69,6 +69,21 @@ def test_exif_rotation(tmp_path):
     assert (pixels(tmp_path / "a.png") == RAMP[..., None]).all()
 
 
+SAMPLE_EACH_IMAGE = """<script>
+function sample(image) {
+  const [w, h] = [image.naturalWidth, image.naturalHeight];
+  const canvas = new OffscreenCanvas(w, h).getContext("2d");
+  canvas.fillStyle = "white";
+  canvas.fillRect(0, 0, w, h);
+  canvas.drawImage(image, 0, 0);
+  const all = canvas.getImageData(0, 0, w, h).data;
+  const grid = [...Array(1024).keys()].map(k => ((k >> 5) * h >> 5) * w + ((k % 32) * w >> 5));
+  return [h, w, grid.map(at => [...all.slice(4 * at, 4 * at + 3)])];
+}
+onload = () => document.body.textContent = JSON.stringify([...document.images].map(sample));
+</script>"""
+
+
 def without_gamma(png):
     """pyvil takes pixel values as sRGB whatever a gAMA chunk says; a browser does not."""
     return re.sub(rb"\x00\x00\x00\x04gAMA.{8}", b"", png, count=1, flags=re.DOTALL)
@@ -80,12 +95,7 @@ def test_the_format_corpus_reads_as_chromium_shows_it(tmp_path):
     sources = [base64.b64encode(without_gamma(file.read_bytes())).decode() for file in files]
     (tmp_path / "page.html").write_text(
         "".join(f'<img src="data:image/png;base64,{source}">' for source in sources)
-        + """<script>onload = () => { document.body.textContent = JSON.stringify([...document.images].map(i => {
-          const c = new OffscreenCanvas(i.naturalWidth, i.naturalHeight).getContext("2d"), [w, h] = [c.canvas.width, c.canvas.height];
-          c.fillStyle = "white"; c.fillRect(0, 0, w, h); c.drawImage(i, 0, 0);
-          const points = [...Array(1024).keys()].map(k => [(k % 32) * w >> 5, (k >> 5) * h >> 5]), all = c.getImageData(0, 0, w, h).data;
-          return [h, w, points.map(([x, y]) => [...all.slice(4 * (y * w + x), 4 * (y * w + x) + 3)])];
-        })) }</script>"""
+        + SAMPLE_EACH_IMAGE
     )
     dom = chromium(tmp_path, "--dump-dom", (tmp_path / "page.html").as_uri())
     errors = {}

@@ -58,7 +58,7 @@ def test_the_reliability_curve_shows_the_bins_and_keeps_every_legend_entry(hosti
     prediction = run.predictions["a"]
     claimed, achieved = plots.reliability(prediction, bins=1).lines[1].get_xydata()[0]
     assert (claimed, achieved) == pytest.approx(
-        (prediction.confidence.mean(), prediction.metrics()["accuracy"])
+        (prediction.confidence.mean().item(), prediction.metrics()["accuracy"])
     )
     assert len(plots.reliability(hostile[0].predictions).get_legend().texts) == 3
 
@@ -116,9 +116,11 @@ def test_a_report_needs_neither_the_data_nor_a_held_out_domain(own_tree, tmp_pat
 @pytest.mark.parametrize("width", [360, 1300])
 def test_the_report_fits_a_browser_window(trained, tmp_path, width):
     page = pyvil.report(trained("erm"), tmp_path / "report.html")
-    probe = "<script>onload = () => parent.postMessage([document.documentElement.scrollWidth, [...document.images].every(i => i.naturalWidth)], '*')</script>"
+    facts = "document.documentElement.scrollWidth, [...document.images].every(i => i.naturalWidth)"
+    probe = f"<script>onload = () => parent.postMessage([{facts}], '*')</script>"
     page.write_text(page.read_text() + probe)
-    frame = f'<script>onmessage = e => document.title = e.data</script><iframe src="report.html" width={width}></iframe>'
+    frame = "<script>onmessage = event => document.title = event.data</script>"
+    frame += f'<iframe src="report.html" width={width}></iframe>'
     (tmp_path / "frame.html").write_text(frame)
     dom = chromium(
         tmp_path, "--virtual-time-budget=5000", "--dump-dom", (tmp_path / "frame.html").as_uri()

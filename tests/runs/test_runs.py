@@ -50,7 +50,7 @@ def test_an_image_gets_the_same_probabilities_alone_in_a_batch_and_twice(trained
 
 @pytest.mark.parametrize("method", ["vil", "erm+ptg"])
 def test_predictions_match_pyros_predictive(tree, method):
-    noisy = {"init_scale": 0.2} if method == "vil" else {"delta": 0.5, "refine_steps": 1}
+    noisy = {"init_scale": 0.2} if method == "vil" else {"delta": 2.0, "refine_steps": 1}
     run = pyvil.train(tree, method, **TINY | noisy, temperature="none")
     data = pyvil.load_data(tree).sample(2)
     pixels = torch.from_numpy(next(decode(data.examples, 16, len(data))))
