@@ -79,8 +79,10 @@ def _torchvision(name: str, pretrained: bool) -> nn.Module:
     # V1 weights are the ones the papers used.
     weights = next(iter(models.get_model_weights(name))) if pretrained else None
     body = models.get_model(name, weights=weights)
-    path = [path for path, layer in body.named_modules() if isinstance(layer, nn.Linear)][-1]
-    body.set_submodule(path, nn.Identity())
+    linear = [path for path, layer in body.named_modules() if isinstance(layer, nn.Linear)]
+    if not linear:
+        raise RuntimeError("it has no linear classifier to take off")
+    body.set_submodule(linear[-1], nn.Identity())
     return body
 
 
@@ -90,9 +92,13 @@ def _from_timm(name: str, image_size: int) -> Backbone:
     if timm.is_model(name) and (hub_id := timm.get_pretrained_cfg_value(name, "hf_hub_id")):
         _require_reachable(hub_id)
     body = timm.create_model(name, pretrained=True, num_classes=0)
-    config, arguments = body.pretrained_cfg, {}
+    config = body.pretrained_cfg
+    # A repository may change the architecture that it names.
+    repository = name.partition(":")[2]
+    arguments = _read_json(repository, "config.json").get("model_args", {}) if repository else {}
+    arguments.pop("num_classes", None)
     if config.get("fixed_input_size") and config["input_size"][-1] != image_size:
-        arguments = {"img_size": image_size}
+        arguments |= {"img_size": image_size}
         body = timm.create_model(name, pretrained=True, num_classes=0, **arguments)
     spec = {"kind": "timm", "name": config["architecture"], "arguments": arguments}
     return Backbone(body, spec, config["mean"], config["std"])

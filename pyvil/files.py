@@ -77,11 +77,13 @@ def file_sha256(path: Path) -> str:
 def to_csv(frame: "pd.DataFrame", float_format: str = "%.6g") -> str:
     """CSV in which text that a spreadsheet would take for a formula starts with an apostrophe."""
 
+    import pandas as pd
+
     def as_text(cell: Any) -> Any:
         is_formula = isinstance(cell, str) and re.match(r"(?![+-][\d.]+$)[=+\-@\t\r]", cell)
         return f"'{cell}" if is_formula else cell
 
     frame = frame.rename(columns=as_text)
     for column in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[column] = frame[column].map(as_text)
+        frame[column] = pd.Series(list(map(as_text, frame[column])), frame.index, object)
     return frame.to_csv(index=False, float_format=float_format, lineterminator="\n")

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 _PER_DOMAIN = 400
 _FALSE_ALARMS = 0.05
+_SHIFTED = 0.1
+_LEAST_PAIRS = 200
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,8 @@ class Reference:
     """Unit-length embeddings of some source validation images.
 
     An image is familiar if it is as close to one of them as 95% of that domain's own images are
-    to their nearest neighbour.
+    to their nearest neighbour. Features that follow content more than style can find a whole new
+    domain familiar; it then shows in that its images all depart from their neighbours one way.
     """
 
     embeddings: Tensor
@@ -37,18 +40,34 @@ class Reference:
             thresholds.append(nearest.quantile(_FALSE_ALARMS).expand(len(rows)))
         return cls(torch.cat(kept), torch.cat(thresholds))
 
-    def unfamiliar(self, embeddings: Tensor) -> Tensor:
-        known = self.embeddings.float().T
-        chunks = nn.functional.normalize(embeddings, dim=-1).split(4096)
-        return torch.cat([(chunk @ known < self.thresholds).all(1) for chunk in chunks])
-
-    def alarm(self, embeddings: Tensor) -> str | None:
-        """A warning, if far more of the batch is unfamiliar than chance would make it."""
-        count, size = int(self.unfamiliar(embeddings).sum()), len(embeddings)
-        if count < 0.25 * size or binom.sf(count - 1, size, _FALSE_ALARMS) > 1e-3:
+    def alarm(self, embeddings: Tensor, predicted: Tensor) -> str | None:
+        """A warning, if many of the images are unfamiliar or the batch as a whole is shifted."""
+        known, unit = self.embeddings.float(), nn.functional.normalize(embeddings, dim=-1)
+        unfamiliar, departures = 0, []
+        for chunk in unit.split(4096):
+            similarity = chunk @ known.T
+            unfamiliar += int((similarity < self.thresholds).all(1).sum())
+            neighbours = known[similarity.topk(min(5, len(known)), dim=1).indices].mean(1)
+            neighbours = nn.functional.normalize(neighbours, dim=-1)
+            departure = chunk - (chunk * neighbours).sum(1, keepdim=True) * neighbours
+            departures.append(nn.functional.normalize(departure, dim=-1))
+        size = len(unit)
+        if unfamiliar >= size / 4 and binom.sf(unfamiliar - 1, size, _FALSE_ALARMS) < 1e-3:
+            finding = f"{unfamiliar} of {size} images look unlike every source domain"
+        elif _agreement(torch.cat(departures), predicted) > _SHIFTED:
+            finding = f"these {size} images share a look that is unlike every source domain"
+        else:
             return None
         return (
-            f"{count} of {size} images look unlike every source domain (of source images, 5% or "
-            "fewer do). Their confidence may mislead: check some by eye, or label a few and "
+            f"{finding}. Their confidence may mislead: check some by eye, or label a few and "
             "run `pyvil calibrate`."
         )
+
+
+def _agreement(directions: Tensor, classes: Tensor) -> float:
+    """The mean cosine over pairs from different classes, whose content has nothing in common."""
+    sizes = classes.bincount()
+    totals = torch.zeros(len(sizes), directions.shape[1]).index_add_(0, classes, directions)
+    pairs = len(classes) ** 2 - int(sizes.square().sum())
+    cosines = totals.sum(0).square().sum() - totals.square().sum()
+    return cosines.item() / pairs if pairs >= _LEAST_PAIRS else 0.0

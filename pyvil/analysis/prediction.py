@@ -136,7 +136,7 @@ class Prediction:
     def to_frame(self) -> pd.DataFrame:
         """The table that ``pyvil predict`` writes."""
         columns = {
-            "path": self.images["path"].to_numpy(),
+            "path": self.images["path"].astype(object),  # Not every file name is Unicode.
             "prediction": self.predicted,
             "confidence": self.confidence.numpy(),
             "entropy": self.entropy.numpy(),

@@ -16,11 +16,13 @@ def evaluate(parser: Parser, argv: list[str]) -> Action:
     add_data(parser, nargs="?")
     parser.epilog = "Without DATA, the metrics come from the predictions saved with the run."
     parser.add_argument("--domain", metavar="NAME", help="only this domain")
+    _add_skip_unreadable(parser)
     parser.add_argument("--json", action="store_true", help="all metrics, as JSON")
     parser.add_argument("--predictions", metavar="FILE.csv", help="also write a row per image")
 
     def action(**arguments: Any) -> None:
-        prediction = _take_run(arguments).score(take_data(arguments), arguments.get("domain"))
+        options = {n: arguments[n] for n in ("domain", "skip_unreadable") if n in arguments}
+        prediction = _take_run(arguments).score(take_data(arguments), **options)
         result = prediction.evaluate()
         if "predictions" in arguments:
             _write_csv(prediction, arguments["predictions"])
@@ -51,6 +53,7 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
     _add_run(parser)
     add_data(parser, nargs="?")
     add_out(parser, "RUN2")
+    _add_skip_unreadable(parser)
     parser.add_argument(
         "--on",
         choices=["validation", "domains", "site"],
@@ -107,6 +110,10 @@ def _add_run(parser: Parser) -> None:
 
 def _take_run(arguments: dict[str, Any]) -> "pyvil.Run":
     return pyvil.load(arguments.pop("run"), device=arguments.pop("device", "auto"))
+
+
+def _add_skip_unreadable(parser: Parser) -> None:
+    parser.add_argument("--skip-unreadable", action="store_true", help="leave out such images")
 
 
 def _add_draws(parser: Parser) -> None:

@@ -68,7 +68,7 @@ def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Prob
     return data.select([not faults.get(example) for example in data.examples]), problems
 
 
-def require_readable(data: Data, skip: bool) -> tuple[Data, list[Problem]]:
+def require_readable(data: Data, skip: bool) -> Data:
     readable, problems = find_unreadable(data)
     if problems:
         files = listing([f"{p.path}: {p.reason}" for p in problems], 10, "\n  ")
@@ -79,7 +79,7 @@ def require_readable(data: Data, skip: bool) -> tuple[Data, list[Problem]]:
             )
         warn(f"skipping {len(problems)} unreadable images:\n  {files}")
     readable.origin = data.origin
-    return readable, problems
+    return readable
 
 
 def gaps(data: Data) -> Iterator[Problem]:

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -65,16 +66,18 @@ class RowStore:
                 self._write("rows", len(rows) * self._row_bytes, content)
                 self._write("keys", len(rows) * _KEY_BYTES, "".join(fresh).encode())
                 rows |= {key: len(rows) + offset for offset, key in enumerate(fresh)}
+            # Held open, so that clearing the cache cannot take the rows from a running job.
+            self._file = (self.folder / "rows").open("rb", buffering=0)
+            weakref.finalize(self, self._file.close)
         return np.array([rows[key] for key in keys], dtype=np.int64)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         # Plain reads: mapped pages would count towards the process's memory.
         out = np.empty((len(rows), *self.shape), self.dtype)
-        with (self.folder / "rows").open("rb", buffering=0) as file:
-            for row, target in zip(rows, out):
-                file.seek(int(row) * self._row_bytes)
-                if file.readinto(target) != self._row_bytes:
-                    raise OSError(f"the cache in {self.folder} was cut short while in use")
+        for row, target in zip(rows, out):
+            self._file.seek(int(row) * self._row_bytes)
+            if self._file.readinto(target) != self._row_bytes:
+                raise OSError(f"the cache in {self.folder} was cut short while in use")
         return out
 
     def index(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Reading ``<domain>/<class>/<image>`` trees, as archives and operating systems leave them."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -72,21 +73,26 @@ def _drop_structural_levels(found: list[_Found]) -> None:
     children = defaultdict(set)
     for folders in {image.folders for image in found}:
         for depth, name in enumerate(folders):
-            children[folders[:depth]].add(name.casefold())
+            children[folders[:depth]].add(_level_name(name))
     structural = {parent for parent, names in children.items() if names <= _STRUCTURAL}
     for image in found:
         kept = []
         for depth, name in enumerate(image.folders):
             if image.folders[:depth] in structural:
-                image.split = SPLIT_NAMES.get(name.casefold(), image.split)
+                image.split = SPLIT_NAMES.get(_level_name(name), image.split)
             else:
                 kept.append(name)
         image.folders = tuple(kept)
 
 
+def _level_name(name: str) -> str:
+    """``Train_Set`` is ``train``."""
+    return re.sub(r"(?<=.)[ _-]?(set|data|split|images)$", "", name.casefold())
+
+
 def _is_wrapped(found: list[_Found]) -> bool:
     """Whether a lone top folder holds domains, rather than being one."""
-    paths = {image.folders for image in found if image.folders}
+    paths = {image.folders for image in found if len(image.folders) > 1}
     if len({folders[0] for folders in paths}) != 1:
         return False
     cells = {folders[1:3] for folders in paths if len(folders) > 2}
@@ -104,6 +110,8 @@ def _check_classes(found: list[_Found]) -> None:
         below[folders[:2]].add(folders[2:3])
         classes[folders[0]].add(folders[1])
     for (domain, label), inside in sorted(below.items()):
-        alone = len(classes[domain]) == 1 and len(inside) > 1
-        if () not in inside and (alone or label.casefold() in _STRUCTURAL):
+        # Such as the classes under jpegs/, or the same classes under both 2019/ and 2020/.
+        siblings = classes[domain]
+        repeated = len(inside) > len(siblings) and all(below[domain, s] == inside for s in siblings)
+        if () not in inside and (repeated or _level_name(label) in _STRUCTURAL):
             raise PyvilError(f"'{domain}/{label}' holds folders and looks like no class. {_LAYOUT}")

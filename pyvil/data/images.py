@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from pyvil.errors import PyvilError
 
@@ -17,6 +17,16 @@ _READABLE = ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif
 # Counted as images so that they are reported as unreadable, not passed over in silence.
 _UNSUPPORTED = ".cr2 .dcm .dng .heic .heif .jxl .nef .svs"
 SUFFIXES = frozenset(f"{_READABLE} {_UNSUPPORTED}".split())
+
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 class UnreadableImage(PyvilError):
@@ -39,13 +49,16 @@ def read_image(path: str | Path) -> Image.Image:
         empty = Path(path).stat().st_size == 0
         reason = "the file is empty" if empty else "not an image in a format that Pillow reads"
         raise UnreadableImage(path, reason) from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # A decoder may raise anything on a damaged file.
         raise UnreadableImage(path, getattr(error, "strerror", None) or str(error)) from error
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    image = ImageOps.exif_transpose(image)
+    image.load()  # A TIFF turns itself as it loads, and then has no orientation.
+    # Not ImageOps.exif_transpose, which also rewrites the EXIF, and fails on a mistyped tag.
+    if turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1)):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_8_bits(image)
     alpha = None

@@ -36,6 +36,9 @@ def load_data(
       ``(inputs, labels)``;
     - an array of images or feature vectors, with ``labels``, ``domains`` and optionally ``groups``.
     """
+    is_indexed = isinstance(source, Data | str | os.PathLike | pd.DataFrame | Mapping)
+    if is_indexed and not (labels is domains is groups is None):
+        raise PyvilError("labels, domains and groups go with an array of inputs, and nothing else")
     if isinstance(source, Data):
         return source
     if isinstance(source, str | os.PathLike):
@@ -53,8 +56,13 @@ def load_data(
 
 
 def load_inputs(source: Any) -> Data:
-    """Unlabelled inputs to predict: files, folders, PIL images, or a batch as an array."""
-    if isinstance(source, str | os.PathLike | Image.Image):
+    """Unlabelled inputs to predict: files, folders, PIL images, or a batch as an array.
+
+    An array with three axes, of which the first or last has length 3, is one colour image.
+    """
+    shape = getattr(source, "shape", ())
+    is_one_image = len(shape) == 3 and 3 in (shape[0], shape[2])
+    if is_one_image or isinstance(source, str | os.PathLike | Image.Image):
         source = [source]
     rows = []
     for index, item in enumerate(source):

@@ -17,15 +17,15 @@ def split_sources(sources: Data, val_fraction: float, seed: int) -> tuple[Data, 
     each domain gives up ``val_fraction`` of its groups; an image without a group is one by itself.
     """
     table = sources.table
-    split = table["split"].to_numpy(copy=True)
+    split = table["split"].to_numpy()
     has_validation = (table["split"] == "val").groupby(table["domain"]).transform("any")
     unit = np.where(table["group"] == "", "image " + table.index.astype(str), table["group"])
-    split[(split == "train") & ~has_validation.to_numpy()] = ""
 
     given = pd.Series(split[split != ""], unit[split != ""])
     if len(mixed := given.groupby(level=0).nunique().loc[lambda count: count > 1]):
         raise PyvilError(f"the group '{mixed.index[0]}' is in more than one split. Give it one.")
-    side = given.to_dict()
+    is_kept = (split != "") & ((split != "train") | has_validation.to_numpy())
+    side = dict(zip(unit[is_kept], split[is_kept]))
 
     # A group counts for the domain and class of its first image.
     units = table.assign(unit=unit)[~pd.Series(unit).isin(side)].drop_duplicates("unit")

@@ -7,10 +7,9 @@ from typing import Any
 
 from pyvil.analysis.calibration import conformal_threshold, referral_threshold
 from pyvil.analysis.prediction import Prediction
-from pyvil.data.audit import require_readable
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
-from pyvil.errors import PyvilError, unknown
+from pyvil.errors import PyvilError, unknown, warn
 from pyvil.progress import say
 from pyvil.runs.fitting import (
     fitted_temperature,
@@ -42,6 +41,7 @@ def calibrate(
     coverage: float = 0.9,
     max_error: float = 0.05,
     seed: int = 0,
+    skip_unreadable: bool = False,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> Run:
@@ -51,8 +51,8 @@ def calibrate(
         default ``site`` if there is a new one, and otherwise what training used.
     :param data: labelled images. Its domains that the run has never met are the new site. A
         held-out domain counts only if ``domain`` names it or the data holds no source domain.
-    :param images: use only this many of the site's, drawn by ``seed``. Those used are no longer
-        scored by ``evaluate``.
+    :param images: use only this many of the site's, drawn by ``seed``. Those used, and the rest of
+        their groups, are no longer scored by ``evaluate``.
     :param coverage: how often a prediction set should hold the true class.
     :param max_error: the error rate allowed among the images that are not referred.
     """
@@ -66,7 +66,7 @@ def calibrate(
     on = on or ("site" if site is not None else "domains" if run._left_out else "validation")
     result = replace(run, path=None)
     if on == "site":
-        evidence = _use_site(result, site, images, seed)
+        evidence = _use_site(result, site, images, seed, skip_unreadable)
     elif domain is not None or images is not None:
         raise PyvilError(
             "domain and images choose a new site's images: pass its data, with on=site"
@@ -74,6 +74,8 @@ def calibrate(
     else:
         if on == "domains" and run._left_out is None:
             result._left_out = _retrain_without_each(run, data)
+        elif data is not None and data.fingerprints() != run.provenance.fingerprints:
+            warn("the data given is not used: source images come from the run's own predictions")
         evidence = source_evidence(result, on)
 
     say(f"Calibrating on {len(evidence):,} {_SOURCES[on]}")
@@ -103,20 +105,25 @@ def _find_site(run: Run, data: Data | None, domain: str | None) -> Data | None:
     return data[others] if others else None
 
 
-def _use_site(run: Run, site: Data | None, images: int | None, seed: int) -> Prediction:
+def _use_site(run: Run, site: Data | None, images: int | None, seed: int, skip: bool) -> Prediction:
     """Predict the site's images, and strike them from what the run is judged on."""
     if site is None:
         raise PyvilError("there is no new site: pass its labelled images, or name it with domain")
-    if images is not None and images < 1:
-        raise PyvilError(f"images is {images}; it must be at least 1")
+    if (images is not None and images < 1) or not 0 <= seed < 2**32:
+        raise PyvilError("images must be at least 1, and seed must not be negative")
     if sources := [name for name in site.domains if name in run.sources]:
         raise PyvilError(f"'{sources[0]}' is a source domain, not a new site. Use on=validation.")
-    site, _ = require_readable(site, run.config["skip_unreadable"])
-    site = site.sample(images, seed) if images else site
+    whole = run._readable(site, skip)
+    site = whole.sample(images, seed) if images else whole
+    # Other images of the same patients would flatter the calibration, so they go too.
+    related = whole.table["group"].isin(set(site.table["group"]) - {""})
+    spent = whole.select(related | whole.table["path"].isin(site.table["path"]))
     warn_of_unknown_classes(site, run.classes)
-    run.provenance = replace(run.provenance, fitted=run.provenance.fitted | set(example_keys(site)))
+    run.provenance = replace(
+        run.provenance, fitted=run.provenance.fitted | set(example_keys(spent))
+    )
     if run._scored is not None:
-        used = set(map(image_identity, site.table.itertuples()))
+        used = set(map(image_identity, spent.table.itertuples()))
         scored = map(image_identity, run._scored.images.itertuples())
         run._scored = run._scored.select([identity not in used for identity in scored])
     return run._prediction(site, run._infer(site, cache=True))

@@ -22,6 +22,7 @@ from pyvil.runs.provenance import Provenance, example_keys
 from pyvil.runs.run import Run, warn_of_unknown_classes
 from pyvil.training.chains import run_chain
 from pyvil.training.config import Config
+from pyvil.training.isolation import pick_device
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,13 @@ class Partition:
     @classmethod
     def of(cls, data: Data, holdout: Sequence[str], config: Config) -> "Partition":
         settings = config.settings
+        pick_device(settings.device)  # Before the images are read, which takes a while.
         holdout = sorted({data.domain_named(name) for name in holdout})
         check_sources([name for name in data.domains if name not in holdout], config)
         if data.left_out:
             paths = listing([problem.path for problem in data.left_out], 3)
             warn(f"{len(data.left_out)} images are in no class folder and are left out: {paths}")
-        data, _ = require_readable(data, settings.skip_unreadable)
+        data = require_readable(data, settings.skip_unreadable)
         is_held_out = data.table["domain"].isin(holdout)
         sources, held_out = data.select(~is_held_out), data.select(is_held_out)
         check_sources(sources.domains, config)

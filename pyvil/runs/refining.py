@@ -42,7 +42,7 @@ FIXED = (
 def refine(
     run: Run | str | Path,
     data: Any = None,
-    method: str = "ptg",
+    method: str | None = None,
     *,
     steps: int | None = None,
     holdout: str | Sequence[str] | None = None,
@@ -54,12 +54,15 @@ def refine(
     """Add stages to a trained run, which is left as it is.
 
     :param data: by default, the run's own, from where it lay.
-    :param method: ``ptg``, ``ptg-lite``, ``bayesian``, ``continue`` or ``ptg-lite-nodrop``.
+    :param method: ``ptg`` (the default), ``ptg-lite``, ``bayesian``, or a control.
     :param steps: its iterations, the setting ``refine_steps``.
     :param holdout: domains to hold out besides those that the run held out.
     """
-    options = gather_options(config, settings | ({} if steps is None else {"refine_steps": steps}))
+    options = gather_options(config, settings, method=method, steps=steps, holdout=holdout)
+    method, holdout = options.pop("method", "ptg"), options.pop("holdout", None)
     options.pop("plugin", None)
+    if "steps" in options:
+        options["refine_steps"] = options.pop("steps")
     parent = as_run(run, options.get("device", "auto"))
     if fixed := [name for name in FIXED if name in options]:
         raise PyvilError(
@@ -104,6 +107,12 @@ def repartition(run: Run, data: Any, config: Config, holdout: Sequence[str] = ()
     if seen := [name for name in holdout if name in run.sources]:
         raise PyvilError(f"the run was trained on '{seen[0]}', which can no longer be held out")
     holdout = [*holdout, *(name for name in run.holdout if name in data.domains)]
+    # A held-out domain under another name must not slip in as a source.
+    new = [name for name in data.domains if name not in [*run.sources, *holdout]]
+    if new and run.sources:
+        raise PyvilError(
+            f"the run has never met the domain '{new[0]}'. Hold it out, or take it away."
+        )
     classes = data.select(~data.table["domain"].isin(holdout)).classes
     if differing := sorted(set(classes) ^ set(run.classes)):
         raise PyvilError(

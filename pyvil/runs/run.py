@@ -93,7 +93,8 @@ class Run:
                 f"{len(skipped)} of {len(skipped) + len(data)} images were not scored:\n  {faults}"
             )
         outputs = self._infer(data, is_indexed, draws, seed)
-        if self._reference and (alarm := self._reference.alarm(outputs.embedding)):
+        predicted = outputs.log_probs.argmax(-1)
+        if self._reference and (alarm := self._reference.alarm(outputs.embedding, predicted)):
             warn(alarm)
         return self._prediction(data, outputs, skipped=skipped)
 
@@ -101,21 +102,25 @@ class Run:
         """The classifier's input z for each image, at the posterior mean."""
         return self._infer(data, cache=True, draws=0).z
 
-    def score(self, data: Any = None, domain: str | None = None) -> Prediction:
+    def score(
+        self, data: Any = None, domain: str | None = None, *, skip_unreadable: bool = False
+    ) -> Prediction:
         """The saved predictions, or those of labelled data less what the run was fitted to."""
         if data is None:
             return self.predictions if domain is None else self.predictions[domain]
         data = load_data(data)
-        data, _ = require_readable(data[domain] if domain else data, self.config["skip_unreadable"])
+        data = self._readable(data[domain] if domain else data, skip_unreadable)
         data = data.select(~self.provenance.was_fitted(data))
         if not len(data):
             raise PyvilError("there is nothing to score: the run was fitted to all these images")
         warn_of_unknown_classes(data, self.classes)
         return self._prediction(data, self._infer(data, cache=True))
 
-    def evaluate(self, data: Any = None, domain: str | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, data: Any = None, domain: str | None = None, *, skip_unreadable: bool = False
+    ) -> dict[str, Any]:
         """Metrics by domain, as ``pyvil evaluate --json`` prints them."""
-        return self.score(data, domain).evaluate()
+        return self.score(data, domain, skip_unreadable=skip_unreadable).evaluate()
 
     def posterior(self) -> Posterior:
         return Posterior(self.model, self.guide, self.domain_guides)
@@ -129,6 +134,9 @@ class Run:
     @property
     def _settings(self) -> Settings:
         return Settings(**{n: v for n, v in self.config.items() if n in Settings.model_fields})
+
+    def _readable(self, data: Data, skip: bool) -> Data:
+        return require_readable(data, skip or self.config["skip_unreadable"])
 
     def _infer(self, data: Data, cache: bool, draws: int | None = None, seed: int = 0) -> Outputs:
         if draws is not None and draws < 0:

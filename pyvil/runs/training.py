@@ -11,6 +11,7 @@ from torch import nn
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, warn
+from pyvil.files import file_sha256, fingerprint
 from pyvil.methods.learner import tensor_digest
 from pyvil.progress import say
 from pyvil.runs.fitting import Partition, apply_temperature, fit, temperature_source
@@ -44,8 +45,8 @@ def train(
     :param settings: ``preset``, or any setting of ``pyvil train --help``, with underscores.
         ``backbone`` may also be an ``nn.Module``, which is copied.
     """
-    given = {"method": method, "holdout": holdout, "preset": settings.pop("preset", None)}
-    options = gather_options(config, settings | {n: v for n, v in given.items() if v is not None})
+    preset = settings.pop("preset", None)
+    options = gather_options(config, settings, method=method, holdout=holdout, preset=preset)
     holdout = as_names(options.pop("holdout", None))
     data, module = load_data(data), options.get("backbone")
     resolved = resolve(options, data)
@@ -67,8 +68,7 @@ def train_resolved(
     """``shared_work`` is a folder of checkpoints that a sweep's runs have in common."""
     partition = Partition.of(data, holdout, config)
     source = temperature_source(config, len(partition.train.domains))
-    weights = None if module is None else tensor_digest(module.state_dict())
-    request = partition.request(config, weights=weights)
+    request = partition.request(config, weights=_own_weights(config.settings.backbone, module))
 
     def prepare() -> Work:
         learner = new_learner(config.settings, module, partition.train)
@@ -86,6 +86,18 @@ def train_resolved(
         return load(path, device=config.settings.device, backbone=module)
 
     return produce(out, request, overwrite, prepare, reopen, wait=shared_work is not None)
+
+
+def _own_weights(backbone: str | None, module: nn.Module | None) -> str | None:
+    """A digest of a backbone whose name does not pin it down: a module or a local folder."""
+    if module is not None:
+        return tensor_digest(module.state_dict())
+    if backbone is None or not Path(backbone, "config.json").is_file():
+        return None
+    files = sorted(
+        f for f in Path(backbone).iterdir() if f.suffix in (".bin", ".json", ".safetensors")
+    )
+    return fingerprint([file_sha256(file) for file in files])
 
 
 def produce(

@@ -44,12 +44,17 @@ class Resources(BaseModel):
             raise PyvilError("there is no sbatch here. Run on a Slurm login node, or locally.")
 
 
-def execute(runs: Sequence[RunSpec], layout: Layout, data: Any, resources: Resources) -> None:
+def execute(
+    runs: Sequence[RunSpec], layout: Layout, data: Any, resources: Resources, use_gpus: bool
+) -> None:
     """Returns once each run has finished or failed."""
     families: dict[str, list[RunSpec]] = {}
     for spec in runs:
         families.setdefault(spec.family, []).append(spec)
-    cluster = (_Slurm if resources.cluster == "slurm" else _Local)(layout, data, resources)
+    is_local = resources.cluster == "local"
+    cluster = (
+        _Local(layout, data, resources, use_gpus) if is_local else _Slurm(layout, data, resources)
+    )
     tasks: list[_Task] = []
     try:
         tasks += cluster.submit(list(families.values()))
@@ -80,8 +85,8 @@ def _blame_first_unsettled(task: _Task, layout: Layout) -> list[RunSpec]:
 class _Local:
     poll_seconds = 0.3
 
-    def __init__(self, layout: Layout, data: Any, resources: Resources) -> None:
-        count = torch.cuda.device_count()
+    def __init__(self, layout: Layout, data: Any, resources: Resources, use_gpus: bool) -> None:
+        count = torch.cuda.device_count() * use_gpus
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         self.gpus = visible.split(",")[:count]
         threads = resources.cpus or (4 if count else 1)

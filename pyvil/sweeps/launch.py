@@ -57,8 +57,10 @@ def sweep(
         return Sweep(layout.root, jobs, design.selection, {})
 
     resources.check()
-    skips = all(resolve(spec.options, data).settings.skip_unreadable for spec in runs)
-    readable, _ = require_readable(data, skips)
+    settings = [resolve(spec.options, data).settings for spec in runs]
+    if any(":" in each.device for each in settings):
+        raise PyvilError("a sweep hands out the GPUs itself: choose them with CUDA_VISIBLE_DEVICES")
+    readable = require_readable(data, all(each.skip_unreadable for each in settings))
     planned = Sweep(layout.root, jobs, design.selection, readable.fingerprints())
     is_foreign = _check_folder(planned, layout, overwrite)
     _prepare(
@@ -68,8 +70,9 @@ def sweep(
     )
     with locked(layout.root):
         if is_foreign and layout.manifest.exists():
-            for old in [layout.root / "runs", layout.root / "logs", layout.root / ".backbones"]:
-                shutil.rmtree(old, ignore_errors=True)
+            for old in ("runs", "logs", ".backbones", ".stages"):
+                shutil.rmtree(layout.root / old, ignore_errors=True)
+        layout.unfinished.touch()
         manifest = {"format_version": FORMAT_VERSION, "selection": design.selection}
         write_json(
             layout.manifest, manifest | {"data": planned.data, "jobs": list(map(asdict, jobs))}
@@ -79,7 +82,9 @@ def sweep(
         for spec in pending:
             layout.failure(spec.name).unlink(missing_ok=True)
         if pending:
-            execute(pending, layout, data.origin or data, resources)
+            use_gpus = any(each.device != "cpu" for each in settings)
+            execute(pending, layout, data.origin or data, resources, use_gpus)
+        layout.unfinished.unlink()
         if failures := planned.failures:
             lines = [
                 f"{name}: {why}\n    log: {layout.log(name)}" for name, why in failures.items()
@@ -100,8 +105,11 @@ def _from_file(config: str | Path | None, budget: str | None) -> dict[str, Any]:
 
 
 def _check_folder(planned: Sweep, layout: Layout, overwrite: bool) -> bool:
-    """Whether what the folder holds is to be replaced. Raises if that was not asked for."""
-    if overwrite:
+    """Whether what the folder holds is to be replaced. Raises if that was not asked for.
+
+    An interrupted sweep resumes even under ``overwrite``, since its command is simply repeated.
+    """
+    if overwrite and not layout.unfinished.exists():
         return True
     if not layout.manifest.exists():
         content = "other files" if any(layout.root.glob("[!.]*")) else None
@@ -109,9 +117,9 @@ def _check_folder(planned: Sweep, layout: Layout, overwrite: bool) -> bool:
         content = "a sweep over other data"
     else:
         content = "a sweep with other settings" if set(old.runs) - set(planned.runs) else None
-    if content:
+    if content and not overwrite:
         raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
-    return False
+    return bool(content)
 
 
 def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:

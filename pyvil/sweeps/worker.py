@@ -37,6 +37,10 @@ class Layout:
     def stages(self) -> Path:
         return self.root / ".stages"
 
+    @property
+    def unfinished(self) -> Path:
+        return self.root / ".unfinished"
+
     def run(self, name: str) -> Path:
         return self.root / "runs" / name
 

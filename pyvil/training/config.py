@@ -116,9 +116,15 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     return values
 
 
-def gather_options(config: str | Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """A config file's values under those given directly. A ``plugin`` among them is run."""
+def gather_options(
+    config: str | Path | None, options: Mapping[str, Any], **optional: Any
+) -> dict[str, Any]:
+    """A config file's values under those given directly. A ``plugin`` among them is run.
+
+    For the ``optional`` ones, ``None`` means not given.
+    """
     values = (read_config_file(config) if config else {}) | dict(options)
+    values |= {name: value for name, value in optional.items() if value is not None}
     if values.get("plugin"):
         load_plugin(values["plugin"])
     return values

@@ -91,7 +91,13 @@ class Feed:
     def _backbone_digest(self) -> str:
         """Of the architecture and of the weights that the cached activations depend on."""
         backbone = self.learner.backbone
-        own_code = repr(backbone.body) if backbone.spec["kind"] == "module" else ""
+        own_code = ""
+        if backbone.spec["kind"] == "module":  # Its code may change, which its output will show.
+            image = blank_image(self.settings, self.learner.device)
+            probe = torch.arange(image.numel(), device=image.device).view_as(image).sin().abs()
+            with torch.no_grad():
+                output = backbone.trunk(probe) if self.entry == "last_stage" else backbone(probe)
+            own_code = tensor_digest({"output": output})
         weights = backbone.state_dict()
         if self.entry == "last_stage":
             weights = {name: w for name, w in weights.items() if not backbone.in_last_stage(name)}

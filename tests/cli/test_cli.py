@@ -201,3 +201,33 @@ def test_the_cache_can_be_seen_and_cleared(tree, cli, empty_cache):
     pyvil.train(tree, **TINY | {"steps": 1, "image_size": 64})
     assert cli("cache").out.splitlines()[0] == str(empty_cache) and "1.5 MB" in cli("cache").out
     assert "1.5 MB" not in cli("cache", "--clear").out and not snapshot(empty_cache)
+
+
+def test_refining_reads_its_config_and_never_takes_in_a_renamed_held_out_domain(
+    trained, own_tree, tmp_path, cli
+):
+    (own_tree / "sketch").rename(own_tree / "Sketch")
+    (tmp_path / "c.toml").write_text('method = "ptg-lite"\nsteps = 2\nholdout = "Sketch"')
+    command = ["refine", trained("erm").path, "--data", own_tree, "--out", tmp_path / "run"]
+    assert "never met the domain 'Sketch'" in cli(*command).err
+    assert cli(*command, "--config", tmp_path / "c.toml").status == 0
+    assert pyvil.load(tmp_path / "run").history["stage"].value_counts().to_dict() == {
+        "erm": 30,
+        "ptg-lite": 2,
+    }
+
+
+def test_a_file_name_that_is_not_unicode_and_an_unreadable_file_at_a_new_site(
+    trained, own_tree, tmp_path, cli
+):
+    name = os.fsdecode(b"caf\xe9.png")
+    (own_tree / "sketch" / "bars" / "0.png").rename(own_tree / "sketch" / "bars" / name)
+    assert (
+        cli("predict", trained("erm").path, own_tree / "sketch", "--out", tmp_path / "p.csv").status
+        == 0
+    )
+    assert b"caf\xe9.png" in (tmp_path / "p.csv").read_bytes()
+    (own_tree / "sketch" / "bars" / "1.png").write_bytes(b"")
+    for command in (["evaluate"], ["calibrate", "--out", tmp_path / "run"]):
+        arguments = [command[0], trained("erm").path, own_tree / "sketch", *command[1:]]
+        assert [cli(*arguments).status, cli(*arguments, "--skip-unreadable").status] == [2, 0]

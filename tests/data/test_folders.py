@@ -51,8 +51,9 @@ def test_junk_is_neither_images_nor_classes(tree, own_tree):
         "a/b/{d}/{c}/{n}.png",
         "{d}/images/{c}/{n}.png",
         "{d}/{s}/{c}/{n}.png",
+        "{d}/{s}_set/{c}/{n}.png",
         "{s}/{d}/{c}/{n}.png",
-        "{d}/{c}/patient {n}/{n}.png",
+        "{d}/{c}/patient {c}{n}/{n}.png",
         "all/{d}/Images/{s}/{c}/x/{n}.png",
     ],
 )
@@ -62,10 +63,18 @@ def test_extra_levels_and_odd_names_read_like_the_clean_tree(tree, tmp_path, pat
     assert (data.table["split"] == "val").sum() == (24 if "{s}" in pattern else 0)
 
 
-@pytest.mark.parametrize("pattern", ["{d}/jpegs/{c}/{n}.png", "{d}-{c}-{n}.png"])
+@pytest.mark.parametrize(
+    "pattern", ["{d}/jpegs/{c}/{n}.png", "{d}/batch-{s}/{c}/{n}.png", "{d}-{c}-{n}.png"]
+)
 def test_a_layout_that_cannot_be_read_is_refused(tree, tmp_path, pattern):
     with pytest.raises(pyvil.PyvilError, match="<domain>/<class>/<image>"):
         pyvil.load_data(rearranged(tree, tmp_path, pattern))
+
+
+def test_a_stray_picture_beside_a_wrapper_does_not_shift_the_levels(tree, own_tree, tmp_path):
+    (tmp_path / "docs").mkdir()
+    shutil.copy(tree / "art" / "bars" / "0.png", tmp_path / "docs")
+    assert contents(pyvil.load_data(tmp_path)) == contents(pyvil.load_data(tree))
 
 
 def test_train_beside_car_is_a_class_and_a_lone_site_is_one_domain(tmp_path):

@@ -62,11 +62,12 @@ def test_one_bit_images_and_a_black_drawing_on_a_clear_background(tmp_path):
     assert (pixels(tmp_path / "drawing.png") == 255 - RAMP[..., None]).all()
 
 
-def test_exif_rotation(tmp_path):
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_exif_rotation(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6
-    Image.fromarray(np.rot90(RAMP)).save(tmp_path / "a.png", exif=exif)
-    assert (pixels(tmp_path / "a.png") == RAMP[..., None]).all()
+    Image.fromarray(np.rot90(RAMP)).save(tmp_path / name, exif=exif)
+    assert (pixels(tmp_path / name) == RAMP[..., None]).all()
 
 
 SAMPLE_EACH_IMAGE = """<script>

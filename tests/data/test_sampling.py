@@ -41,7 +41,8 @@ def test_given_splits_are_kept_and_may_not_cut_a_group():
         ["p", "q"],
         ["r", "s"],
     ]
-    data.table.loc[2, "group"] = "p"
+    data.table["split"] = ["train"] * 4 + ["test"] * 2
+    data.table.loc[4, "group"] = "p"
     with pytest.raises(pyvil.PyvilError, match="group 'p'"):
         split_sources(data, 0.5, 0)
 

@@ -110,6 +110,13 @@ def test_folded_batchnorm_and_channels_last_give_the_plain_result():
     )
 
 
+def test_a_network_that_cannot_be_traced_runs_unfolded():
+    backbone = Backbone(
+        timm.create_model("tf_mobilenetv3_small_075", num_classes=0), {"kind": "timm"}
+    )
+    assert for_inference(backbone) is backbone
+
+
 @pytest.mark.parametrize(
     "kind", ["small-cnn", "timm", "torchvision", "transformers folder", "timm folder"]
 )
@@ -123,9 +130,9 @@ def test_each_kind_of_backbone_loads_and_is_rebuilt_from_its_spec(kind, tmp_path
     if kind == "transformers folder":
         tiny_dinov2().save_pretrained(tmp_path)
     elif kind == "timm folder":
-        timm.models._hub.save_for_hf(
-            timm.create_model("resnet18"), tmp_path, safe_serialization=True
-        )
+        changed = {"stem_type": "deep", "stem_width": 8}
+        model = timm.create_model("resnet18", **changed)
+        timm.models._hub.save_for_hf(model, tmp_path, model_args=changed, safe_serialization=True)
     elif kind == "torchvision":  # Stands in for the download of its weights.
         weights = torchvision.models.resnet18().state_dict()
         monkeypatch.setattr(

@@ -70,3 +70,11 @@ def test_images_of_the_new_site_calibrate_and_are_no_longer_scored(run, data, tm
 def test_bad_input(run, data, options, message):
     with pytest.raises(pyvil.PyvilError, match=message):
         pyvil.calibrate(run, data, **options)
+
+
+def test_other_images_of_the_calibration_patients_are_not_scored(run):
+    site = feature_data(count=60, width=3, domains="e")
+    site.table["group"] = [f"patient {index // 6}" for index in range(60)]
+    with pytest.warns(pyvil.PyvilWarning, match="too few"):
+        calibrated = pyvil.calibrate(run, site, images=1, max_error=0.99)
+    assert len(calibrated.score(site)) == 54

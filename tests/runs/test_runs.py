@@ -42,7 +42,12 @@ def test_an_image_gets_the_same_probabilities_alone_in_a_batch_and_twice(trained
     run, files = trained(method), sorted(tree.glob("*/*/*"))
     together = run.predict(files)
     assert torch.equal(together.probs, run.predict(files).probs)
-    for alone in (files[77], Image.open(files[77]), np.asarray(Image.open(files[77]))[None]):
+    for alone in (
+        files[77],
+        Image.open(files[77]),
+        np.asarray(Image.open(files[77]))[None],
+        np.asarray(Image.open(files[77])),
+    ):
         torch.testing.assert_close(
             run.predict(alone).probs[0], together.probs[77], atol=1e-5, rtol=0
         )
@@ -109,6 +114,9 @@ def test_a_batch_unlike_every_source_draws_a_warning_and_a_familiar_one_does_not
     run.predict(data.select(np.arange(300, 400)))
     with pytest.warns(pyvil.PyvilWarning, match="unlike every source domain"):
         run.predict(feature_data(width=32, seed=1)["a"])
+    restyled = np.stack([example.content() for example in data.examples[300:400]]) + 0.5
+    with pytest.warns(pyvil.PyvilWarning, match="share a look"):
+        run.predict(restyled)
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def test_a_killed_sweep_finishes_on_the_next_call_without_repeating_work(finishe
         "--out",
         tmp_path,
         *flags(**settings, workers=1),
+        "--overwrite",
         "--holdout",
         "art",
         "--holdout",
@@ -129,7 +130,7 @@ def test_a_killed_sweep_finishes_on_the_next_call_without_repeating_work(finishe
         )
     )
     before = stamps(tmp_path)
-    resumed = pyvil.sweep(tree, tmp_path, **OPTIONS, workers=2)
+    resumed = pyvil.sweep(tree, tmp_path, **OPTIONS, workers=2, overwrite=True)
     assert len(before) < 12 and before.items() < stamps(tmp_path).items()
     assert resumed.table("csv") == finished.table("csv")
 
@@ -197,7 +198,7 @@ def test_slurm_gives_the_local_table_even_after_a_pre_emption(finished, tree, tm
     needs_slurm()
 
     def pre_empt():
-        wait_for(lambda: any(tmp_path.glob("logs/*.log")))
+        wait_for(lambda: any(tmp_path.glob("logs/erm-art-seed0-*.log")))
         job = min(tmp_path.glob("logs/submitit/*_0_log.out")).name.removesuffix("_0_log.out")
         subprocess.run(["scancel", "--signal=USR2", job], check=True)
         # Slurm holds a requeued job back for two minutes unless told otherwise.

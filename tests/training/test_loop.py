@@ -123,7 +123,7 @@ def test_only_training_batches_are_augmented(tree):
     mean, std = (
         torch.tensor(v).view(3, 1, 1) for v in [(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]
     )
-    for training, inputs in Recorder.seen:
+    for training, inputs in [each for each in Recorder.seen if len(each[1]) > 1]:  # not the probes
         levels = (inputs * std + mean) * 255
         assert torch.allclose(levels, levels.round(), atol=0.01) != training
     assert [training for training, _ in Recorder.seen].count(True) == 2
@@ -143,7 +143,7 @@ def test_frozen_features_are_computed_once_and_changes_miss_the_cache(own_tree, 
     def images_embedded(**settings):
         Recorder.seen.clear()
         pyvil.train(own_tree, "erm", **TINY | {"backbone": backbone, "steps": 2} | settings)
-        return sum(len(inputs.unique(dim=0)) for _, inputs in Recorder.seen[1:])  # after a probe
+        return sum(len(inputs.unique(dim=0)) for _, inputs in Recorder.seen if len(inputs) > 1)
 
     assert images_embedded() == 120
     assert images_embedded(seed=1, holdout="art") == 0
@@ -151,6 +151,8 @@ def test_frozen_features_are_computed_once_and_changes_miss_the_cache(own_tree, 
     assert images_embedded() == 1
     assert images_embedded(image_size=20) == 120
     backbone[0].bias.data += 1
+    assert images_embedded() == 120
+    backbone.register_forward_hook(lambda module, inputs, output: -output)
     assert images_embedded() == 120
 
 
