@@ -2,11 +2,11 @@
 
 python experiments/benchmarks/speed.py PACS [--device cuda] [--only vil,ptg] [--repeats 3]
 
-The two sides of a ratio take turns, after one turn to warm up. Run it on a quiet machine.
+The two sides of a ratio take turns to go first, after one turn to warm up. Run
+it on a quiet machine.
 """
 
 import argparse
-import itertools
 import multiprocessing
 import os
 import resource
@@ -43,19 +43,18 @@ class Bench:
     def __init__(self, data, device, repeats):
         self.source, self.device, self.repeats = data, pick_device(device), repeats
         self.data = pyvil.load_data(data)
-        self.sources = self.data[self.data.domains[:3]].sample(64)
+        self.sources = self.data[self.data.domains[:3]].sample(48)
 
     def race(self, *functions):
         """Seconds, as ``[function, repeat]``."""
         seconds = np.zeros((len(functions), self.repeats + 1))
-        for repeat, (index, function) in itertools.product(
-            range(self.repeats + 1), enumerate(functions)
-        ):
-            started = time.perf_counter()
-            function()
-            if self.device.type == "cuda":
-                torch.cuda.synchronize()
-            seconds[index, repeat] = time.perf_counter() - started
+        for repeat in range(self.repeats + 1):
+            for index, function in list(enumerate(functions))[:: (-1) ** repeat]:
+                started = time.perf_counter()
+                function()
+                if self.device.type == "cuda":
+                    torch.cuda.synchronize()
+                seconds[index, repeat] = time.perf_counter() - started
         return seconds[:, 1:]
 
     def stepper(self, method, **settings):
@@ -233,7 +232,7 @@ class Bench:
             plain / ours,
             f"{len(self.sources) / np.median(ours):.0f} images/s",
         )
-        data = self.data.sample(16)
+        data = self.data.sample(8)
         sizes = (224, 182)
         plain, *ours = self.race(
             self.plain_loop(DINO, list(data.table["path"])),
@@ -247,7 +246,7 @@ class Bench:
             )
 
     def warm(self):
-        sample = self.data.sample(16)
+        sample = self.data.sample(8)
         one_pass = np.median(self.race(self.extractor(DINO, sample))) * len(self.data) / len(sample)
         pyvil.train(
             self.data, steps=1, temperature="none", device=str(self.device)

@@ -150,9 +150,10 @@ def natural_order(names: Iterable[str]) -> list[str]:
 def _check_spelling(names: set[str], kind: str) -> None:
     seen: dict[str, str] = {}
     for name in sorted(names):
-        other = seen.setdefault(" ".join(name.casefold().replace("_", " ").split()), name)
+        words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split()
+        other = seen.setdefault(" ".join(words), name)
         if other != name:
             raise PyvilError(
-                f"the {kind} '{other}' and '{name}' differ only in case or spacing. "
+                f"the {kind} '{other}' and '{name}' differ only in case, spacing or a full stop. "
                 "Give them one spelling if they are the same, or clearly different names if not."
             )

@@ -73,6 +73,7 @@ def test_spreadsheet_variants_read_like_the_clean_file(read, content):
             CLEAN.replace("domain", "domain,split").replace("01,a", "01,a,trian"),
             "line 2 has the split 'trian'",
         ),
+        (CLEAN.replace("None,b", "None,b."), "'b' and 'b.'"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("", "is empty"),
         ("path,label,domain\n", "no rows"),
