@@ -62,8 +62,8 @@ class Settings(BaseModel):
         "posterior draws per prediction (32, or 4 of a Bayesian backbone); 0 is the mean",
         ge=0,
     )
-    temperature: Literal["auto", "none", "validation", "domains"] = setting(
-        "auto", "fit it on source validation data, or on source domains held out in turn"
+    temperature: Literal["none", "validation", "domains"] = setting(
+        "validation", "fit it on source validation data, or on source domains held out in turn"
     )
     skip_unreadable: bool = setting(False, "leave out unreadable images instead of stopping")
 

@@ -79,7 +79,9 @@ def baselines(run, data):
     z_train, z_val, z_test = (run.embed(p) for p in (parts.train, parts.validation, parts.held_out))
     last_layer = torch.nn.Linear(z_train.shape[1], len(run.classes))
     last_layer.load_state_dict(run.model.classifier.state_dict())
-    laplace = Laplace(torch.nn.Sequential(last_layer), "classification", "last_layer", "kron")
+    laplace = Laplace(
+        torch.nn.Sequential(torch.nn.Identity(), last_layer), "classification", "last_layer", "kron"
+    )
     laplace.fit(DataLoader(TensorDataset(z_train, torch.tensor(train[1])), 512))
     laplace.optimize_prior_precision(pred_type="glm", method="marglik")
     on_val, on_test = (

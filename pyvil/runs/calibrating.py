@@ -15,10 +15,9 @@ from pyvil.runs.fitting import (
     fitted_temperature,
     predict_left_out,
     source_evidence,
-    temperature_source,
 )
 from pyvil.runs.provenance import example_keys, image_identity
-from pyvil.runs.refining import repartition
+from pyvil.runs.refining import repartition, require_untouched_backbone
 from pyvil.runs.run import Run, warn_of_unknown_classes
 from pyvil.runs.storage import as_run
 from pyvil.training.chains import new_learner
@@ -131,13 +130,8 @@ def _use_site(run: Run, site: Data | None, images: int | None, seed: int, skip: 
 
 def _retrain_without_each(run: Run, data: Data | None) -> Prediction:
     config = Config.resolve(run.config | {"temperature": "domains"})
-    if config.trains_backbone:
-        raise PyvilError(
-            "holding out source domains in turn trains anew, and this run's backbone is already "
-            "fine-tuned. Train with temperature=domains instead."
-        )
+    require_untouched_backbone(run)
     data = run.provenance.reload() if data is None else data
     partition = repartition(run, data[run.sources], config)
-    temperature_source(config, len(partition.train.domains))
     untrained = new_learner(config.settings, run._learner.backbone, partition.train)
     return predict_left_out(untrained, config, partition, run.classes, None)

@@ -102,28 +102,14 @@ def fit(
     return run
 
 
-def temperature_source(config: Config, sources: int) -> str:
-    """What ``temperature`` means for this chain: ``none``, ``validation`` or ``domains``."""
-    choice, can_leave_out = config.settings.temperature, sources > config.min_domains
-    if choice == "domains" and not can_leave_out:
-        raise PyvilError(
-            f"holding out source domains in turn takes {config.min_domains + 1} of them for "
-            f"{config.method}, and there are {sources}. Fit the temperature on validation data."
-        )
-    if choice != "auto":
-        return choice
-    is_cheap = not config.trains_backbone and config.settings.augment == "none"
-    return "domains" if is_cheap and can_leave_out and sources > 2 else "validation"
-
-
 def apply_temperature(
     run: Run,
-    source: str,
     untrained: Callable[[], Learner],
     config: Config,
     data: Partition,
     work: Path | None,
 ) -> None:
+    source = config.settings.temperature
     if source == "domains":
         run._left_out = predict_left_out(untrained(), config, data, run.classes, work)
     if source != "none":
@@ -175,6 +161,11 @@ def check_sources(domains: list[str], config: Config) -> None:
         raise PyvilError(
             f"{config.method} needs at least two source domains, but the only one is "
             f"'{domains[0]}'. Add domains (DATA/<domain>/<class>/<image>), or use method erm."
+        )
+    if config.settings.temperature == "domains" and len(domains) == config.min_domains:
+        raise PyvilError(
+            f"holding out source domains in turn takes {len(domains) + 1} of them for "
+            f"{config.method}, and there are {len(domains)}. Fit the temperature on validation."
         )
     if config.settings.batch_size < len(domains):
         raise PyvilError(

@@ -17,7 +17,7 @@ from pyvil.errors import PyvilError, listing
 from pyvil.methods.learner import Learner
 from pyvil.models import Backbone
 from pyvil.models.backbones import IMAGENET_MEAN, IMAGENET_STD
-from pyvil.runs.fitting import Partition, apply_temperature, fit, temperature_source
+from pyvil.runs.fitting import Partition, apply_temperature, fit
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run, load
 from pyvil.runs.training import Work, as_names, produce, warn_of_unused
@@ -75,14 +75,8 @@ def refine(
     )
     warn_of_unused(options, [resolved])
     partition = repartition(parent, data, resolved, as_names(holdout))
-    source = temperature_source(resolved, len(partition.train.domains))
-    can_retrain = (
-        not parent._learner.backbone.trained and not Config.resolve(parent.config).trains_backbone
-    )
-    if source == "domains" and not (can_retrain and parent.sources):
-        if options.get("temperature") == "domains":
-            raise PyvilError("temperature domains trains anew, which takes an untouched backbone")
-        source = "validation"
+    if resolved.settings.temperature == "domains":
+        require_untouched_backbone(parent)
 
     def prepare() -> Work:
         learner = copy.deepcopy(parent._learner).to(pick_device(resolved.settings.device))
@@ -92,7 +86,7 @@ def refine(
 
         def work(folder: Path | None) -> Run:
             refined = fit(learner, resolved, partition, folder, parent)
-            apply_temperature(refined, source, untrained, resolved, partition, folder)
+            apply_temperature(refined, untrained, resolved, partition, folder)
             return refined
 
         return work
@@ -127,6 +121,14 @@ def repartition(run: Run, data: Any, config: Config, holdout: Sequence[str] = ()
     train = Data(pd.concat([partition.train.table, validation.table[seen_before]]))
     provenance = replace(partition.provenance, holdout=sorted({*run.holdout, *holdout}))
     return Partition(train, validation.select(~seen_before), partition.held_out, provenance)
+
+
+def require_untouched_backbone(run: Run) -> None:
+    if Config.resolve(run.config).trains_backbone or not run.sources:
+        raise PyvilError(
+            "holding out source domains in turn trains anew, and this run's backbone is already "
+            "fine-tuned. Fit the temperature on validation, or train with temperature=domains."
+        )
 
 
 def reopen_like(run: Run, path: Path) -> Run:

@@ -14,7 +14,7 @@ from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import file_sha256, fingerprint
 from pyvil.methods.learner import tensor_digest
 from pyvil.progress import say
-from pyvil.runs.fitting import Partition, apply_temperature, fit, temperature_source
+from pyvil.runs.fitting import Partition, apply_temperature, fit
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.run import Run
 from pyvil.runs.storage import load
@@ -67,17 +67,16 @@ def train_resolved(
 ) -> Run:
     """``shared_work`` is a folder of checkpoints that a sweep's runs have in common."""
     partition = Partition.of(data, holdout, config)
-    source = temperature_source(config, len(partition.train.domains))
     request = partition.request(config, weights=_own_weights(config.settings.backbone, module))
 
     def prepare() -> Work:
         learner = new_learner(config.settings, module, partition.train)
-        untrained = copy.deepcopy(learner) if source == "domains" else learner
+        untrained = copy.deepcopy(learner) if config.settings.temperature == "domains" else learner
 
         def work(folder: Path | None) -> Run:
             folder = shared_work or folder
             run = fit(learner, config, partition, folder)
-            apply_temperature(run, source, lambda: untrained, config, partition, folder)
+            apply_temperature(run, lambda: untrained, config, partition, folder)
             return run
 
         return work

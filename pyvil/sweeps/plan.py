@@ -14,7 +14,7 @@ from pyvil.data.index import Data
 from pyvil.errors import PyvilError, explain, unknown
 from pyvil.files import fingerprint
 from pyvil.methods.search import Around, Choice, LogUniform, Space
-from pyvil.runs.fitting import check_sources, temperature_source
+from pyvil.runs.fitting import check_sources
 from pyvil.runs.training import as_names, resolve, warn_of_unused
 from pyvil.settings import setting
 from pyvil.training.config import Config, setting_names
@@ -83,7 +83,6 @@ def plan(data: Data, options: Mapping[str, Any]) -> tuple[Design, list[Job], lis
                     held = sorted([*holdout, extra] if extra else holdout)
                     remaining = [domain for domain in sources if domain != extra]
                     check_sources(remaining, config)
-                    temperature_source(config, len(remaining))
                     spec = _run_spec(config, values | {"seed": seed}, held)
                     runs[spec.name] = spec
                     jobs.append(Job(spec.name, name, trial, seed, holdout, swept, extra))
