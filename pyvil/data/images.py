@@ -38,7 +38,8 @@ class UnreadableImage(PyvilError):
 def read_image(path: str | Path) -> Image.Image:
     """An image file as upright 8-bit RGB, with any transparency laid on white."""
     try:
-        with _our_size_limit(), Image.open(path) as image:
+        # Given a path, Pillow maps the file into memory, which scrambles a rotated greyscale TIFF.
+        with _our_size_limit(), Path(path).open("rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(
                     f"{image.width} x {image.height} pixels is over the limit of "

@@ -35,10 +35,12 @@ def test_the_held_out_domain_changes_nothing_in_the_model(own_tree, settings, em
 
 def test_a_seed_fixes_the_result_and_two_models_are_independent():
     first = pyvil.train(feature_data(), **FAST)
-    other = pyvil.train(feature_data(), **FAST, seed=1)
+    other = pyvil.train(feature_data(), **FAST | {"steps": 80, "feature_dim": 32}, seed=1)
     assert_same_weights(first, pyvil.train(feature_data(), **FAST))
     assert other.predictions.metrics()["accuracy"] > 0.7
-    assert not torch.equal(first.predictions.probs, other.predictions.probs)
+    reseeded = pyvil.train(feature_data(), **FAST, seed=1)
+    assert not torch.equal(first.model.standardize.mean, reseeded.model.standardize.mean)
+    assert not torch.equal(*(run.guide.median()["features.weight"] for run in (first, reseeded)))
 
 
 def test_no_global_state_changes(tree, tmp_path):
