@@ -20,9 +20,10 @@ from pyvil.errors import PyvilError, listing, warn
 from pyvil.guides import MeanFieldGuide, PointGuide
 from pyvil.methods.learner import Learner
 from pyvil.models import Classifier
+from pyvil.models.backbones import Entry
 from pyvil.runs.provenance import Provenance
 from pyvil.settings import Settings
-from pyvil.training.feed import Feed
+from pyvil.training.feed import Feed, training_entry
 from pyvil.training.inference import Outputs, count_draws, infer
 
 
@@ -143,10 +144,11 @@ class Run:
             raise PyvilError(f"draws is {draws}; it must be 0, for the posterior mean, or more")
         learner = self._learner
         settings = self._settings.model_copy(update={"cache_pixels": False})
-        # A fine-tuned backbone's features would serve no other run.
-        is_shared = cache and not learner.backbone.trained
         learner.model.eval()
-        feed = Feed(learner, data, settings, "features" if is_shared else "pixels")
+        entry: Entry = "pixels"
+        if cache:  # Only what comes before the trained layers would serve another run.
+            entry = training_entry(learner, settings) if learner.backbone.trained else "features"
+        feed = Feed(learner, data, settings, entry)
         return infer(
             learner, feed, count_draws(learner, settings.draws if draws is None else draws), seed
         )

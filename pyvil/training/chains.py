@@ -14,7 +14,7 @@ from pyvil.methods.learner import Learner, Task
 from pyvil.models import Backbone, Classifier, load_backbone
 from pyvil.settings import RUNTIME, Settings
 from pyvil.training.config import Config
-from pyvil.training.feed import blank_image
+from pyvil.training.feed import probe_image
 from pyvil.training.isolation import isolated, pick_device, reseed
 from pyvil.training.loop import Rows, run_stage
 
@@ -61,7 +61,7 @@ def new_network(backbone: Backbone, width: int, classes: int, config: dict[str, 
 @torch.no_grad()
 def feature_width(backbone: Backbone, settings: Settings) -> int:
     try:
-        return backbone.cpu().eval()(blank_image(settings, torch.device("cpu"))).shape[1]
+        return backbone.cpu().eval()(probe_image(settings, torch.device("cpu"))).shape[1]
     except (AssertionError, RuntimeError, ValueError) as error:
         raise PyvilError(
             f"the backbone fails on an RGB image of {settings.image_size} px ({error}). "

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from pyro import poutine
 from torch import Tensor
 
 from pyvil.data.cache import RowStore
@@ -45,7 +46,7 @@ class Feed:
             self._read = store.read(rows).__getitem__
         elif entry == "last_stage":
             with torch.no_grad():
-                shape = learner.backbone.trunk(blank_image(settings, learner.device)).shape[1:]
+                shape = learner.backbone.trunk(probe_image(settings, learner.device)).shape[1:]
             store, rows = self._cached(shape, np.float32, self._compute_trunk)
             self._read = lambda positions: store.read(rows[positions])
         elif settings.cache_pixels:
@@ -93,8 +94,7 @@ class Feed:
         backbone = self.learner.backbone
         own_code = ""
         if backbone.spec["kind"] == "module":  # Its code may change, which its output will show.
-            image = blank_image(self.settings, self.learner.device)
-            probe = torch.arange(image.numel(), device=image.device).view_as(image).sin().abs()
+            probe = probe_image(self.settings, self.learner.device)
             with torch.no_grad():
                 output = backbone.trunk(probe) if self.entry == "last_stage" else backbone(probe)
             own_code = tensor_digest({"output": output})
@@ -134,12 +134,15 @@ def training_entry(learner: Learner, settings: Settings) -> Entry:
         return "pixels"
     if backbone.finetune == "none":
         return "features"
-    probe = torch.rand_like(blank_image(settings, learner.device))
-    return "last_stage" if backbone.can_enter_last_stage(probe) else "pixels"
+    with poutine.condition(data=learner.guide.median()):  # Or each pass would draw other weights.
+        is_chain = backbone.can_enter_last_stage(probe_image(settings, learner.device))
+    return "last_stage" if is_chain else "pixels"
 
 
-def blank_image(settings: Settings, device: torch.device) -> Tensor:
-    return torch.zeros(1, 3, settings.image_size, settings.image_size, device=device)
+def probe_image(settings: Settings, device: torch.device) -> Tensor:
+    """A batch of one fixed pattern, to learn what a backbone does."""
+    size = settings.image_size
+    return torch.arange(3 * size**2, device=device).view(1, 3, size, size).sin().abs()
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import nn
 
 import pyvil
+from pyvil.data.decoding import decode
 from pyvil.data.augmentation import augment
 from pyvil.methods import Method
 
@@ -158,13 +159,29 @@ def test_frozen_features_are_computed_once_and_changes_miss_the_cache(own_tree, 
     assert images_embedded() == 120
 
 
-@pytest.mark.parametrize("finetune", ["none", "last", "all"])
-def test_cached_inputs_train_the_model_that_plain_pixels_do(tree, finetune, monkeypatch):
+def test_the_trunk_is_computed_once_for_every_stage_and_every_draw(tree, empty_cache, monkeypatch):
+    decoded = []
+
+    def counting(examples, *arguments):
+        decoded.extend(examples)
+        return decode(examples, *arguments)
+
+    monkeypatch.setattr("pyvil.training.feed.decode", counting)
+    pyvil.train(tree, "ptg", "sketch", **TINY | {"finetune": "last", "steps": 9}, refine_steps=2)
+    assert len(decoded) == 120
+
+
+@pytest.mark.parametrize(
+    ("method", "finetune"), [("erm", "none"), ("erm", "last"), ("ptg", "last"), ("erm", "all")]
+)
+def test_cached_inputs_train_the_model_that_plain_pixels_do(tree, method, finetune, monkeypatch):
     settings = TINY | {"finetune": finetune, "steps": 6, "augment": "none", "lr": 1e-3}
-    cached = pyvil.train(tree, "erm", **settings)
-    monkeypatch.setattr("pyvil.training.loop.training_entry", lambda *_: "pixels")
+    settings |= {"refine_steps": 2} if method == "ptg" else {}
+    cached = pyvil.train(tree, method, **settings)
+    for module in ("training.loop", "runs.run"):
+        monkeypatch.setattr(f"pyvil.{module}.training_entry", lambda *_: "pixels")
     monkeypatch.setattr("pyvil.models.Backbone.set_memory_format", lambda *_: None)
-    plain = pyvil.train(tree, "erm", **settings, cache_pixels=False)
+    plain = pyvil.train(tree, method, **settings, cache_pixels=False)
     torch.testing.assert_close(
         cached.predictions.raw_log_probs, plain.predictions.raw_log_probs, atol=1e-3, rtol=0
     )
