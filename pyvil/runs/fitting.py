@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,11 +94,12 @@ def fit(
         )
     run = Run(learner, config.to_dict(), classes, provenance, history=history)
 
-    outputs = run._infer(data.validation, cache=True)
+    infer = partial(run._infer, cache=True, pixels=config.settings.cache_pixels)
+    outputs = infer(data.validation)
     run._reference = Reference.fit(outputs.embedding, data.validation.table)
     run._scored = run._prediction(data.validation, outputs)
     if len(data.held_out):
-        held_out = run._prediction(data.held_out, run._infer(data.held_out, cache=True))
+        held_out = run._prediction(data.held_out, infer(data.held_out))
         run._scored = Prediction.concatenate([run._scored, held_out])
     return run
 

@@ -139,11 +139,14 @@ class Run:
     def _readable(self, data: Data, skip: bool) -> Data:
         return require_readable(data, skip or self.config["skip_unreadable"])
 
-    def _infer(self, data: Data, cache: bool, draws: int | None = None, seed: int = 0) -> Outputs:
+    def _infer(
+        self, data: Data, cache: bool, draws: int | None = None, seed: int = 0, pixels: bool = False
+    ) -> Outputs:
+        """``cache`` lets activations go through the cache, and ``pixels`` decoded images too."""
         if draws is not None and draws < 0:
             raise PyvilError(f"draws is {draws}; it must be 0, for the posterior mean, or more")
         learner = self._learner
-        settings = self._settings.model_copy(update={"cache_pixels": False})
+        settings = self._settings.model_copy(update={"cache_pixels": pixels})
         learner.model.eval()
         entry: Entry = "pixels"
         if cache:  # Only what comes before the trained layers would serve another run.

@@ -67,7 +67,7 @@ def train_resolved(
 ) -> Run:
     """``shared_work`` is a folder of checkpoints that a sweep's runs have in common."""
     partition = Partition.of(data, holdout, config)
-    request = partition.request(config, weights=_own_weights(config.settings.backbone, module))
+    request = partition.request(config, weights=own_weights(config.settings.backbone, module))
 
     def prepare() -> Work:
         learner = new_learner(config.settings, module, partition.train)
@@ -87,7 +87,7 @@ def train_resolved(
     return produce(out, request, overwrite, prepare, reopen, wait=shared_work is not None)
 
 
-def _own_weights(backbone: str | None, module: nn.Module | None) -> str | None:
+def own_weights(backbone: str | None, module: nn.Module | None = None) -> str | None:
     """A digest of a backbone whose name does not pin it down: a module or a local folder."""
     if module is not None:
         return tensor_digest(module.state_dict())

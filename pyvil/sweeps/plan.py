@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -15,7 +16,7 @@ from pyvil.errors import PyvilError, explain, unknown
 from pyvil.files import fingerprint
 from pyvil.methods.search import Around, Choice, LogUniform, Space
 from pyvil.runs.fitting import check_sources
-from pyvil.runs.training import as_names, resolve, warn_of_unused
+from pyvil.runs.training import as_names, own_weights, resolve, warn_of_unused
 from pyvil.settings import setting
 from pyvil.training.config import Config, setting_names
 
@@ -69,13 +70,14 @@ def plan(data: Data, options: Mapping[str, Any]) -> tuple[Design, list[Job], lis
     if not variants:
         raise PyvilError("name the methods to compare, such as --methods erm,vil")
     holdouts = [sorted(map(data.domain_named, as_names(each))) for each in design.holdouts]
-    jobs, runs, configs = [], {}, []
+    jobs, runs, configs, weights_of = [], {}, [], cache(own_weights)
     for name, variant in variants.items():
         for trial, (swept, values) in enumerate(_trials(data, design, shared, variant)):
             for seed, holdout in itertools.product(
                 range(design.seeds), holdouts or protocol_holdouts(data)
             ):
                 configs.append(config := resolve(values | {"seed": seed}, data))
+                weights = weights_of(config.settings.backbone)
                 sources = [domain for domain in data.domains if domain not in holdout]
                 for extra in (
                     [None, *sources] if design.selection == "leave-one-domain-out" else [None]
@@ -83,7 +85,7 @@ def plan(data: Data, options: Mapping[str, Any]) -> tuple[Design, list[Job], lis
                     held = sorted([*holdout, extra] if extra else holdout)
                     remaining = [domain for domain in sources if domain != extra]
                     check_sources(remaining, config)
-                    spec = _run_spec(config, values | {"seed": seed}, held)
+                    spec = _run_spec(config, values | {"seed": seed}, held, weights)
                     runs[spec.name] = spec
                     jobs.append(Job(spec.name, name, trial, seed, holdout, swept, extra))
     warn_of_unused(shared | design.grid | design.search, configs)
@@ -152,8 +154,10 @@ def _space(name: str, given: Any) -> Space:
     )
 
 
-def _run_spec(config: Config, options: dict[str, Any], holdout: list[str]) -> RunSpec:
-    values = config.to_dict()
+def _run_spec(
+    config: Config, options: dict[str, Any], holdout: list[str], weights: str | None
+) -> RunSpec:
+    values = config.to_dict() | ({"weights": weights} if weights else {})
     label = re.sub(r"[^\w+-]+", "_", f"{config.method}-{'+'.join(holdout)}")[:60]
     name = f"{label}-seed{values['seed']}-{fingerprint(values, holdout)[:8]}"
     first, settings = config.stages[0]

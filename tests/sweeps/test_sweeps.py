@@ -107,6 +107,17 @@ def test_other_settings_or_data_on_a_used_folder_are_refused(finished, tree, own
             pyvil.sweep(data, finished.path, **OPTIONS | options)
 
 
+def test_new_weights_in_a_local_backbone_folder_make_other_runs(tree, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+
+    def runs(weights):
+        (tmp_path / "model.safetensors").write_bytes(weights)
+        return pyvil.sweep(tree, "nowhere", methods="erm", backbone=tmp_path, dry_run=True).runs
+
+    assert runs(b"old") == runs(b"old")
+    assert not runs(b"old").keys() & runs(b"new").keys()
+
+
 def test_a_killed_sweep_finishes_on_the_next_call_without_repeating_work(finished, tree, tmp_path):
     settings = {name: value for name, value in OPTIONS.items() if name != "holdouts"}
     process = start(
