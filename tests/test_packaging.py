@@ -26,9 +26,8 @@ def test_an_install_claims_only_pyvil_and_runs_the_demo_outside_the_checkout(tmp
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if route == "wheel":
-        run(
-            sys.executable, "-m", "build", "--no-isolation", source
-        )  # the sdist, then a wheel from it
+        # This builds the sdist, then a wheel from it.
+        run(sys.executable, "-m", "build", "--no-isolation", source)
         (requirement,) = source.glob("dist/*.whl")
     else:
         for command in (
@@ -52,24 +51,20 @@ def test_an_install_claims_only_pyvil_and_runs_the_demo_outside_the_checkout(tmp
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "pyvil"}
     shipped = {path.relative_to(site) for path in (site / "pyvil").rglob("*.py")}
     expected = {path.relative_to(source) for path in (source / "pyvil").rglob("*.py")}
-    assert (
-        expected < shipped
-        and (site / "pyvil/models/priors.py").is_file()
-        and (site / "pyvil/py.typed").is_file()
-    )
+    assert expected < shipped
+    assert (site / "pyvil/models/priors.py").is_file()
+    assert (site / "pyvil/py.typed").is_file()
 
     options = {
         "cwd": tmp_path,
         "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"},
     }
-    assert run(sys.executable, "-c", "import pyvil; print(pyvil.__file__)", **options).startswith(
-        str(site)
-    )
+    imported = run(sys.executable, "-c", "import pyvil; print(pyvil.__file__)", **options)
+    assert imported.startswith(str(site))
     rows = [
         line.split() for line in run(site / "bin" / "pyvil", "demo", **options).splitlines()[1:]
     ]
-    assert [row[0] for row in rows] == ["ERM", "ERM", "VIL", "VIL"] and all(
-        float(row[3][:-1]) > 70 for row in rows
-    )
+    assert [row[0] for row in rows] == ["ERM", "ERM", "VIL", "VIL"]
+    assert all(float(row[3][:-1]) > 70 for row in rows)
     for name in ("reliability.png", "erm/run.json", "vil/run.json", "vil/report.html"):
         assert (tmp_path / "pyvil-demo" / name).is_file()

@@ -248,31 +248,21 @@ class Bench:
     def warm(self):
         sample = self.data.sample(8)
         one_pass = np.median(self.race(self.extractor(DINO, sample))) * len(self.data) / len(sample)
-        pyvil.train(
-            self.data, steps=1, temperature="none", device=str(self.device)
-        )  # Fills the cache.
+        self.fill_cache()
+        train = ["train", self.source, "--device", str(self.device)]
         started = time.perf_counter()
         for domain in self.data.domains:
             with tempfile.TemporaryDirectory() as out:
-                command(
-                    "train",
-                    self.source,
-                    "--holdout",
-                    domain,
-                    "--out",
-                    out,
-                    "--device",
-                    str(self.device),
-                )
+                command(*train, "--holdout", domain, "--out", out)
         seconds = time.perf_counter() - started
-        detail = (
-            f"{seconds:.0f} s; the pass, {one_pass:.0f} s, is scaled up from {len(sample)} images"
-        )
         show(
             "A default run per domain from a warm cache / one extraction pass, time",
             [seconds / one_pass],
-            detail,
+            f"{seconds:.0f} s; the pass, {one_pass:.0f} s, is scaled up from {len(sample)} images",
         )
+
+    def fill_cache(self):
+        pyvil.train(self.data, steps=1, temperature="none", device=str(self.device))
 
     def last(self):
         steppers = [

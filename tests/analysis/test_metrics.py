@@ -50,18 +50,16 @@ def test_metrics_agree_with_scikit_learn_and_torchmetrics(seed, classes):
 
 def test_ties_make_no_metric_depend_on_the_order():
     probs, labels = np.tile([0.7, 0.3], (60, 1)), np.arange(60) // 40
-    assert classification_metrics(probs, labels) == pytest.approx(
-        classification_metrics(probs, labels[::-1])
-    )
+    wanted = classification_metrics(probs, labels[::-1])
+    assert classification_metrics(probs, labels) == pytest.approx(wanted)
 
 
 def test_the_bootstrap_interval_of_accuracy_is_the_binomial_one():
     _, probs, labels = calibrated(2000, 3)
     accuracy = classification_metrics(probs, labels)["accuracy"]
     half = 1.96 * (accuracy * (1 - accuracy) / 2000) ** 0.5
-    assert bootstrap_intervals(probs, labels)["accuracy"] == pytest.approx(
-        [accuracy - half, accuracy + half], abs=0.003
-    )
+    wanted = [accuracy - half, accuracy + half]
+    assert bootstrap_intervals(probs, labels)["accuracy"] == pytest.approx(wanted, abs=0.003)
 
 
 @pytest.mark.parametrize(

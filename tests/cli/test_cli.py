@@ -27,17 +27,14 @@ def test_the_commands_in_the_order_a_user_runs_them(tree, tmp_path, cli):
     }
     first, second, third = (tmp_path / name for name in "abc")
     trained = cli("train", tree, "--out", first, "--holdout", "sketch", *flags(**TINY))
-    assert (
-        trained.out.splitlines()[1].split()[:3] == ["sketch", "held-out", "30"]
-        and "Training" in trained.err
-    )
+    assert trained.out.splitlines()[1].split()[:3] == ["sketch", "held-out", "30"]
+    assert "Training" in trained.err
     assert cli("refine", first, "--out", second, "--method", "ptg-lite", "--steps", 2).status == 0
     assert "Temperature" in cli("calibrate", second, "--out", third, "--coverage", 0.8).out
 
     scores = json.loads(cli("evaluate", third, tree, "--domain", "sketch", "--json").out)["domains"]
-    assert list(scores) == ["sketch"] and {"role", "n", "accuracy", "nll", "ece", "brier"} < set(
-        scores["sketch"]
-    )
+    assert list(scores) == ["sketch"]
+    assert {"role", "n", "accuracy", "nll", "ece", "brier"} < set(scores["sketch"])
     table = pd.read_csv(io.StringIO(cli("predict", third, tree / "sketch").out))
     assert list(table) == [
         "path",
@@ -49,9 +46,8 @@ def test_the_commands_in_the_order_a_user_runs_them(tree, tmp_path, cli):
         "prediction_set",
         "refer",
     ]
-    assert (table["path"].str.split("/").str[-2] == table["prediction"]).mean() == pytest.approx(
-        scores["sketch"]["accuracy"]
-    )
+    is_right = table["path"].str.split("/").str[-2] == table["prediction"]
+    assert is_right.mean() == pytest.approx(scores["sketch"]["accuracy"])
     assert cli("report", third).out.strip() == str(third / "report.html")
 
 
@@ -59,17 +55,15 @@ def test_a_finished_run_is_left_alone_and_other_settings_need_overwrite(tree, tm
     command = ["train", tree, "--out", tmp_path, *flags(**TINY)]
     first, stamp = cli(*command), (tmp_path / "run.json").stat().st_mtime_ns
     again = cli(*command, "--device", "cpu")
-    assert (
-        again.out == first.out
-        and "already finished" in again.err
-        and (tmp_path / "run.json").stat().st_mtime_ns == stamp
-    )
+    assert again.out == first.out
+    assert "already finished" in again.err
+    assert (tmp_path / "run.json").stat().st_mtime_ns == stamp
     refused = cli(*command, "--seed", 1)
-    assert refused.status == 2 and "seed 0, not 1" in refused.err and "--overwrite" in refused.err
-    assert (
-        cli(*command, "--seed", 1, "--overwrite").status == 0
-        and pyvil.load(tmp_path).config["seed"] == 1
-    )
+    assert refused.status == 2
+    assert "seed 0, not 1" in refused.err
+    assert "--overwrite" in refused.err
+    assert cli(*command, "--seed", 1, "--overwrite").status == 0
+    assert pyvil.load(tmp_path).config["seed"] == 1
 
 
 @pytest.mark.parametrize(
@@ -107,11 +101,9 @@ def test_a_mistake_gets_status_2_and_one_message_and_harms_no_run(
     folder = trained("erm").path
     before = snapshot(folder)
     result = cli("train", tree, "--out", folder, "--overwrite", *flags(**TINY), *arguments)
-    assert (
-        (result.status, result.out) == (2, "")
-        and result.err.startswith("error: ")
-        and message in result.err
-    )
+    assert (result.status, result.out) == (2, "")
+    assert result.err.startswith("error: ")
+    assert message in result.err
     assert snapshot(folder) == before
 
 
@@ -153,8 +145,10 @@ def test_without_a_network_or_a_cached_backbone_the_way_out_is_named(tree, tmp_p
         }
         command = [*PYVIL, "train", tree, "--out", tmp_path / "run", "--backbone", backbone]
         result = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True)
-    assert result.returncode == 2 and "use small-cnn or a folder" in result.stderr
-    assert result.stderr.startswith("error: ") and "Retrying" not in result.stderr
+    assert result.returncode == 2
+    assert "use small-cnn or a folder" in result.stderr
+    assert result.stderr.startswith("error: ")
+    assert "Retrying" not in result.stderr
 
 
 def test_flags_beat_the_file_which_beats_the_preset(tree, tmp_path, cli):
@@ -173,11 +167,8 @@ def test_flags_beat_the_file_which_beats_the_preset(tree, tmp_path, cli):
         *flags(**TINY | {"steps": 2}),
     )
     run = pyvil.load(tmp_path / "run")
-    assert [run.config[name] for name in ("lambda_psi", "lr", "ramp")] == [
-        100,
-        0.002,
-        0.3,
-    ] and run.holdout == ["art"]
+    assert [run.config[name] for name in ("lambda_psi", "lr", "ramp")] == [100, 0.002, 0.3]
+    assert run.holdout == ["art"]
 
 
 @pytest.mark.parametrize("command", ["train", "sweep"])
@@ -199,8 +190,10 @@ def test_every_public_name_resolves():
 
 def test_the_cache_can_be_seen_and_cleared(tree, cli, empty_cache):
     pyvil.train(tree, **TINY | {"steps": 1, "image_size": 64})
-    assert cli("cache").out.splitlines()[0] == str(empty_cache) and "1.5 MB" in cli("cache").out
-    assert "1.5 MB" not in cli("cache", "--clear").out and not snapshot(empty_cache)
+    assert cli("cache").out.splitlines()[0] == str(empty_cache)
+    assert "1.5 MB" in cli("cache").out
+    assert "1.5 MB" not in cli("cache", "--clear").out
+    assert not snapshot(empty_cache)
 
 
 def test_refining_reads_its_config_and_never_takes_in_a_renamed_held_out_domain(

@@ -99,10 +99,10 @@ def test_an_archive_is_laid_out_once(server, tmp_path, cli):
     url, replies = server
     replies["VLCS.tar.gz"] = tar(VLCS)
     result = cli("download", "vlcs", tmp_path, "--mirror", url)
-    assert result.out == f"vlcs:{tmp_path}\n" and "the papers count 10,729" in result.err
-    assert (tmp_path / "VLCS/SUN09/e/0.jpg").read_bytes() == JPEG and len(
-        list(tmp_path.iterdir())
-    ) == 1
+    assert result.out == f"vlcs:{tmp_path}\n"
+    assert "the papers count 10,729" in result.err
+    assert (tmp_path / "VLCS/SUN09/e/0.jpg").read_bytes() == JPEG
+    assert len(list(tmp_path.iterdir())) == 1
     replies.clear()
     assert len(pyvil.load_data(pyvil.download("vlcs", tmp_path, mirror=url))) == 20
 
@@ -120,7 +120,8 @@ def test_parquet_shards_are_listed_checked_and_laid_out(server, tmp_path):
     ]
     replies |= shards | {"data": json.dumps(files).encode()}
     data = pyvil.load_data(pyvil.download("office-home", tmp_path, mirror=url))
-    assert data.classes == names and data.domains == ["Art", "Clipart", "Product", "Real World"]
+    assert data.classes == names
+    assert data.domains == ["Art", "Clipart", "Product", "Real World"]
 
 
 def test_camera_traps_are_sorted_by_location_and_class(server, tmp_path):
@@ -154,7 +155,8 @@ def test_camera_traps_are_sorted_by_location_and_class(server, tmp_path):
     )
     replies["eccv_18_annotations.tar.gz"] = tar({"notes/train.json": json.dumps(coco).encode()})
     data = pyvil.load_data(pyvil.download("terra-incognita", tmp_path, mirror=url))
-    assert len(data) == 40 and (tmp_path / "terra_incognita/location_43/dog/43-4.jpg").exists()
+    assert len(data) == 40
+    assert (tmp_path / "terra_incognita/location_43/dog/43-4.jpg").exists()
 
 
 WHOLE = tar(VLCS)
@@ -182,12 +184,10 @@ def test_a_failed_download_gives_manual_steps_and_leaves_nothing_half_built(
         ["VLCS.tar.gz", "train-00000-of-00001.parquet", "train-images-idx3-ubyte.gz"], reply
     )
     result = cli("download", name, tmp_path, "--mirror", url)
-    assert (
-        result.status == 2
-        and cause in result.err
-        and "--archive" in result.err
-        and not visible(tmp_path)
-    )
+    assert result.status == 2
+    assert cause in result.err
+    assert "--archive" in result.err
+    assert not visible(tmp_path)
     replies["VLCS.tar.gz"] = WHOLE
     assert cli("download", "vlcs", tmp_path, "--mirror", url).status == 0
 
@@ -200,11 +200,9 @@ def test_a_failed_download_gives_manual_steps_and_leaves_nothing_half_built(
 def test_a_local_archive_is_accepted(tmp_path, name, file, content):
     (tmp_path / file).write_bytes(content)
     data = pyvil.load_data(pyvil.download(name, tmp_path / "data", archives=[tmp_path / file]))
-    assert (
-        len(data.domains) == 4
-        and ("giraffe" in data.classes) == (name == "pacs")
-        and (tmp_path / file).exists()
-    )
+    assert len(data.domains) == 4
+    assert ("giraffe" in data.classes) == (name == "pacs")
+    assert (tmp_path / file).exists()
 
 
 ESCAPE = "../../../../escaped"
@@ -224,7 +222,8 @@ def test_an_archive_never_writes_outside_its_folder(tmp_path, file, content):
     (tmp_path / file).write_bytes(content)
     with pytest.raises(pyvil.PyvilError, match=r"outside|plain"):
         pyvil.download("vlcs", tmp_path / "data", archives=[tmp_path / file])
-    assert not list(tmp_path.rglob("escaped")) and not visible(tmp_path / "data")
+    assert not list(tmp_path.rglob("escaped"))
+    assert not visible(tmp_path / "data")
 
 
 def test_a_rotated_set_holds_out_0_and_90_degrees_of_other_images(tmp_path):

@@ -107,9 +107,8 @@ def test_a_gap_and_a_class_of_one_image_are_reported_and_train_without_nan(own_t
     assert "art/bars" in [problem.path for problem in pyvil.audit_data(own_tree).problems]
     with pytest.warns(pyvil.PyvilWarning, match="art/bars"):
         run = pyvil.train(own_tree, "vil", "sketch", **QUICK, batches=batches)
-    assert (
-        run.classes == ["bars", "dots", "lonely", "rows"] and np.isfinite(run.history["loss"]).all()
-    )
+    assert run.classes == ["bars", "dots", "lonely", "rows"]
+    assert np.isfinite(run.history["loss"]).all()
     assert set(run.predictions["art"].labels.tolist()) == {1, 3}
 
 
@@ -119,10 +118,8 @@ def test_a_class_that_no_source_has_counts_as_errors_and_shifts_no_label(own_tre
         metrics = trained("erm").evaluate(own_tree, "sketch")["domains"]["sketch"]
     clean = trained("erm").predictions["sketch"].metrics()
     assert (metrics["n"], metrics["unknown_class"]) == (40, 10)
-    assert (
-        metrics["accuracy"] == pytest.approx(clean["accuracy"] * 30 / 40)
-        and clean["accuracy"] > 0.9
-    )
+    assert metrics["accuracy"] == pytest.approx(clean["accuracy"] * 30 / 40)
+    assert clean["accuracy"] > 0.9
     assert metrics["nll"] == pytest.approx(clean["nll"], abs=1e-5)
 
 
@@ -159,9 +156,8 @@ def test_split_lists_whose_labels_start_at_one(tree, tmp_path):
     data = pyvil.load_data(tree, splits=tmp_path)
     assert contents(data) == contents(pyvil.load_data(tree))
     scored = pyvil.train(data, "erm", "sketch", **QUICK).predictions
-    assert {path[-5] for path in scored["art"].images["path"]} == set("789") and len(
-        scored["sketch"]
-    ) == 30
+    assert {path[-5] for path in scored["art"].images["path"]} == set("789")
+    assert len(scored["sketch"]) == 30
 
 
 def test_the_real_pacs_lists_give_seven_classes(tmp_path):

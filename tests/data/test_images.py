@@ -143,17 +143,14 @@ def test_unreadable_files_are_named_skipped_when_asked_and_do_not_stop_predict(
         (own_tree / "art" / "bars" / name).write_bytes(content)
     command = ["train", own_tree, "--out", tmp_path / "run", *flags(**TINY)]
     refused = cli(*command)
-    assert (
-        refused.status == 2
-        and all(name in refused.err for name in broken)
-        and not (tmp_path / "run").exists()
-    )
+    assert refused.status == 2
+    assert all(name in refused.err for name in broken)
+    assert not (tmp_path / "run").exists()
     skipped = cli(*command, "--skip-unreadable")
-    assert skipped.status == 0 and "skipping 4 unreadable" in skipped.err
+    assert skipped.status == 0
+    assert "skipping 4 unreadable" in skipped.err
     assert len(json.loads(cli("data", own_tree, "--json").out)["problems"]) == 4
     predicted = cli("predict", tmp_path / "run", own_tree / "art")
-    assert (
-        predicted.status == 1
-        and len(predicted.out.splitlines()) == 31
-        and "cut.png" in predicted.err
-    )
+    assert predicted.status == 1
+    assert len(predicted.out.splitlines()) == 31
+    assert "cut.png" in predicted.err

@@ -22,7 +22,8 @@ def test_a_group_is_never_on_both_sides_even_across_domains(seed):
     data = indexed(rng.integers(3, size=200), rng.integers(2, size=200), rng.integers(60, size=200))
     train, validation = split_sources(data, 0.25, seed)
     assert not set(train.table["group"]) & set(validation.table["group"])
-    assert len(train) + len(validation) == 200 and len(validation) > 15
+    assert len(train) + len(validation) == 200
+    assert len(validation) > 15
 
 
 @given(seeds)
@@ -60,7 +61,8 @@ def test_every_image_of_an_all_pairs_batch_has_a_target_however_many_classes(see
 def test_domains_weigh_alike_and_classes_keep_their_prior_unless_balanced(draw, balance, share):
     labels, domains = (np.arange(1000) % 10 == 0).astype(int), np.repeat([0, 1], [100, 900])
     batch = draw(Sampler(labels, domains, balance), np.random.default_rng(0), 20_000)
-    assert domains[batch].mean() == 0.5 and labels[batch].mean() == pytest.approx(share, abs=0.015)
+    assert domains[batch].mean() == 0.5
+    assert labels[batch].mean() == pytest.approx(share, abs=0.015)
 
 
 def test_an_episode_is_the_papers_on_pacs():
@@ -70,4 +72,5 @@ def test_an_episode_is_the_papers_on_pacs():
     cells, counts = np.unique(
         [domains[batch[128:]], labels[batch[128:]]], axis=1, return_counts=True
     )
-    assert source not in cells[0] and counts.tolist() == [16] * 14
+    assert source not in cells[0]
+    assert counts.tolist() == [16] * 14

@@ -94,4 +94,5 @@ def test_ptg_lite_drops_the_weights_on_which_domains_disagree():
     ]
     weights, share = aggregate_points(guides, beta=0.1)
     torch.testing.assert_close(weights["w"], torch.tensor([1.05, 0.0, -2.05, 0.0]))
-    assert share == 0.25 and aggregate_points(guides, math.inf)[1] == 0
+    assert share == 0.25
+    assert aggregate_points(guides, math.inf)[1] == 0

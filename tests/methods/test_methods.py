@@ -42,7 +42,8 @@ def test_each_chain_runs_its_stages_and_learns(chain, stages, term):
     run = pyvil.train(
         feature_data(), chain, "d", **FAST, **({} if chain == "erm" else {"refine_steps": 5})
     )
-    assert list(run.history["stage"].unique()) == stages and run.history[term].max() > 0
+    assert list(run.history["stage"].unique()) == stages
+    assert run.history[term].max() > 0
     assert run.predictions["d"].metrics()["accuracy"] > 0.8
 
 
@@ -72,12 +73,11 @@ def test_the_paper_presets_train(tree, preset, shape):
     extra = {"extra_layer": "invariant"} if shape else {"bayesian_steps": 2, "refine_steps": 2}
     run = pyvil.train(tree, preset=preset, **TINY | {"steps": 3}, **extra)
     if shape:
-        assert (
-            run.guide.median()["classifier.weight"].shape == shape
-            and "extra_invariance" in run.history
-        )
+        assert run.guide.median()["classifier.weight"].shape == shape
+        assert "extra_invariance" in run.history
     else:
-        assert run.model.classifier[0].out_features == 1024 and len(run.domain_guides) == 4
+        assert run.model.classifier[0].out_features == 1024
+        assert len(run.domain_guides) == 4
 
 
 def test_the_control_does_not_depend_on_ptg_settings_and_takes_as_many_steps():
@@ -98,7 +98,8 @@ def test_coral_distance_matches_numpy():
 def test_selfreg_pairs_images_within_their_class():
     labels = torch.randint(4, (50,))
     partners = same_class_partners(labels)
-    assert torch.equal(labels[partners], labels) and sorted(partners.tolist()) == list(range(50))
+    assert torch.equal(labels[partners], labels)
+    assert sorted(partners.tolist()) == list(range(50))
     assert not torch.equal(partners, torch.arange(50))
 
 

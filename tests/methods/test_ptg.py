@@ -148,9 +148,8 @@ def test_two_iterations_of_ptg_lite_match_algorithm_2(chain, beta):
         descend(
             optimizers[0], cross_entropy(forward(copies[0], classifier, batch.inputs), batch.labels)
         )
-        assert logged["share_dropped"] == pytest.approx(np.mean(dropped)) and any(dropped) == (
-            beta == 0.1
-        )
+        assert logged["share_dropped"] == pytest.approx(np.mean(dropped))
+        assert any(dropped) == (beta == 0.1)
     torch.testing.assert_close(list(method.learner.model.parameters()), copies[0] + classifier)
 
 
@@ -227,7 +226,8 @@ def test_modules_trained_elsewhere_are_refined_and_left_untouched(tree, tmp_path
         featurizer, classifier, ["rows", "bars", "dots"], image_size=16, batch_size=9
     )
     run = pyvil.refine(start, tree, steps=2, holdout="sketch", out=tmp_path)
-    assert run.classes == ["rows", "bars", "dots"] and len(run.guide.sites) == 4
+    assert run.classes == ["rows", "bars", "dots"]
+    assert len(run.guide.sites) == 4
     assert all(
         map(
             torch.equal,
@@ -235,11 +235,9 @@ def test_modules_trained_elsewhere_are_refined_and_left_untouched(tree, tmp_path
             [t for m in (featurizer, classifier) for t in m.state_dict().values()],
         )
     )
-    assert (
-        type(featurizer[0]) is nn.Conv2d
-        and featurizer.training
-        and featurizer[1].weight.requires_grad
-    )
+    assert type(featurizer[0]) is nn.Conv2d
+    assert featurizer.training
+    assert featurizer[1].weight.requires_grad
 
     with pytest.raises(pyvil.PyvilError, match="backbone=YourModule"):
         pyvil.load(tmp_path)

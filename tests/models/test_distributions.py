@@ -81,7 +81,8 @@ def test_invariances_are_finite_non_negative_and_blind_to_order(seed, size, doma
         return torch.stack([*kls, gaussian_invariance(values[order], variance[order], pairs)])
 
     result = all_three(torch.arange(size))
-    assert (result >= -1e-5).all() and (domain_count > 1 or (result == 0).all())
+    assert (result >= -1e-5).all()
+    assert domain_count > 1 or (result == 0).all()
     torch.testing.assert_close(result, all_three(torch.randperm(size)), rtol=1e-4, atol=1e-5)
 
 

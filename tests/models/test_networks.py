@@ -73,7 +73,8 @@ def test_conversion_leaves_frozen_batchnorm_frozen():
     network = Odd()
     norm = network.layers[2].requires_grad_(False)
     make_bayesian(network)
-    assert type(norm) is nn.BatchNorm2d and not norm.weight.requires_grad
+    assert type(norm) is nn.BatchNorm2d
+    assert not norm.weight.requires_grad
 
 
 def test_the_prior_follows_to_and_survives_copying():

@@ -142,7 +142,8 @@ def test_both_invariances_are_scalar_factors_outside_all_plates():
     for name in ("classifier_invariance", "features_invariance"):
         site = trace.nodes[name]
         assert isinstance(site["fn"], pyro.distributions.Unit)
-        assert site["fn"].log_factor.shape == () and site["fn"].log_factor < 0
+        assert site["fn"].log_factor.shape == ()
+        assert site["fn"].log_factor < 0
         assert site["cond_indep_stack"] == ()
     assert trace.nodes["label"]["fn"].logits.shape == (L, M, len(LABELS), 3)
 
@@ -160,7 +161,8 @@ def test_identical_images_have_no_invariance_loss_since_they_share_their_draws()
     model, guide, inputs = build()
     vil = VIL(model, guide, kl_weight=0.1, feature_draws=M, classifier_draws=L)
     terms = loss_terms(vil, Batch(inputs[LABELS], LABELS, DOMAINS, DOMAINS.numpy()))
-    assert abs(terms["classifier_invariance"]) < 1e-6 and abs(terms["features_invariance"]) < 1e-6
+    assert abs(terms["classifier_invariance"]) < 1e-6
+    assert abs(terms["features_invariance"]) < 1e-6
 
 
 def test_a_kl_weight_of_zero_leaves_the_likelihood():
@@ -190,10 +192,8 @@ def test_the_bare_model_works_with_a_bare_autonormal(parallel):
     guide = AutoNormal(model)
     SVI(model, guide, pyro.optim.Adam({}), Trace_ELBO()).step(inputs, LABELS)
     samples = Predictive(model, guide=guide, num_samples=7, parallel=parallel)(inputs)
-    assert samples["logits"].shape == (7, len(LABELS), 3) and samples["label"].shape == (
-        7,
-        len(LABELS),
-    )
+    assert samples["logits"].shape == (7, len(LABELS), 3)
+    assert samples["label"].shape == (7, len(LABELS))
 
 
 def test_the_extra_layer_has_its_own_invariance():

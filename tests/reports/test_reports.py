@@ -48,7 +48,8 @@ def test_each_plot_draws_on_the_axes_given_whatever_the_names(hostile, name):
         (run.posterior(),) if re.search("posterior|specificity", name) else (run.predictions,)
     )
     figure, ax = plt.subplots()
-    assert getattr(plots, name)(*arguments, ax=ax) is ax and (ax.has_data() or ax.child_axes)
+    assert getattr(plots, name)(*arguments, ax=ax) is ax
+    assert ax.has_data() or ax.child_axes
     figure.canvas.draw()
     assert plt.get_fignums() == [figure.number]
 
@@ -57,9 +58,8 @@ def test_the_reliability_curve_shows_the_bins_and_keeps_every_legend_entry(hosti
     run = pyvil.train(feature_data(count=900, width=2), "erm", steps=30)
     prediction = run.predictions["a"]
     claimed, achieved = plots.reliability(prediction, bins=1).lines[1].get_xydata()[0]
-    assert (claimed, achieved) == pytest.approx(
-        (prediction.confidence.mean().item(), prediction.metrics()["accuracy"])
-    )
+    wanted = (prediction.confidence.mean().item(), prediction.metrics()["accuracy"])
+    assert (claimed, achieved) == pytest.approx(wanted)
     assert len(plots.reliability(hostile[0].predictions).get_legend().texts) == 3
 
 
@@ -89,10 +89,12 @@ def test_the_report_is_one_offline_file_that_opens_with_the_verdict_and_keeps_na
         for key, value in attributes.items()
         if key in ("src", "href")
     ]
-    assert len(links) == 13 and all(link.startswith("data:") for link in links)
+    assert len(links) == 13
+    assert all(link.startswith("data:") for link in links)
     assert "script" not in dict(page.tags)
     for shown in (run, run.predictions, pyvil.load_data(root)):
-        assert "<script>" not in shown._repr_html_() and "&lt;script&gt;" in shown._repr_html_()
+        assert "<script>" not in shown._repr_html_()
+        assert "&lt;script&gt;" in shown._repr_html_()
 
 
 def test_names_stay_text_in_csv(hostile, cli, tmp_path, monkeypatch):
@@ -100,16 +102,16 @@ def test_names_stay_text_in_csv(hostile, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(root / "_b$^$" / "=1+1" / "0.png", '=2,"x".png')
     (row,) = csv.DictReader(io.StringIO(cli("predict", run.path, '=2,"x".png').out))
-    assert (row["path"], row["prediction"]) == ('\'=2,"x".png', "'=1+1") and float(
-        row["p_=1+1"]
-    ) > 0.5
+    assert (row["path"], row["prediction"]) == ('\'=2,"x".png', "'=1+1")
+    assert float(row["p_=1+1"]) > 0.5
 
 
 def test_a_report_needs_neither_the_data_nor_a_held_out_domain(own_tree, tmp_path):
     run = pyvil.train(own_tree, "erm", out=tmp_path / "run", **TINY)
     own_tree.rename(tmp_path / "moved")
     text = Page(pyvil.report(run)).text
-    assert "No domain was held out" in text and "data was not found" in text
+    assert "No domain was held out" in text
+    assert "data was not found" in text
     assert "Least certain" in Page(pyvil.report(run, data=tmp_path / "moved")).text
 
 
@@ -126,4 +128,5 @@ def test_the_report_fits_a_browser_window(trained, tmp_path, width):
         tmp_path, "--virtual-time-budget=5000", "--dump-dom", (tmp_path / "frame.html").as_uri()
     )
     needed, images_load = re.search(r"<title>(\d+),(\w+)", dom).groups()
-    assert int(needed) <= width and images_load == "true"
+    assert int(needed) <= width
+    assert images_load == "true"

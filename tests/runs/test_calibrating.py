@@ -21,9 +21,8 @@ def run(data):
 
 def test_the_validation_temperature_comes_from_the_saved_source_predictions(run):
     sources = run.predictions.select(run.predictions.images["role"] == "source")
-    assert run.calibration.temperature == pytest.approx(
-        fit_temperature(sources.raw_log_probs, sources.labels), rel=1e-4
-    )
+    wanted = fit_temperature(sources.raw_log_probs, sources.labels)
+    assert run.calibration.temperature == pytest.approx(wanted, rel=1e-4)
 
 
 def test_holding_out_sources_later_gives_the_temperature_that_training_would_have(run, data):
@@ -43,8 +42,10 @@ def test_images_of_the_new_site_calibrate_and_are_no_longer_scored(run, data, tm
     pyvil.calibrate(run, data, domain="d", images=200, coverage=0.97, max_error=0.02, out=tmp_path)
     calibrated = pyvil.load(tmp_path)
     saved, fresh = (calibrated.evaluate(source)["domains"]["d"] for source in (None, data))
-    assert calibrated.calibration.fitted_on == "site" and saved["n"] == fresh["n"] == 400
-    assert saved["set_coverage"] == pytest.approx(0.97, abs=0.03) and 1 < saved["set_size"] < 3
+    assert calibrated.calibration.fitted_on == "site"
+    assert saved["n"] == fresh["n"] == 400
+    assert saved["set_coverage"] == pytest.approx(0.97, abs=0.03)
+    assert 1 < saved["set_size"] < 3
     assert saved["error_when_kept"] < 0.06 < 1 - saved["accuracy"]
 
     table = calibrated.predict(data["d"]).to_frame()

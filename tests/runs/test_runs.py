@@ -30,7 +30,8 @@ def test_a_moved_run_comes_back_whole_without_unpickling(
         monkeypatch.setattr(pickle, name, None)
     loaded = pyvil.load(shutil.copytree(run.path, tmp_path / "moved"))
     assert_same_weights(loaded, run)
-    assert loaded.config == run.config and loaded.evaluate() == run.evaluate()
+    assert loaded.config == run.config
+    assert loaded.evaluate() == run.evaluate()
     assert loaded.history.shape == run.history.shape
     torch.testing.assert_close(
         loaded.predict(tree / "sketch").probs, run.predictions["sketch"].probs
@@ -95,9 +96,8 @@ def test_evaluating_on_the_data_scores_a_source_on_its_validation_split(trained,
         "print": ("source", 6),
         "sketch": ("held-out", 30),
     }
-    assert [m["nll"] for m in fresh.values()] == pytest.approx(
-        [m["nll"] for m in saved.values()], abs=1e-5
-    )
+    wanted = [m["nll"] for m in saved.values()]
+    assert [m["nll"] for m in fresh.values()] == pytest.approx(wanted, abs=1e-5)
 
 
 def test_unlabelled_and_empty_sets_have_no_metrics(trained, tree):
@@ -164,7 +164,8 @@ def test_runs_of_format_version_1_still_open_and_predict(name):
     pd.testing.assert_frame_equal(
         table.drop(columns="path"), expected.drop(columns="path"), check_dtype=False, atol=1e-4
     )
-    assert len(run.domain_guides) == 3 and run.evaluate()["domains"]["sketch"]["n"] == 30
+    assert len(run.domain_guides) == 3
+    assert run.evaluate()["domains"]["sketch"]["n"] == 30
 
 
 @pytest.mark.parametrize("backbone", ["facebook/dinov2-small", "resnet18.a1_in1k"])
@@ -199,7 +200,8 @@ def test_a_pretrained_run_predicts_offline_and_exports_to_onnx(tmp_path, backbon
     size = metadata["preprocessing"]["image_size"]
     resized = [Image.open(file).resize((size, size), Image.Resampling.BICUBIC) for file in images]
     pixels = np.stack(resized).transpose(0, 3, 1, 2).astype(np.float32) / 255
-    assert metadata["classes"] == run.classes and run.calibration.temperature != 1
+    assert metadata["classes"] == run.classes
+    assert run.calibration.temperature != 1
     for count in (1, 3):
         outputs = session.run(
             ["probabilities", "entropy", "mutual_information"], {"pixels": pixels[:count]}

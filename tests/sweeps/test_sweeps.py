@@ -43,7 +43,8 @@ def test_a_dry_run_counts_jobs_and_writes_nothing(tree, tmp_path, cli):
         *flags(methods="erm,vil", seeds=3, trials=2),
         "--dry-run",
     )
-    assert result.out.startswith("48 jobs") and not (tmp_path / "s").exists()
+    assert result.out.startswith("48 jobs")
+    assert not (tmp_path / "s").exists()
     # Holding out a and validating on b is the run that holds out b and validates on a.
     assert len(planned(methods=["vil"], seeds=1, selection="leave-one-domain-out").runs) == 4 + 6
 
@@ -55,12 +56,10 @@ def test_a_trial_is_the_same_for_every_seed_domain_and_chain_and_can_be_overridd
     )
     jobs = planned(methods="erm,ptg", trials=3, search=search, grid=grid, weight_decay=0.5).jobs
     drawn = {(job.swept["lr"], job.swept["dropout"]) for job in jobs}
-    assert (
-        len(drawn) == 3 and sum(0.1 <= lr <= 0.2 and dropout == 0.25 for lr, dropout in drawn) == 2
-    )
-    assert {job.swept.get("alpha") for job in jobs} == {None, 0.1, 0.2} and len(jobs) == (
-        3 + 6
-    ) * 4 * 3
+    assert len(drawn) == 3
+    assert sum(0.1 <= lr <= 0.2 and dropout == 0.25 for lr, dropout in drawn) == 2
+    assert {job.swept.get("alpha") for job in jobs} == {None, 0.1, 0.2}
+    assert len(jobs) == (3 + 6) * 4 * 3
     assert not any("weight_decay" in job.swept for job in jobs)
 
 
@@ -69,9 +68,8 @@ def test_a_sweeps_run_is_the_run_that_train_makes(finished, tree):
     alone = pyvil.train(tree, "erm+ptg", job.holdout, **TINY | {"steps": 8}, refine_steps=2, seed=1)
     assert_same_weights(pyvil.load(finished.runs[job.run]), alone)
     scores = finished.scores().set_index("run")
-    assert scores.loc[job.run, "nll"] == pytest.approx(
-        alone.predictions[job.holdout[0]].metrics()["nll"]
-    )
+    wanted = alone.predictions[job.holdout[0]].metrics()["nll"]
+    assert scores.loc[job.run, "nll"] == pytest.approx(wanted)
 
 
 def test_tables_and_flags(finished, tmp_path, cli):
@@ -79,9 +77,8 @@ def test_tables_and_flags(finished, tmp_path, cli):
         ["metric", "method", "column"]
     )
     expected = finished.scores().query("variant == 'erm' and domain == 'art'")["nll"]
-    assert table.loc["nll", "erm", "art"][["mean", "se", "n"]].tolist() == pytest.approx(
-        [expected.mean(), expected.sem(), 2], rel=1e-4
-    )
+    cell = table.loc["nll", "erm", "art"][["mean", "se", "n"]].tolist()
+    assert cell == pytest.approx([expected.mean(), expected.sem(), 2], rel=1e-4)
     assert "oracle" in cli("table", finished.path, "--selection", "oracle").out
 
     first, second, *_ = sorted(shutil.copytree(finished.path, tmp_path / "copy").glob("runs/*"))
@@ -90,11 +87,9 @@ def test_tables_and_flags(finished, tmp_path, cli):
     manifest["data"]["fingerprints"]["art"] = "other"
     (second / "run.json").write_text(json.dumps(manifest))
     printed = cli("table", tmp_path / "copy").out
-    assert (
-        "1 of 12 runs are missing" in printed
-        and "1 of 12 runs were made from other data" in printed
-        and "(n=1)" in printed
-    )
+    assert "1 of 12 runs are missing" in printed
+    assert "1 of 12 runs were made from other data" in printed
+    assert "(n=1)" in printed
 
 
 def test_other_settings_or_data_on_a_used_folder_are_refused(finished, tree, own_tree):
@@ -142,7 +137,8 @@ def test_a_killed_sweep_finishes_on_the_next_call_without_repeating_work(finishe
     )
     before = stamps(tmp_path)
     resumed = pyvil.sweep(tree, tmp_path, **OPTIONS, workers=2, overwrite=True)
-    assert len(before) < 12 and before.items() < stamps(tmp_path).items()
+    assert len(before) < 12
+    assert before.items() < stamps(tmp_path).items()
     assert resumed.table("csv") == finished.table("csv")
 
 
@@ -198,11 +194,10 @@ def test_chains_share_their_first_stage_and_failures_stop_nothing_else(tmp_path,
             cluster=cluster,
         )
     raised, crashed = sweep.failures
-    assert (
-        "a bug" in (sweep.path / "logs" / f"{raised}.log").read_text()
-        and "crashed" in sweep.failures[crashed]
-    )
-    assert len(sweep.scores()) == 3 and (tmp_path / "steps").read_text() == "." * 9
+    assert "a bug" in (sweep.path / "logs" / f"{raised}.log").read_text()
+    assert "crashed" in sweep.failures[crashed]
+    assert len(sweep.scores()) == 3
+    assert (tmp_path / "steps").read_text() == "." * 9
 
 
 def test_slurm_gives_the_local_table_even_after_a_pre_emption(finished, tree, tmp_path):
@@ -247,7 +242,8 @@ def test_the_example_plugin_sweeps_with_leave_one_out_selection_and_gets_a_repor
     assert pyvil.load(next(iter(sweep.runs.values()))).history["risk_variance"].min() > 0
     assert sweep.table(by="vrex_weight").count("vrex, vrex_weight=") == 6
     page = pyvil.report(tmp_path).read_text()
-    assert "leave-one-domain-out" in page and 'alt="vrex_weight"' in page
+    assert "leave-one-domain-out" in page
+    assert 'alt="vrex_weight"' in page
 
 
 def test_a_sweep_of_format_version_1_still_gives_its_table():

@@ -10,8 +10,8 @@ from PIL import Image
 from torch import nn
 
 import pyvil
-from pyvil.data.decoding import decode
 from pyvil.data.augmentation import augment
+from pyvil.data.decoding import decode
 from pyvil.methods import Method
 
 FAST = {"steps": 20, "batch_size": 24, "feature_dim": 8, "lr": 0.02, "dropout": 0}
@@ -31,7 +31,8 @@ def test_the_held_out_domain_changes_nothing_in_the_model(own_tree, settings, em
     with pytest.warns(pyvil.PyvilWarning, match="a new class"):
         second = train()
     assert_same_weights(first, second)
-    assert first.calibration == second.calibration and first.history.equals(second.history)
+    assert first.calibration == second.calibration
+    assert first.history.equals(second.history)
 
 
 def test_a_seed_fixes_the_result_and_two_models_are_independent():
@@ -136,7 +137,9 @@ def test_augmentation_differs_between_images_and_stays_in_range():
     images = augment(
         torch.randint(256, (1, 3, 16, 16), dtype=torch.uint8).expand(200, -1, -1, -1), "standard"
     )
-    assert images.min() >= 0 and images.max() <= 1 and len(images.flatten(1).unique(dim=0)) == 200
+    assert images.min() >= 0
+    assert images.max() <= 1
+    assert len(images.flatten(1).unique(dim=0)) == 200
     assert 8 <= (images.std(1).amax((1, 2)) < 1e-4).sum() <= 35
 
 
