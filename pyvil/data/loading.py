@@ -60,7 +60,7 @@ def load_inputs(source: Any) -> Data:
 
     An array with three axes, of which the first or last has length 3, is one colour image.
     """
-    shape = getattr(source, "shape", ())
+    shape: tuple[int, ...] = getattr(source, "shape", ())
     is_one_image = len(shape) == 3 and 3 in (shape[0], shape[2])
     if is_one_image or isinstance(source, str | os.PathLike | Image.Image):
         source = [source]
