@@ -23,8 +23,15 @@ def cell(values, factor, decimals):
     return f"{values.mean() * factor:.{decimals}f}{spread}" if values.count() else "–"
 
 
+def row_name(run):
+    """A variant named after a setting is a curve, with a row for each value."""
+    name = run["variant"]
+    return f"{name} = {run[name]:g}" if name in run else name
+
+
 if __name__ == "__main__":
     scores = pd.concat(pd.read_csv(path) for path in sys.argv[1:])
+    scores["variant"] = scores.apply(row_name, axis="columns")
     metrics = [name for name in FORMATS if name in scores]
     print(f"| | {' | '.join(metrics)} |\n|---|{'--:|' * len(metrics)}")
     for variant, rows in scores.groupby("variant", sort=False):

@@ -64,7 +64,7 @@ def cells(summary: pd.DataFrame) -> list[list[str]]:
         most, texts = row["n"].max(), []
         for cell in row.itertuples():
             sign = "+" if cell.kind == "summary" and cell.column.startswith("vs ") else ""
-            text = f"{cell.mean * factor:{sign}.{decimals}f}" if cell.n else "–"
+            text = f"{cell.mean * factor:{sign}z.{decimals}f}" if cell.n else "–"
             text += f" ± {cell.se * factor:.{decimals}f}" if cell.n > 1 else ""
             texts.append(text + (f" (n={cell.n})" if 0 < cell.n < most else ""))
         table.append([method, *texts, str(most)])
