@@ -28,10 +28,10 @@ class Sampler:
         """Sets of one class from every domain, so that each image has targets.
 
         Classes are drawn from their prior, which therefore stays as it is however many there are.
+        A batch has few sets, so independent draws would swing its class mix and slow training.
         """
         count = len(self.counts)
-        prior = self._class_prior.mean(0)
-        labels = rng.choice(len(prior), -(-size // count), p=prior)
+        labels = _stratified(rng, self._class_prior.mean(0), -(-size // count))
         # A random order of the domains that have the class, repeated to fill its set.
         present = self.counts.T[labels] > 0
         order = np.argsort(rng.random(present.shape) - present, axis=1)
@@ -62,3 +62,10 @@ class Sampler:
         return self._order[
             self._starts[domains, labels] + rng.integers(self.counts[domains, labels])
         ]
+
+
+def _stratified(rng: np.random.Generator, prior: np.ndarray, size: int) -> np.ndarray:
+    """Systematic sampling: each class comes ``size * prior`` times, rounded up or down."""
+    classes = rng.permutation(np.flatnonzero(prior))  # so that any two can share a batch
+    points = (rng.random() + rng.permutation(size)) / size
+    return classes[np.searchsorted(prior[classes].cumsum()[:-1], points, side="right")]

@@ -56,6 +56,26 @@ def test_every_image_of_an_all_pairs_batch_has_a_target_however_many_classes(see
     assert all(len(set(domains[batch][labels[batch] == label])) == 3 for label in labels[batch])
 
 
+@given(seeds, st.lists(st.integers(1, 20), min_size=2, max_size=12), st.integers(1, 40))
+def test_an_all_pairs_batch_holds_each_class_to_within_a_set_of_its_share(seed, counts, sets):
+    labels = np.tile(np.repeat(np.arange(len(counts)), counts), 2)
+    domains = np.repeat([0, 1], sum(counts))
+    batch = Sampler(labels, domains, False).all_pairs(np.random.default_rng(seed), 2 * sets)
+    drawn = np.bincount(labels[batch], minlength=len(counts)) / 2
+    assert np.abs(drawn - sets * np.array(counts) / sum(counts)).max() < 1
+
+
+def test_small_all_pairs_batches_keep_the_prior_and_let_any_two_classes_meet():
+    labels, domains = np.tile([0, 1, 2, 2, 3, 3, 3, 3], 2), np.repeat([0, 1], 8)
+    sampler, rng = Sampler(labels, domains, False), np.random.default_rng(0)
+    batches = np.array([labels[sampler.all_pairs(rng, 3)] for _ in range(2000)])
+    shares = np.bincount(batches.ravel()) / batches.size
+    assert shares == pytest.approx([1 / 8, 1 / 8, 1 / 4, 1 / 2], abs=0.02)
+    labels = np.arange(16) % 4
+    sampler = Sampler(labels, domains, False)
+    assert len({frozenset(labels[sampler.all_pairs(rng, 4)]) for _ in range(100)}) == 6
+
+
 @pytest.mark.parametrize("draw", [Sampler.by_domain, Sampler.all_pairs])
 @pytest.mark.parametrize(("balance", "share"), [(False, 0.1), (True, 0.5)])
 def test_domains_weigh_alike_and_classes_keep_their_prior_unless_balanced(draw, balance, share):
