@@ -3,22 +3,33 @@
 import copy
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .backbones import Backbone
 
 
-def for_inference(backbone: Backbone) -> Backbone:
-    """A copy with BatchNorm folded into its convolutions, if there is any to fold."""
-    has_batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
+@torch.no_grad()
+def for_inference(backbone: Backbone, probe: Tensor) -> Backbone:
+    """A copy with BatchNorm folded into its convolutions, if it gives the same for ``probe``."""
+    has_batchnorm = any(type(module) is nn.BatchNorm2d for module in backbone.modules())
     if not has_batchnorm or backbone.spec["kind"] not in ("timm", "torchvision"):
         return backbone
-    from torch.fx.experimental.optimization import fuse
-
-    fast = copy.deepcopy(backbone).eval()
-    try:
-        fast.body = fuse(fast.body, inplace=True)
-    except Exception:  # Folding traces the network, and not every architecture allows that.
-        return backbone
+    # Pairs are found by watching a pass: torch.fx would patch nn.Module for every thread.
+    fast, calls = copy.deepcopy(backbone).eval(), []
+    fast.autocast = None
+    hooks = [
+        module.register_forward_hook(lambda *call: calls.append(call))
+        for module in fast.modules()
+        if type(module) in (nn.Conv2d, nn.BatchNorm2d)
+    ]
+    expected, paths = fast(probe), {module: path for path, module in fast.named_modules()}
+    for hook in hooks:
+        hook.remove()
+    for (first, _, output), (second, inputs, _) in zip(calls, calls[1:]):  # noqa: RUF007
+        if (type(first), type(second)) == (nn.Conv2d, nn.BatchNorm2d) and inputs[0] is output:
+            fast.set_submodule(paths[first], nn.utils.fuse_conv_bn_eval(first, second))
+            fast.set_submodule(paths[second], nn.Identity())
     fast.set_memory_format(torch.channels_last)
-    return fast
+    is_same = torch.dist(fast(probe), expected) <= 1e-2 * expected.norm()
+    fast.autocast = backbone.autocast
+    return fast if is_same else backbone

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from .sharing import replaced, twin
+
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -35,7 +37,9 @@ class SmallCNN(nn.Sequential):
 class Backbone(nn.Module):
     """Normalises pixels (``uint8``, or floats in [0, 1]), runs ``body`` and pools its output.
 
-    :param spec: JSON from which :func:`rebuild_backbone` makes the same architecture.
+    That is ``tail(trunk(pixels))``, cut before the last stage. No call changes the module.
+
+    :param spec: JSON from which ``rebuild_backbone`` makes the same architecture.
     """
 
     mean: Tensor
@@ -54,29 +58,50 @@ class Backbone(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
         self.autocast: torch.dtype | None = None
-        self._entry: Entry = "pixels"
+        self.entry: Entry = "features" if spec["kind"] == "none" else "pixels"
         self.finetune: Finetune = "all"
         self._live_batchnorm = False
         # Fixed now, since weights that turn Bayesian no longer count as parameters.
-        self._earlier, self._last = _split_stages(body)
+        paths = {module: path for path, module in body.named_modules()}
+        self._earlier, self._last = ([paths[m] for m in part] for part in _split_stages(body))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self._entry == "features" or self.spec["kind"] == "none":
-            return inputs
-        if self._entry == "pixels":
-            pixels = inputs / 255 if inputs.dtype == torch.uint8 else inputs
-            inputs = (pixels - self.mean) / self.std
-        if inputs.dim() == 4 and self.spec["kind"] != "module":  # A user's module may call .view.
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
-        if self.autocast is None:
-            return _pool(self.body(inputs))
-        with torch.autocast(inputs.device.type, self.autocast):
-            output = self.body(inputs)
-        return _pool(output).float()  # The head, its KLs and the aggregation stay in fp32.
+        """The features ``[images, width]``."""
+        if self.entry == "pixels":
+            return self._run(self.body, self._normalize(inputs))
+        return self.tail(inputs) if self.entry == "last_stage" else inputs
+
+    def trunk(self, pixels: Tensor) -> Tensor:
+        """The input of the last stage."""
+        tap = _Tap(self.body.get_submodule(self._last[0]))
+        self._run(replaced(self.body, {tap.stage: tap}), self._normalize(pixels))
+        return tap.inputs[0].float()
+
+    def tail(self, activations: Tensor) -> Tensor:
+        """The features, from the input of the last stage."""
+        skipped = {self.body.get_submodule(path): _Skip() for path in self._earlier}
+        return self._run(replaced(self.body, skipped), activations)
+
+    def starting_at(self, entry: Entry) -> Self:
+        """A backbone with these very weights, whose inputs are activations cached at ``entry``."""
+        other = twin(self)
+        other.entry = entry
+        return other
+
+    @contextmanager
+    def entered_at(self, entry: Entry) -> Iterator[None]:
+        """For older programs: :meth:`starting_at` in place, which is not safe across threads."""
+        previous, self.entry = self.entry, entry
+        try:
+            yield
+        finally:
+            self.entry = previous
 
     @property
     def trained(self) -> list[nn.Module]:
-        return {"none": [], "last": self._last, "all": [self.body]}[self.finetune]
+        """The modules that fine-tuning changes."""
+        paths = {"none": [], "last": self._last, "all": [""]}[self.finetune]
+        return [self.body.get_submodule(path) for path in paths]
 
     def set_finetune(self, finetune: Finetune, live_batchnorm: bool = False) -> None:
         """Choose what trains. Unless live, BatchNorm keeps its statistics and its weights."""
@@ -89,11 +114,12 @@ class Backbone(nn.Module):
         self.train(self.training)
 
     def set_memory_format(self, memory_format: torch.memory_format) -> None:
+        """Lay the convolutions' weights out anew, unless the body is the user's own."""
         if self.spec["kind"] != "module":
             self.body.to(memory_format=memory_format)
 
     def train(self, mode: bool = True) -> Self:
-        # The wrapper itself stays in eval mode, or pyro.module warns of every frozen weight.
+        """Only what is fine-tuned leaves eval mode, or ``pyro.module`` warns of frozen weights."""
         super().train(False)
         for module in self.trained:
             module.train(mode)
@@ -101,60 +127,52 @@ class Backbone(nn.Module):
             module.eval()
         return self
 
-    @contextmanager
-    def entered_at(self, entry: Entry) -> Iterator[None]:
-        """Within this context the inputs are cached activations, and what made them is skipped."""
-        skipped = self._earlier if entry == "last_stage" else []
-        previous, self._entry = self._entry, entry
-        for module in skipped:
-            module.forward = _first_argument
-        try:
-            yield
-        finally:
-            self._entry = previous
-            for module in skipped:
-                del module.forward
-
     def in_last_stage(self, name: str) -> bool:
         """Whether this key of the state dict lies in the last stage or after it."""
-        owner = self.get_submodule(name.rpartition(".")[0])
-        return any(owner in stage.modules() for stage in self._last)
-
-    def trunk(self, pixels: Tensor) -> Tensor:
-        """The input of the last stage."""
-
-        def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-            raise _Reached(args[0])
-
-        with self._last[0].register_forward_pre_hook(stop):
-            try:
-                self(pixels)
-            except _Reached as reached:
-                return reached.args[0].float()
-        raise ValueError("the backbone never calls its last stage")
+        return any(name.startswith(f"body.{path}.".replace("..", ".")) for path in self._last)
 
     @torch.no_grad()
     def can_enter_last_stage(self, pixels: Tensor) -> bool:
         """Whether the stages form a plain chain, so that :meth:`trunk` may be cached."""
         expected = self(pixels)
         try:
-            activations = self.trunk(pixels)
-            with self.entered_at("last_stage"):
-                return torch.allclose(self(activations), expected, atol=1e-4)
-        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
+            return torch.allclose(self.tail(self.trunk(pixels)), expected, atol=1e-4)
+        except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             return False
+
+    def _normalize(self, pixels: Tensor) -> Tensor:
+        return ((pixels / 255 if pixels.dtype == torch.uint8 else pixels) - self.mean) / self.std
+
+    def _run(self, body: nn.Module, inputs: Tensor) -> Tensor:
+        if inputs.dim() == 4 and self.spec["kind"] != "module":  # A user's module may call .view.
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        if self.autocast is None:
+            return _pool(body(inputs))
+        with torch.autocast(inputs.device.type, self.autocast):
+            output = body(inputs)
+        return _pool(output).float()  # The head, its KLs and the aggregation stay in fp32.
 
     def _frozen_batchnorm(self) -> list[nn.Module]:
         norms: list[nn.Module] = [m for m in self.body.modules() if isinstance(m, BatchNorm)]
         return [] if self._live_batchnorm else norms
 
 
-class _Reached(Exception):
-    """Carries activations out of a forward pass that need not finish."""
+class _Skip(nn.Module):
+    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return inputs
 
 
-def _first_argument(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return inputs
+class _Tap(nn.Module):
+    """Stands in for a stage during one call, and keeps what went into it."""
+
+    def __init__(self, stage: nn.Module) -> None:
+        super().__init__()
+        self.stage = stage
+        self.inputs: list[Tensor] = []
+
+    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.inputs.append(inputs.clone())  # The stage may work in place.
+        return self.stage(inputs, *args, **kwargs)
 
 
 def _pool(output: Any) -> Tensor:

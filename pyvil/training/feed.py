@@ -113,7 +113,10 @@ class Feed:
                 advance(len(batch))
 
     def _compute_features(self, positions: list[int]) -> Iterator[np.ndarray]:
-        return self._compute(for_inference(self.learner.backbone), positions)
+        return self._compute(
+            for_inference(self.learner.backbone, probe_image(self.settings, self.learner.device)),
+            positions,
+        )
 
     def _compute_trunk(self, positions: list[int]) -> Iterator[np.ndarray]:
         return self._compute(self.learner.backbone.trunk, positions)

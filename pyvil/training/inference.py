@@ -65,7 +65,11 @@ def infer(learner: Learner, feed: Feed, draws: int, seed: int = 0) -> Outputs:
         if run_once:
             with learner.backbone.entered_at(feed.entry):
                 is_long = feed.entry == "pixels" and len(feed) >= _WORTH_FOLDING
-                backbone = for_inference(learner.backbone) if is_long else learner.backbone
+                backbone = (
+                    for_inference(learner.backbone, next(feed.batches())[:1])
+                    if is_long
+                    else learner.backbone
+                )
                 features = torch.cat([backbone(batch) for batch in batches()]).split(4096)
 
         for index, weights in enumerate(weight_draws(learner.guide, draws, seed)):

@@ -104,18 +104,23 @@ def test_finetune_last_trains_the_last_stage(name, trained, is_chain):
 @torch.no_grad()
 def test_folded_batchnorm_and_channels_last_give_the_plain_result():
     backbone, pixels = load_backbone("resnet18.a1_in1k").eval(), torch.rand(2, 3, 64, 64)
-    fast = for_inference(backbone)
+    fast = for_inference(backbone, pixels[:1])
     assert not any(isinstance(module, nn.BatchNorm2d) for module in fast.modules())
     torch.testing.assert_close(
         fast(pixels), backbone.body((pixels - backbone.mean) / backbone.std), atol=1e-4, rtol=1e-4
     )
 
 
-def test_a_network_that_cannot_be_traced_runs_unfolded():
-    backbone = Backbone(
-        timm.create_model("tf_mobilenetv3_small_075", num_classes=0), {"kind": "timm"}
-    )
-    assert for_inference(backbone) is backbone
+def test_a_convolution_whose_output_is_also_used_unnormalised_is_not_folded():
+    class Bypassed(nn.Sequential):
+        def forward(self, x):
+            x = self[0](x)
+            return x + self[1](x)
+
+    body = Bypassed(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+    body[1].running_mean += 3
+    backbone = Backbone(body, {"kind": "timm"})
+    assert for_inference(backbone, torch.rand(1, 3, 8, 8)) is backbone
 
 
 @pytest.mark.parametrize(
