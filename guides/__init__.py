@@ -1,7 +1,19 @@
 """Guides over network weights, and their aggregation across domains."""
 
 from .aggregation import aggregate, aggregate_points
-from .autonormal import AutoNormalAdapter
-from .mean_field import MeanFieldGuide, PointGuide
+from .autonormal import AutoGuideAdapter, AutoNormalAdapter, gaussian_of
+from .gaussian import Gaussian
+from .mean_field import GaussianGuide, Guide, MeanFieldGuide, PointGuide
 
-__all__ = ["AutoNormalAdapter", "MeanFieldGuide", "PointGuide", "aggregate", "aggregate_points"]
+__all__ = [
+    "AutoGuideAdapter",
+    "AutoNormalAdapter",
+    "Gaussian",
+    "GaussianGuide",
+    "Guide",
+    "MeanFieldGuide",
+    "PointGuide",
+    "aggregate",
+    "aggregate_points",
+    "gaussian_of",
+]

@@ -1,40 +1,52 @@
 """From one guide per domain to one invariant guide (PTG §3.2 and §3.4)."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from .autonormal import AutoNormalAdapter, autonormal_moments
-from .mean_field import MeanFieldGuide, Moments, PointGuide
-
-Guide = MeanFieldGuide | AutoNormalAdapter | AutoNormal
+from .autonormal import gaussian_of
+from .gaussian import Gaussian
+from .mean_field import GaussianGuide, PointGuide, guide_for
 
 
 @torch.no_grad()
 def aggregate(
-    guides: Sequence[Guide] | Mapping[str, Guide], *, out: MeanFieldGuide | None = None
-) -> MeanFieldGuide:
-    """The Gaussian with the mean and variance of the guides' equal mixture (Eq. 5 and 24)::
+    guides: Sequence[Any] | Mapping[str, Any], *, out: GaussianGuide | None = None
+) -> GaussianGuide:
+    """The Gaussian with the mean and variance of the guides' equal mixture (Eq. 5 and 24).
 
-        loc = mean(locᵢ)        scale² = mean(scaleᵢ²) + var(locᵢ)
+    That is ``loc = mean(locᵢ)`` and ``scale² = mean(scaleᵢ²) + var(locᵢ)``, on the guides' device.
+    Low-rank guides keep their correlations. ``out`` is overwritten in place and returned.
 
-    It is computed on the guides' device. ``out`` is overwritten in place and returned.
+    >>> aggregate([PointGuide({"w": torch.tensor(w)}) for w in (1.0, 5.0)]).median()
+    {'w': tensor(3.)}
     """
     guides = list(guides.values() if isinstance(guides, Mapping) else guides)
-    moments = [_moments(guide) for guide in guides]
-    _check_alike([{name: loc for name, (loc, _) in each.items()} for each in moments])
-    _check_separate([guide for guide in guides if isinstance(guide, AutoNormal)])
-    if out is None:
-        out = MeanFieldGuide(moments[0])
-    _check_alike([out.median(), {name: loc for name, (loc, _) in moments[0].items()}])
-    for name in out.sites:
+    parts = [gaussian_of(guide) for guide in guides]
+    _check_alike([part.loc for part in parts] + ([] if out is None else [out.median()]))
+    _check_separate([guide for guide in guides if isinstance(guide, AutoGuide)])
+    moments, merged = [part.moments() for part in parts], Gaussian({})
+    for name in parts[0].loc:
         locs, scales = zip(*(each[name] for each in moments))
         loc, between = _mean_and_variance(locs)
-        within = _mean([scale.square() for scale in scales])
-        out.assign(name, loc, (within + between).sqrt())
-    return out
+        variance = _mean([scale.square() for scale in scales]) + between
+        factors = [part.factor[name] for part in parts if name in part.factor]
+        if factors and out is None:
+            factor = merged.factor[name] = torch.cat(factors, -1) / len(parts) ** 0.5
+        elif factors and out is not None and hasattr(out.site(name), "factor"):
+            # Its rank is fixed, so what the mean factor misses goes into the scale.
+            factor = out.site(name).factor.copy_(_mean(factors))
+        else:
+            factor = loc.new_zeros(1)
+        scale = (variance - factor.square().sum(-1)).maximum(1e-6 * variance + 1e-30).sqrt()
+        if out is None:
+            merged.loc[name], merged.scale[name] = loc, scale
+        else:
+            out.assign(name, loc, scale)
+    return guide_for(merged) if out is None else out
 
 
 @torch.no_grad()
@@ -63,14 +75,6 @@ def _mean_and_variance(values: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return mean, _mean([(value - mean).square() for value in values])
 
 
-def _moments(guide: Guide) -> Moments:
-    if isinstance(guide, AutoNormal):
-        return autonormal_moments(guide)
-    if isinstance(guide, MeanFieldGuide | AutoNormalAdapter):
-        return guide.moments()
-    raise TypeError(f"cannot aggregate a {type(guide).__name__}: use MeanFieldGuide or AutoNormal")
-
-
 def _check_alike(guides: Sequence[Mapping[str, Tensor]]) -> None:
     if not guides:
         raise ValueError("there are no guides to aggregate")
@@ -80,10 +84,10 @@ def _check_alike(guides: Sequence[Mapping[str, Tensor]]) -> None:
             raise ValueError(f"the guides' sites differ: {sorted(first ^ other)[:4]}")
 
 
-def _check_separate(guides: Sequence[AutoNormal]) -> None:
+def _check_separate(guides: Sequence[AutoGuide]) -> None:
     distinct = set(guides)
     if len({next(guide.parameters()).data_ptr() for guide in distinct}) < len(distinct):
         raise ValueError(
-            "these AutoNormals share their parameters through the param store: train each "
-            "inside `with pyro.get_param_store().scope():`, or wrap it in AutoNormalAdapter"
+            "these autoguides share their parameters through the param store: train each "
+            "inside `with pyro.get_param_store().scope():`, or wrap it in AutoGuideAdapter"
         )

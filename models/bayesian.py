@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -11,8 +11,10 @@ from pyro.nn.module import to_pyro_module_
 from torch import Tensor, nn
 
 from .priors import NormalPrior, Prior
+from .sharing import twin
 
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+_SITES = "site_priors"  # The attribute in which a layer lists its sites.
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,10 @@ class SitePrior:
         return f"{self.attribute}_prior_loc"
 
     def __call__(self, layer: nn.Module) -> dist.TorchDistribution:
-        loc = layer.get_buffer(self.buffer).expand(self.shape)
-        return self.prior(loc).to_event(len(self.shape))
+        return self.elementwise(layer.get_buffer(self.buffer)).to_event(len(self.shape))
+
+    def elementwise(self, centre: Tensor) -> dist.TorchDistribution:
+        return self.prior(centre.expand(self.shape)).expand(self.shape)
 
 
 def weight_names(network: nn.Module, trainable_only: bool = False) -> list[str]:
@@ -50,10 +54,10 @@ def make_bayesian(
 
     ``names`` defaults to every linear, convolution and attention weight; normalisation layers
     are left as they are. The default prior is N(0, 1). With a guide built from the result,
-    this is MOPED (Krishnan et al., 2020)::
+    this is MOPED (Krishnan et al., 2020).
 
-        weights = make_bayesian(resnet)
-        guide = MeanFieldGuide.from_weights(weights, delta=0.1)
+    >>> list(make_bayesian(nn.Sequential(nn.Linear(4, 2), nn.LayerNorm(2))))
+    ['0.weight', '0.bias']
     """
     prior = prior or NormalPrior()
     to_pyro_module_(network, recurse=False)
@@ -62,17 +66,24 @@ def make_bayesian(
         path, _, attribute = name.rpartition(".")
         layer = network.get_submodule(path)
         weight = weights[name] = layer.get_parameter(attribute).detach()
-        if not isinstance(layer, PyroModule):
-            # Only the layer is converted: a converted container renames its sites when sliced.
-            to_pyro_module_(layer, recurse=False)
-            layer._pyro_set_supermodule(path, network._pyro_context)  # type: ignore[operator]
-        site = SitePrior(prior, attribute, weight.shape)
-        layer.register_buffer(
-            site.buffer, weight.clone() if prior.centred else weight.new_zeros(())
+        # Only the layer is converted: a converted container renames its sites when sliced.
+        to_pyro_module_(layer, recurse=False)
+        site = vars(layer).setdefault(_SITES, {})[attribute] = SitePrior(
+            prior, attribute, weight.shape
         )
+        centre = weight.clone() if getattr(prior, "centred", False) else weight.new_zeros(())
+        layer.register_buffer(site.buffer, centre)
         # Deleting it the PyroModule way would also drop a namesake from the global param store.
         nn.Module.__delattr__(layer, attribute)
         setattr(layer, attribute, PyroSample(site))
+    for path, layer in network.named_modules():
+        if path and _SITES in vars(layer):
+            # A PyroModule names the PyroModules added to it, so stand-ins play the containers.
+            parent, (*containers, last) = twin(network), path.split(".")
+            parent._modules.clear()
+            for step in containers:
+                parent.add_module(step, parent := PyroModule())
+            parent.add_module(last, layer)
     return weights
 
 
@@ -81,18 +92,32 @@ def make_point(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     sites = weight_sites(network)
     for name, value in weights.items():
         layer, site = sites[name]
-        del layer._pyro_samples[site.attribute], layer._buffers[site.buffer]
+        delattr(layer, site.attribute)
+        del vars(layer)[_SITES][site.attribute], layer._buffers[site.buffer]
         layer.register_parameter(site.attribute, nn.Parameter(value.detach().clone()))
-        if not layer._pyro_samples and layer is not network:
+        if not vars(layer)[_SITES] and layer is not network:
+            del vars(layer)[_SITES]
             layer.__class__ = type(layer).__bases__[0]
 
 
-def weight_sites(network: nn.Module) -> dict[str, tuple[PyroModule, SitePrior]]:
+def with_weights(network: nn.Module, weights: Mapping[str, Tensor], path: str = "") -> Any:
+    """Plain torch: ``network``, which lies at ``path``, with values for its sites. It is shared."""
+    if not any(name.startswith(path) for name in weights):
+        return network
+    plain = twin(network)
+    for name, child in network.named_children():
+        plain._modules[name] = with_weights(child, weights, f"{path}{name}.")
+    if sites := vars(plain).pop(_SITES, None):
+        plain.__class__ = type(plain).__bases__[0]
+        for name in sites:
+            plain.register_parameter(name, nn.Parameter(weights[path + name], requires_grad=False))
+    return plain
+
+
+def weight_sites(network: nn.Module) -> dict[str, tuple[nn.Module, SitePrior]]:
     """Each site that :func:`make_bayesian` made, with its layer and prior."""
     return {
-        f"{layer._pyro_name}.{attribute}".lstrip("."): (layer, site)
-        for layer in network.modules()
-        if isinstance(layer, PyroModule)
-        for attribute, site in cast(dict[str, object], layer._pyro_samples).items()
-        if isinstance(site, SitePrior)
+        f"{path}.{attribute}".lstrip("."): (layer, site)
+        for path, layer in network.named_modules()
+        for attribute, site in vars(layer).get(_SITES, {}).items()
     }

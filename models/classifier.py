@@ -1,13 +1,14 @@
 """The network that every method trains."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 
 import pyro
 import pyro.distributions as dist
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from .bayesian import make_bayesian
+from .bayesian import make_bayesian, with_weights
 from .layers import Dense, Standardize
 from .priors import Prior, ScaleMixturePrior
 
@@ -16,17 +17,19 @@ class Classifier(PyroModule):
     """``backbone → [extra φ' → ReLU] → features φ → ReLU → classifier ψ``, as a Pyro model.
 
     Calling it draws the Bayesian weights, observes or samples the site ``label``, and returns
-    the logits, which are also recorded at the site ``logits``::
+    the logits, which are also recorded at the site ``logits``.
 
-        model = Classifier(SmallCNN(), in_features=128, num_classes=10)
-        guide = MeanFieldGuide.from_model(model, images)
-        logits = Predictive(model, guide=guide, num_samples=20)(images)["logits"]
+    >>> model = Classifier(None, in_features=5, num_classes=3, feature_dim=8)
+    >>> model(torch.randn(4, 5)).shape
+    torch.Size([4, 3])
 
     :param backbone: maps a batch to ``[images, in_features]``; ``None`` for feature vectors.
     :param feature_dim: units of φ; 0 leaves the layer out.
     :param extra_layer: add φ' (VIL Table 2).
     :param classifier_hidden: hidden units of ψ, as in the PTG paper; 0 makes it linear.
     :param bayesian: the layers that get ``prior``, of ``extra``, ``features`` and ``classifier``.
+    :param dataset_size: the number of training images, if ``SVI`` gets minibatches of them. The
+        likelihood is then scaled up to that many.
     """
 
     def __init__(
@@ -41,11 +44,13 @@ class Classifier(PyroModule):
         dropout: float = 0.0,
         bayesian: Sequence[str] = ("extra", "features", "classifier"),
         prior: Prior | None = None,
+        dataset_size: int | None = None,
     ) -> None:
         super().__init__()
         if extra_layer and not feature_dim:
             raise ValueError("extra_layer needs a feature layer: set feature_dim above 0")
         width = feature_dim or in_features
+        self.dataset_size = dataset_size
         self.backbone = nn.Identity() if backbone is None else backbone
         self.standardize = Standardize(in_features)
         self.extra = Dense(in_features, width) if extra_layer else None
@@ -84,11 +89,32 @@ class Classifier(PyroModule):
 
     @pyro.nn.pyro_method
     def classify(self, z: Tensor) -> Tensor:
+        """The logits."""
         return self.classifier(self.dropout(z))
 
     def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The logits, under one draw of the weights."""
         logits = self.classify(self.represent(self.embed(inputs))[0])
-        with pyro.plate("images", len(inputs), dim=-1):
+        scale = (self.dataset_size or len(inputs)) / len(inputs)
+        with pyro.plate("images", len(inputs), dim=-1), pyro.poutine.scale(scale=scale):
             pyro.deterministic("logits", logits, event_dim=1)
             pyro.sample("label", dist.Categorical(logits=logits), obs=labels)
         return logits
+
+    def at(self, weights: Mapping[str, Tensor]) -> nn.Sequential:
+        """The network at one draw, free of Pyro: ``backbone``, ``standardize``, ``represent``
+        and ``classify``."""
+        parts = {
+            n: with_weights(part, weights, f"{n}.")
+            for n, part in self._modules.items()
+            if part is not None
+        }
+        hidden = [m for n in ("extra", "features") if n in parts for m in (parts[n], nn.ReLU())]
+        return nn.Sequential(
+            OrderedDict(
+                backbone=parts["backbone"],
+                standardize=parts["standardize"],
+                represent=nn.Sequential(*hidden),
+                classify=parts["classifier"],
+            )
+        )

@@ -1,26 +1,23 @@
 """Training objectives, each a Pyro model with its matching guide."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import pyro
 import pyro.distributions as dist
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from ..guides import Gaussian, gaussian_of
 from .bayesian import weight_sites
 from .classifier import Classifier
 from .invariance import Pairs, bernoulli_invariance, categorical_invariance, gaussian_invariance
 from .layers import activation_moments
 
 _PARTS = ("backbone", "features", "classifier")
-
-
-class GaussianGuide(Protocol):
-    def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """The ``(loc, scale)`` of each weight site."""
 
 
 @dataclass(frozen=True)
@@ -39,21 +36,23 @@ class Objective:
     the feature layers are drawn in a plate of M and the classifier in a plate of L. Subclasses
     add ``pyro.factor`` terms in :meth:`penalize`.
 
-    :param posterior: a ``MeanFieldGuide`` or ``AutoNormalAdapter``; ``None`` for point weights.
+    :param posterior: a guide or autoguide of ``network``; ``None`` for point weights.
     :param kl_weight: 1/N gives the ELBO of N images. A mapping sets ``backbone``, ``features``
         and ``classifier`` apart.
+    :param penalty: a function like :meth:`penalize`, which is called after it.
     """
 
     def __init__(
         self,
         network: Classifier,
-        posterior: GaussianGuide | None,
+        posterior: Any,
         *,
         kl_weight: float | Mapping[str, float],
         feature_draws: int = 1,
         classifier_draws: int = 1,
+        penalty: Callable[..., None] | None = None,
     ) -> None:
-        self.network, self.posterior = network, posterior
+        self.network, self.posterior, self.penalty = network, posterior, penalty
         self.kl_weight = (
             dict(kl_weight) if isinstance(kl_weight, Mapping) else dict.fromkeys(_PARTS, kl_weight)
         )
@@ -69,12 +68,13 @@ class Objective:
     def model(self, inputs: Tensor, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
         """``sources=n`` scores only the first n images; the rest are meta-targets (VIL App. B)."""
         plates = self._plates()
-        with self._drawing("backbone", plates):
-            embedding = self.network.embed(inputs)
-        with self._drawing("features", plates):
-            z, layer_inputs = self.network.represent(embedding)
-        with self._drawing("classifier", plates):
-            logits = self.network.classify(z)
+        with _RequireOwnGuide(self.sites):
+            with self._drawing("backbone", plates):
+                embedding = self.network.embed(inputs)
+            with self._drawing("features", plates):
+                z, layer_inputs = self.network.represent(embedding)
+            with self._drawing("classifier", plates):
+                logits = self.network.classify(z)
 
         scored = labels[: kwargs.get("sources")]
         count = len(scored) * self.draws["features"] * self.draws["classifier"]
@@ -85,23 +85,30 @@ class Objective:
             with poutine.scale(scale=1 / count):
                 pyro.sample("label", likelihood, obs=scored)
         # Outside all plates, which would multiply a factor by their size.
-        self.penalize(Activations(layer_inputs, z, logits), labels, domains, **kwargs)
+        for penalize in filter(None, [self.penalize, self.penalty]):
+            penalize(Activations(layer_inputs, z, logits), labels, domains, **kwargs)
 
     def guide(self, *args: Any, **kwargs: Any) -> None:
-        plates, moments = self._plates(), self.moments()
-        for name, part in self.sites.items():
-            loc, scale = moments[name]
-            with self._drawing(part, plates):
-                pyro.sample(name, dist.Normal(loc, scale).to_event(loc.dim()))
+        """Draws the posterior in the model's plates, and with its weights."""
+        plates, q = self._plates(), self._gaussian(*args[:2])
+        with poutine.infer_config(config_fn=lambda site: {"weighted": True}):
+            q.sample(lambda site: self._drawing(self.sites[site], plates))
+        if q.factor:  # It belongs to no one part; a larger weight would leave the loss unbounded.
+            weight = min(self.kl_weight[self.sites[site]] for site in q.factor)
+            pyro.factor("weight_correlation", -weight * q.shared_entropy(), has_rsample=True)
 
     def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
-        moments = {} if self.posterior is None else self.posterior.moments()
-        if missing := self.sites.keys() - moments.keys():
-            raise ValueError(f"the guide has no posterior for {sorted(missing)}")
-        return moments
+        """The posterior's ``(loc, scale)`` at each site."""
+        return self._gaussian().moments()
 
     def penalize(self, out: Activations, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
         """Add terms with ``pyro.factor``; the keyword arguments are those given to the model."""
+
+    def _gaussian(self, *args: Any) -> Gaussian:
+        q = Gaussian({}) if self.posterior is None else gaussian_of(self.posterior, *args)
+        if missing := self.sites.keys() - q.loc.keys():
+            raise ValueError(f"the guide has no posterior for {sorted(missing)}")
+        return q.map(lambda values: {name: values[name] for name in self.sites if name in values})
 
     def _plates(self) -> dict[str, pyro.plate]:
         return {
@@ -140,7 +147,7 @@ class VIL(Objective):
     def __init__(
         self,
         network: Classifier,
-        posterior: GaussianGuide | None,
+        posterior: Any,
         *,
         lambda_psi: float = 1.0,
         lambda_phi: float = 0.1,
@@ -160,6 +167,7 @@ class VIL(Objective):
                 raise ValueError(f"the invariance of '{layer}' needs that layer to be Bayesian")
 
     def penalize(self, out: Activations, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
+        """Add the factors ``classifier_invariance`` and ``<layer>_invariance``."""
         pairs, ramp = Pairs(labels, domains, kwargs.get("sources")), kwargs.get("ramp", 1.0)
         if self.lambda_psi:
             kl = self.classifier_kl(out.logits, pairs)
@@ -171,6 +179,23 @@ class VIL(Objective):
             )
             kl = gaussian_invariance(mean, variance, pairs)
             pyro.factor(f"{layer}_invariance", -ramp * weight * kl)
+
+
+class _RequireOwnGuide(Messenger):
+    """Another guide would miss the sites' KL weights, and learn far too wide a posterior."""
+
+    def __init__(self, sites: Mapping[str, str]) -> None:
+        self.sites = sites
+
+    def _pyro_sample(self, msg: Any) -> None:
+        msg["infer"]["weighted"] = True  # Replaying a guide puts its own dict in place of this one.
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if msg["name"] in self.sites and msg["scale"] != 1 and "weighted" not in msg["infer"]:
+            raise ValueError(
+                "this model weighs its KL terms, so it needs its own guide: with "
+                "vil = VIL(network, AutoNormal(network), ...), use SVI(vil.model, vil.guide, ...)"
+            )
 
 
 def _part_of(site: str) -> str:

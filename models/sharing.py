@@ -1,6 +1,5 @@
 """Variants of a network that share its tensors and leave it untouched, so threads can too."""
 
-import copy
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -11,8 +10,8 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 def twin(module: _Module) -> _Module:
     """Another module with the same children and tensors, any of which it can swap for its own."""
-    other = copy.copy(module)
-    vars(other).update({n: v.copy() for n, v in vars(module).items() if isinstance(v, dict)})
+    other = object.__new__(type(module))
+    vars(other).update({n: v.copy() if isinstance(v, dict) else v for n, v in vars(module).items()})
     return other
 
 

@@ -10,7 +10,7 @@ from pyvil.data.rotated import HELD_OUT_ANGLES, rotated_digits
 from pyvil.files import to_csv, write_bytes
 from pyvil.reports import report
 from pyvil.runs.run import Run
-from pyvil.runs.training import train
+from pyvil.runs.starting import train
 
 
 def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[str, Run]:

@@ -2,7 +2,9 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,6 +30,30 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> PyvilError:
     if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
         message += f" Did you mean '{names[nearest[0]]}'?"
     return PyvilError(f"{message} Choose from: {listing(list(names.values()), 12)}.")
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise PyvilError(
+            f"{purpose} needs {' and '.join(modules)}: install pyvil's [{extra}] extra, "
+            f"as in pip install '.[{extra}]'"
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("allocate memory", "out of memory", "bad_alloc", "create a primitive", "new thread")
+    is_runtime = isinstance(error, RuntimeError | OSError)
+    return isinstance(error, MemoryError) or (is_runtime and any(s in str(error) for s in signs))
+
+
+@contextmanager
+def within_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise PyvilError(f"out of memory. {advice}") from error
+        raise
 
 
 def explain(error: "ValidationError") -> PyvilError:

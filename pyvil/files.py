@@ -1,11 +1,15 @@
-"""Writing files so that a crash never leaves half of one, and a spreadsheet never runs one."""
+"""The one owner of what pyvil writes and deletes.
+
+A crash never leaves half a file. Only files that pyvil names are deleted, never a whole folder,
+and no output lands on an input or on a run's own files.
+"""
 
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,24 +20,32 @@ from pyvil.errors import PyvilError
 if TYPE_CHECKING:
     import pandas as pd
 
+#: A glob that matches any :func:`fingerprint`.
+FINGERPRINT = "[0-9a-f]" * 16
+LOCK = ".lock"
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that replaces ``path`` once it is whole and on disk."""
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """The content replaces ``path`` only once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        write_from(scratch, 0, content)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)
+def write_from(path: Path, offset: int, content: bytes) -> None:
+    """Replace whatever lies from ``offset`` on."""
+    try:
+        with path.open("ab") as file:
+            file.truncate(offset)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:  # A full disk names no file by itself.
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -47,11 +59,69 @@ def read_json(path: Path) -> Any:
         raise PyvilError(f"{path} is damaged ({error}). Restore it from a copy.") from error
 
 
+def remove(root: Path, patterns: Iterable[str]) -> None:
+    """Delete the files that match, their half-written copies, and folders that this empties."""
+    for pattern in map(Path, patterns):
+        partial = pattern.with_name(f".{pattern.name}.[0-9]*.partial")
+        for file in [*root.glob(str(pattern)), *root.glob(str(partial))]:
+            if not file.is_dir():
+                file.unlink(missing_ok=True)
+                with suppress(OSError):  # It holds something else.
+                    for folder in file.relative_to(root).parents[:-1]:
+                        (root / folder).rmdir()
+
+
+def share(file: Path, pool: Path) -> None:
+    """Make ``file`` and its copy in ``pool`` one file on disk, where hard links allow."""
+    shared, link = pool / file_sha256(file), file.with_name(f".{file.name}.0.partial")
+    pool.mkdir(exist_ok=True)
+    with suppress(OSError):
+        if shared.exists() and file_sha256(shared) == shared.name:
+            link.hardlink_to(shared)
+            link.replace(file)
+        else:
+            shared.unlink(missing_ok=True)
+            shared.hardlink_to(file)
+
+
+def is_manifest(path: Path) -> bool:
+    """Whether this ``run.json`` or ``sweep.json`` is pyvil's, even if it has been cut short."""
+    return path.is_file() and b'"format_version"' in path.read_bytes()
+
+
+def check_output(path: str | os.PathLike[str], inputs: Iterable[Any] = ()) -> Path:
+    """Refuse a file to write that is an input, an image, a table of labels or part of a run."""
+    from PIL import Image
+
+    path = Path(path)
+    if path.is_dir():
+        raise PyvilError(f"{path} is a folder, but the output is a file")
+    if not path.is_file():
+        return path
+    real = path.resolve()
+    with path.open("rb") as file:
+        header = set(re.split(rb"\W+", file.readline(4096).lower()))
+    manifest = real.with_name("run.json")
+    if real.name in ("run.json", "sweep.json") or (
+        is_manifest(manifest) and f'"{real.name}"'.encode() in manifest.read_bytes()
+    ):
+        kind = "part of a run or sweep"
+    elif any(os.path.exists(each) and path.samefile(each) for each in inputs):  # noqa: PTH110
+        kind = "one of the inputs"
+    elif {b"path", b"label"} <= header and b"prediction" not in header:
+        kind = "a table of labels"
+    elif path.suffix.lower() in Image.registered_extensions():
+        kind = "an image"
+    else:
+        return path
+    raise PyvilError(f"{path} is {kind}, which the output would replace. Write to another file.")
+
+
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """Keep other processes out of a folder. The lock dies with its process."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=-1 if wait else 0)
+    lock = FileLock(folder / LOCK, timeout=-1 if wait else 0)
     try:
         lock.acquire()
     except Timeout:

@@ -4,14 +4,23 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+#: No prior or posterior scale may leave this range, whose squares float32 can hold.
+SCALE = {"ge": 1e-12, "le": 1e6}
 
-def setting(default: Any, description: str, **limits: Any) -> Any:
-    """Declare a setting. Its name is a keyword, a key in config files and, with dashes, a flag."""
-    return Field(default, description=description, **limits)
+
+def setting(default: Any, description: str, *, before: Any = ..., **limits: Any) -> Any:
+    """Declare a setting. Its name is a keyword, a key in config files and, with dashes, a flag.
+
+    :param before: the value that gives what runs did before this setting existed, if that is not
+        the default.
+    :param limits: pydantic's, such as ``ge=0``.
+    """
+    extra = None if before is ... else {"before": before}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
 
 
 class Settings(BaseModel):
-    """The defaults here suit a frozen backbone; ``training.presets`` adapts them to the others."""
+    """What one stage runs with. The defaults suit a frozen backbone, and adapt to other kinds."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -30,12 +39,14 @@ class Settings(BaseModel):
     )
 
     standardize: bool = setting(True, "scale the backbone's features by source statistics")
-    feature_dim: int = setting(256, "units of the feature layer; 0 leaves it out", ge=0)
-    classifier_hidden: int = setting(0, "hidden units of the classifier; 0 is linear", ge=0)
+    feature_dim: int = setting(256, "units of the feature layer; 0 leaves it out", ge=0, le=2**16)
+    classifier_hidden: int = setting(
+        0, "hidden units of the classifier; 0 is linear", ge=0, le=2**16
+    )
     dropout: float = setting(0.5, "dropout rate in the classifier", ge=0, lt=1)
 
-    steps: int = setting(300, "optimiser steps", ge=1)
-    batch_size: int = setting(192, "all the images of a step", ge=2)
+    steps: int = setting(300, "optimiser steps", ge=1, le=10**8)
+    batch_size: int = setting(192, "all the images of a step", ge=2, le=2**16)
     balance_classes: bool = setting(True, "draw classes equally often, not by their frequency")
     augment: Literal["none", "crop", "standard"] = setting(
         "none",
@@ -53,7 +64,7 @@ class Settings(BaseModel):
     seed: int = setting(0, "seeds the split, the weights and the batches", ge=0, lt=2**32)
 
     val_fraction: float = setting(0.2, "share of each source domain kept to validate", gt=0, lt=1)
-    validations: int = setting(5, "how many times to validate, evenly spaced", ge=1)
+    validations: int = setting(5, "how many times to validate, evenly spaced", ge=1, le=10**5)
     select: Literal["accuracy", "nll", "last"] = setting(
         "nll", "keep the checkpoint that is best by this on source validation data"
     )
@@ -61,6 +72,7 @@ class Settings(BaseModel):
         None,
         "posterior draws per prediction (32, or 4 of a Bayesian backbone); 0 is the mean",
         ge=0,
+        le=10**5,
     )
     temperature: Literal["none", "validation", "domains"] = setting(
         "validation", "fit it on source validation data, or on source domains held out in turn"
@@ -71,6 +83,26 @@ class Settings(BaseModel):
     cache_pixels: bool = setting(True, "keep decoded images on disk while fine-tuning")
     checkpoint_seconds: float = setting(3.0, "the least time between checkpoints", ge=0)
 
+    @classmethod
+    def owner(cls, name: str) -> type | None:
+        """The class that declares a setting. Two stages share it only if that is the same."""
+        bases = [base for base in cls.__mro__ if name in getattr(base, "model_fields", ())]
+        return bases[-1] if bases else None
+
+    @classmethod
+    def before(cls) -> dict[str, Any]:
+        """The values that stand in for settings which a stored run is too old to have."""
+        extras = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
+        return {n: x["before"] for n, x in extras.items() if isinstance(x, dict) and "before" in x}
+
 
 #: These say how to do the work, not what it is, so they may change when a run is resumed.
 RUNTIME = frozenset({"device", "cache_pixels", "checkpoint_seconds"})
+#: These matter only once training is over.
+AFTERWARDS = frozenset({"draws", "temperature"})
+#: A trained network has these built in.
+FIXED = frozenset({"backbone", "finetune", "image_size", "standardize", "dropout"}).union(
+    {"feature_dim", "classifier_hidden", "extra_layer"}
+)
+#: No stage has its own value of these.
+WHOLE_RUN = RUNTIME | AFTERWARDS | FIXED | {"seed", "val_fraction", "precision", "skip_unreadable"}

@@ -42,6 +42,12 @@ def empty_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def inline_workers(monkeypatch):
+    """A sweep's runs train in this process, which spares starting another."""
+    monkeypatch.setattr("pyvil.sweeps.launch.execute", lambda runs, worker, *_: worker(runs))
+
+
 @pytest.fixture(scope="session")
 def tree(tmp_path_factory):
     """Four domains of three classes. Do not change it; ``own_tree`` is a copy."""

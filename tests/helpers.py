@@ -15,7 +15,6 @@ from PIL import Image
 import pyvil
 
 ROOT = Path(__file__).parents[1]
-SHARED = ROOT.parent / "shared"
 DOMAINS = ("art", "photo", "print", "sketch")
 CLASSES = ("bars", "dots", "rows")
 TINY = {
@@ -32,9 +31,16 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 
 
 def shared(name):
-    if not (SHARED / name).exists():
-        pytest.skip(f"../shared/{name} is absent")
-    return SHARED / name
+    """Third-party data, from the folder that PYVIL_TEST_DATA names."""
+    path = Path(os.environ.get("PYVIL_TEST_DATA", ROOT / "data"), name.removeprefix("data/"))
+    if not path.exists():
+        pytest.skip(f"PYVIL_TEST_DATA names no folder that holds {path.name}")
+    return path
+
+
+def snapshot(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
+    return {file: file.read_bytes() for file in files}
 
 
 def flags(**settings):

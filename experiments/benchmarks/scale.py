@@ -18,10 +18,10 @@ import numpy as np
 from PIL import Image
 
 import pyvil
-from pyvil.runs.fitting import Partition
-from pyvil.training.chains import new_learner
+from pyvil.runs.partition import Partition
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed
+from pyvil.training.networks import new_learner
 
 SIZE = 96
 
@@ -41,7 +41,7 @@ def measure(count):
                 folder / f"{index}.png"
             )
         config = Config.resolve({"backbone": "small-cnn", "image_size": SIZE})
-        learner = new_learner(config.settings, None, pyvil.load_data(root / "site0").sample(100))
+        learner = new_learner(config, None, pyvil.load_data(root / "site0").sample(100))
 
         at_start, started = peak_megabytes(), time.perf_counter()
         data = pyvil.load_data(root)

@@ -30,11 +30,12 @@ from pyvil.data.cache import cache_folder
 from pyvil.methods.learner import Task
 from pyvil.models import Pairs, categorical_invariance, gaussian_invariance
 from pyvil.models.backbones import IMAGENET_MEAN, IMAGENET_STD
-from pyvil.training.chains import new_learner, set_precision
+from pyvil.training.chains import build_method
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed, training_entry
 from pyvil.training.isolation import isolated, pick_device
 from pyvil.training.loop import draw_batch
+from pyvil.training.networks import new_learner, set_precision
 
 RESNET, DINO = "resnet18.a1_in1k", "facebook/dinov2-small"
 
@@ -66,24 +67,18 @@ class Bench:
             "device": str(self.device),
         }
         config = Config.resolve({"method": method} | defaults | settings)
-        data, learner = self.sources, new_learner(config.settings, None, self.sources)
+        data, learner = self.sources, new_learner(config, None, self.sources)
         set_precision(learner, "auto", training_backbone=True)
         learner.backbone.set_memory_format(torch.channels_last)
         labels, domains = data.codes("label", data.classes), data.codes("domain", data.domains)
-        for stage_type, stage_settings in config.stages:
-            stage = stage_type(
-                learner, stage_settings, Task(labels, domains, data.domains, config.stages[0])
-            )
+        for each in config.stages:
+            stage = build_method(each, config, learner, Task(labels, domains, data.domains))
             stage.prepare()
         entry = training_entry(learner, stage.settings)
         feed, rng = Feed(learner, data, stage.settings, entry), np.random.default_rng(0)
+        learner.model.backbone = learner.backbone.starting_at(entry)
         learner.model.train()
-
-        def step():
-            with learner.backbone.entered_at(entry):
-                stage.step(draw_batch(stage, feed, rng), 1.0)
-
-        return step
+        return lambda: stage.step(draw_batch(stage, feed, rng), 1.0)
 
     def erm(self):
         network = timm.create_model(RESNET, pretrained=True, num_classes=7).to(self.device).eval()
@@ -185,10 +180,8 @@ class Bench:
         )
 
     def extractor(self, backbone, data, **settings):
-        settings = Config.resolve(
-            {"backbone": backbone, "device": str(self.device)} | settings
-        ).settings
-        learner = new_learner(settings, None, data)
+        config = Config.resolve({"backbone": backbone, "device": str(self.device)} | settings)
+        learner, settings = new_learner(config, None, data), config.settings
         learner.model.eval()
 
         def extract():

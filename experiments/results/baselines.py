@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyvil
 from pyvil.analysis import classification_metrics, fit_temperature
-from pyvil.runs.fitting import Partition
-from pyvil.training.config import Config
+from pyvil.runs.partition import Partition
 from pyvil.training.feed import Feed
 
 STRENGTHS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
@@ -42,7 +41,9 @@ def scored(logits, labels, temperature=1.0):
 
 @torch.no_grad()
 def tensors(run, part):
-    features = Feed(run._learner, part, run._settings, "features")[np.arange(len(part))]
+    features = Feed(run.predictor.learner, part, run.predictor.settings, "features")[
+        np.arange(len(part))
+    ]
     return (
         run.model.standardize(features).cpu().numpy(),
         part.codes("label", run.classes),
@@ -51,7 +52,7 @@ def tensors(run, part):
 
 
 def baselines(run, data):
-    parts = Partition.of(data, run.holdout, Config.resolve(run.config))
+    parts = Partition.of(data, run.holdout, run.record.request.config)
     train, validation, (x_test, y_test, _) = (
         tensors(run, p) for p in (parts.train, parts.validation, parts.held_out)
     )

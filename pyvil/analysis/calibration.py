@@ -27,31 +27,51 @@ class Calibration:
     max_error: float | None = None
     #: An image is referred to a person if its confidence is below this.
     referral_threshold: float | None = None
+    #: Whether a temperature over 1 raises the mutual information, as it does in runs of format 1.
+    scales_information: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < math.inf:
+            raise PyvilError(f"the temperature is {self.temperature}, and must be positive")
+        for name in ("coverage", "set_threshold", "max_error", "referral_threshold"):
+            if not 0 <= (getattr(self, name) or 0) <= math.nextafter(1.0, 2.0):
+                raise PyvilError(f"{name} is {getattr(self, name)}; it must lie between 0 and 1")
 
 
 def temper(
-    log_probs: Tensor, information: Tensor, temperature: float
+    log_probs: Tensor, information: Tensor, calibration: Calibration
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Probabilities, entropy and mutual information at a temperature.
 
     The temperature acts on the average over draws, so it never changes the predicted class and
-    can be refitted from saved predictions. The epistemic share of the entropy is kept.
+    can be refitted from saved predictions. The mutual information falls with the entropy, but
+    never rises: doubt that a temperature adds does not come from the weights.
     """
 
     def entropy(log_p: Tensor) -> Tensor:
         return -(log_p.exp() * log_p).sum(-1)
 
-    tempered = (log_probs / temperature).log_softmax(-1)
+    tempered = (log_probs / calibration.temperature).log_softmax(-1)
     share = (information / entropy(log_probs).clamp(min=1e-12)).clamp(0, 1)
     total = entropy(tempered).abs()  # not -0.0
-    return tempered.exp(), total, share * total
+    scaled = share * total
+    return (
+        tempered.exp(),
+        total,
+        scaled if calibration.scales_information else scaled.minimum(information),
+    )
 
 
-def fit_temperature(logits: Any, labels: Any, weights: Any = None) -> float:
+def fit_temperature(
+    logits: Any, labels: Any, weights: Any = None, spread: float | None = None
+) -> float:
     """The T between 0.05 and 20 that minimises the NLL of ``softmax(logits / T)``.
 
     As in Platt scaling, one more image's worth of belief is spread over all classes. Without it,
     a small set with no mistakes in it would drive T to zero.
+
+    :param spread: instead, put a Normal prior of this scale on log T. Few images then leave T
+        near 1, where Platt's doubt would make the model underconfident.
     """
     logits = np.asarray(logits).astype(np.float64)
     _, labels = check_probabilities(torch.from_numpy(logits).softmax(-1), labels)
@@ -60,12 +80,13 @@ def fit_temperature(logits: Any, labels: Any, weights: Any = None) -> float:
         raise PyvilError("no image has a class that the model knows, so no temperature fits")
     weights = np.ones(len(labels)) if weights is None else np.asarray(weights)
     logits, labels, weights = logits[known], labels[known], weights[known]
-    doubt = 1 / (len(labels) + 2)
+    doubt = 0 if spread else 1 / (len(labels) + 2)
 
     def nll(log_temperature: float) -> float:
         log_p = log_softmax(logits / math.exp(log_temperature), axis=1)
         expected = (1 - doubt) * log_p[np.arange(len(labels)), labels] + doubt * log_p.mean(1)
-        return -np.average(expected, weights=weights)
+        prior = (log_temperature / spread) ** 2 / 2 if spread else 0
+        return prior / len(labels) - np.average(expected, weights=weights)
 
     return math.exp(minimize_scalar(nll, bounds=(-math.log(20), math.log(20))).x)
 

@@ -91,6 +91,7 @@ def risk_coverage(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.ndarr
 
 
 def check_probabilities(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    probs, labels = (x.detach().cpu() if hasattr(x, "detach") else x for x in (probs, labels))
     probs, labels = np.asarray(probs).astype(np.float64), np.asarray(labels)
     if not probs.size:
         raise PyvilError("there are no predictions to score: the set is empty")

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyvil.errors import PyvilError, unknown
-from pyvil.guides import MeanFieldGuide
+from pyvil.errors import PyvilError, require, unknown
+from pyvil.guides import Gaussian, gaussian_of
 from pyvil.models.bayesian import weight_sites
 
 _QUADRATURE_NODES = 48
@@ -27,25 +27,29 @@ class Posterior:
     def __init__(
         self, model: nn.Module, guide: Any, domain_guides: Mapping[str, Any] | None = None
     ) -> None:
-        def on_cpu(guide: MeanFieldGuide) -> dict[str, tuple[Tensor, Tensor]]:
-            return {
-                n: (m[0].detach().cpu(), m[1].detach().cpu()) for n, m in guide.moments().items()
-            }
+        def on_cpu(guide: Any) -> Gaussian:
+            return gaussian_of(guide).map(
+                lambda part: {n: x.detach().cpu() for n, x in part.items()}
+            )
 
-        self.moments = on_cpu(guide)
+        self.gaussian = on_cpu(guide)
+        self.moments = self.gaussian.moments()
         if not self.moments:
             raise PyvilError(
                 "this model has point weights, and so no posterior. Train with method vil or ptg, "
                 "or refine this run with ptg."
             )
-        self.domain_moments = {name: on_cpu(each) for name, each in (domain_guides or {}).items()}
+        self.domain_moments = {
+            name: on_cpu(each).moments() for name, each in (domain_guides or {}).items()
+        }
         self.priors = {
-            name: site.prior(layer.get_buffer(site.buffer).cpu().expand(site.shape))
+            name: site.elementwise(layer.get_buffer(site.buffer).cpu())
             for name, (layer, site) in weight_sites(model).items()
         }
 
     @property
     def sites(self) -> list[str]:
+        """In the order of the network."""
         return [site for site in self.priors if site in self.moments]
 
     def summary(self) -> pd.DataFrame:
@@ -90,25 +94,23 @@ class Posterior:
         self, draws: int = 100, sites: Sequence[str] | None = None, seed: int = 0
     ) -> dict[str, Tensor]:
         """``[draws, *shape]`` for each site."""
-        chosen = {site: self.moments[self.check_site(site)] for site in sites or self.sites}
-        if draws * sum(loc.numel() for loc, _ in chosen.values()) > _MOST_VALUES:
+        names = [self.check_site(site) for site in sites or self.sites]
+        q = self.gaussian.map(lambda part: {name: part[name] for name in names if name in part})
+        if draws * sum(loc.numel() for loc in q.loc.values()) > _MOST_VALUES:
             raise PyvilError("these draws would take over 1 GB. Ask for fewer, or name some sites.")
-        generator = torch.Generator().manual_seed(seed)
-        return {
-            site: loc + scale * torch.randn(draws, *loc.shape, generator=generator)
-            for site, (loc, scale) in chosen.items()
-        }
+        samples = list(q.draws(draws, seed))
+        return {name: torch.stack([sample[name] for sample in samples]) for name in names}
 
     def to_arviz(self, draws: int = 100, sites: Sequence[str] | None = None, seed: int = 0) -> Any:
         """Independent draws, as one chain of an ``InferenceData``."""
-        try:
-            import arviz
-        except ImportError as error:
-            raise PyvilError("this needs ArviZ: install pyvil's [arviz] extra") from error
+        require("arviz", "this", "arviz")
+        import arviz
+
         samples = self.sample(draws, sites, seed)
         return arviz.from_dict(posterior={site: x[None].numpy() for site, x in samples.items()})
 
     def check_site(self, site: str) -> str:
+        """Returns the name, or raises with the nearest one."""
         if site not in self.moments:
             raise unknown("site", site, self.sites)
         return site

@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration, temper
-from pyvil.analysis.metrics import bootstrap_intervals, classification_metrics, mean_recall
+from pyvil.analysis.metrics import (
+    bootstrap_intervals,
+    check_probabilities,
+    classification_metrics,
+    mean_recall,
+)
 from pyvil.data.index import Problem, natural_order
 from pyvil.errors import PyvilError, unknown
 
@@ -36,18 +41,46 @@ class Prediction:
     calibration: Calibration = field(default_factory=Calibration)
     #: Files that could not be read, and so have no row.
     skipped: Sequence[Problem] = ()
+    #: ``[draws, images, classes]``: each draw's probabilities before the temperature, if kept.
+    draws: Tensor | None = None
+
+    @classmethod
+    def from_probabilities(
+        cls, probs: Any, labels: Any = None, classes: Sequence[str] | None = None
+    ) -> "Prediction":
+        """From any model's ``[images, classes]`` or ``[draws, images, classes]``, and class indices.
+
+        >>> Prediction.from_probabilities([[0.9, 0.1], [0.6, 0.4]], [0, 1]).metrics()["accuracy"]
+        0.5
+        """
+        given = np.zeros(np.shape(probs)[-2:-1], int) if labels is None else labels
+        stack = probs if np.ndim(probs) == 3 else [probs]
+        checked = [check_probabilities(each, given) for each in stack]
+        draws = torch.from_numpy(np.stack([each for each, _ in checked]))
+        mean, entropy = draws.mean(0), torch.special.entr(draws).sum(-1).mean(0)
+        names = [str(name) for name in (range(mean.shape[1]) if classes is None else classes)]
+        if len(names) != mean.shape[1]:
+            raise PyvilError(f"{len(names)} classes are named, for {mean.shape[1]} columns")
+        named = "" if labels is None else [[*names, "unknown"][index] for index in checked[0][1]]
+        images = pd.DataFrame(
+            {"path": map(str, range(len(mean))), "label": named, "domain": "", "role": ""}
+        )
+        information = (torch.special.entr(mean).sum(-1) - entropy).clamp(min=0)
+        return cls(mean.clamp(min=1e-300).log(), information, names, images, draws=draws.float())
 
     @cached_property
     def _exact(self) -> tuple[Tensor, Tensor, Tensor]:
         log_probs, information = self.raw_log_probs.double(), self.raw_information.double()
-        return temper(log_probs, information, self.calibration.temperature)
+        return temper(log_probs, information, self.calibration)
 
     @property
     def probs(self) -> Tensor:
+        """``[images, classes]``, averaged over draws and tempered."""
         return self._exact[0].float()
 
     @property
     def confidence(self) -> Tensor:
+        """The probability of the predicted class."""
         return self.probs.amax(-1)
 
     @property
@@ -67,6 +100,7 @@ class Prediction:
 
     @property
     def predicted(self) -> list[str]:
+        """The name of each image's most probable class."""
         return [self.classes[index] for index in self.raw_log_probs.argmax(-1).tolist()]
 
     @property
@@ -80,10 +114,12 @@ class Prediction:
 
     @property
     def correct(self) -> Tensor:
+        """Whether each image's label is the predicted class."""
         return self.labels == self.raw_log_probs.argmax(-1)
 
     @property
     def domains(self) -> list[str]:
+        """The domains of these images."""
         return natural_order(set(self.images["domain"]))
 
     @property
@@ -117,6 +153,7 @@ class Prediction:
         return metrics
 
     def metrics_by_domain(self) -> pd.DataFrame:
+        """A row per domain."""
         rows = self.evaluate(intervals=False)["domains"]
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("domain")
 
@@ -159,18 +196,23 @@ class Prediction:
             raw_log_probs=self.raw_log_probs[rows],
             raw_information=self.raw_information[rows],
             images=self.images.iloc[rows].reset_index(drop=True),
+            draws=None if self.draws is None else self.draws[:, rows],
         )
 
     def with_calibration(self, calibration: Calibration) -> "Prediction":
+        """The same predictions under another temperature and thresholds."""
         return replace(self, calibration=calibration)
 
     @staticmethod
     def concatenate(parts: Sequence["Prediction"]) -> "Prediction":
+        """The images of all parts, under the first one's calibration."""
+        draws = [part.draws for part in parts if part.draws is not None]
         return replace(
             parts[0],
             raw_log_probs=torch.cat([part.raw_log_probs for part in parts]),
             raw_information=torch.cat([part.raw_information for part in parts]),
             images=pd.concat([part.images for part in parts], ignore_index=True),
+            draws=torch.cat(draws, 1) if len(draws) == len(parts) else None,
         )
 
     def __getitem__(self, domain: str) -> "Prediction":

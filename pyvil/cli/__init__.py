@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from pyvil import __version__
 from pyvil.errors import PyvilError, PyvilWarning
+from pyvil.version import __version__
 
 __all__ = ["main"]
 
 #: Each command's module and summary. Only the chosen one is imported, which keeps --help instant.
 _COMMANDS = {
-    "demo": ("training", "Compare ERM and VIL on rotated digits, offline, in about a minute"),
+    "demo": ("learning", "Compare ERM and VIL on rotated digits, offline, in about a minute"),
     "data": ("datasets", "Count images by domain and class, and find what is wrong with them"),
-    "train": ("training", "Train on every domain but the held-out one, then score that one"),
-    "refine": ("training", "Refine a trained run with PTG or PTG-Lite"),
+    "train": ("learning", "Train on every domain but the held-out one, then score that one"),
+    "refine": ("learning", "Refine a trained run with PTG or PTG-Lite"),
     "evaluate": ("using", "Show a run's metrics by domain"),
     "predict": ("using", "Score image files and folders, as CSV"),
     "calibrate": ("using", "Fit a temperature, prediction sets and a referral threshold"),

@@ -39,7 +39,7 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
     """A flag for each setting of each method, including those of a ``--plugin``."""
     from pyvil.methods.base import METHODS
     from pyvil.settings import Settings
-    from pyvil.training.config import gather_options
+    from pyvil.training.options import gather_options
     from pyvil.training.presets import FINETUNING, FROM_SCRATCH, PRESETS
 
     early = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
@@ -55,6 +55,9 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
         kinds = [("fine-tuning", FINETUNING), ("small-cnn", FROM_SCRATCH)]
         return "".join(f"; {kind}: {values[name]}" for kind, values in kinds if name in values)
 
+    parser.epilog = "--STAGE.SETTING, such as --ptg.lr, sets one stage's alone."
+    for flag in {a.partition("=")[0] for a in argv if re.match(r"--[\w-]+\.[\w-]+(=|$)", a)}:
+        parser.add_argument(flag, dest=flag[2:], nargs="?", const=True, help=argparse.SUPPRESS)
     done = set(skip)
     models: list[type[Settings]] = [Settings, *(m.settings_type for m in METHODS.values())]
     for model in models:

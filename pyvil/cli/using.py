@@ -7,7 +7,7 @@ from typing import Any
 
 import pyvil
 from pyvil.cli.common import Action, Parser, add_data, add_out, print_metrics, take_data
-from pyvil.files import to_csv, write_bytes
+from pyvil.files import check_output, to_csv, write_bytes
 from pyvil.progress import say
 
 
@@ -22,7 +22,11 @@ def evaluate(parser: Parser, argv: list[str]) -> Action:
 
     def action(**arguments: Any) -> None:
         options = {n: arguments[n] for n in ("domain", "skip_unreadable") if n in arguments}
-        prediction = _take_run(arguments).score(take_data(arguments), **options)
+        source, run, data = arguments.get("data", ""), _take_run(arguments), take_data(arguments)
+        if "predictions" in arguments:
+            paths = [] if data is None else list(data.table["path"])
+            check_output(arguments["predictions"], [source, *paths, *run.provenance.files()])
+        prediction = run.score(data, **options)
         result = prediction.evaluate()
         if "predictions" in arguments:
             _write_csv(prediction, arguments["predictions"])
@@ -42,7 +46,10 @@ def predict(parser: Parser, argv: list[str]) -> Action:
     parser.epilog = "If some files cannot be read, the rest are scored and the exit status is 1."
 
     def action(paths: list[str], out: str | None = None, **arguments: Any) -> int:
-        prediction = _take_run(arguments).predict(paths, **arguments)
+        run = _take_run(arguments)
+        if out is not None:
+            check_output(out, [*paths, *run.provenance.files()])
+        prediction = run.predict(paths, **arguments)
         _write_csv(prediction, out)
         return 1 if prediction.skipped else 0
 

@@ -2,18 +2,20 @@
 
 import math
 import os
-import shutil
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 
-from pyvil.files import locked
+from pyvil.files import FINGERPRINT, LOCK, fingerprint, locked, remove, write_from
 
 _KINDS = ("features", "last_stage", "pixels", "readable")
-_KEY_BYTES = 32
+_FILES = ("keys", "rows")
+#: What ``keys`` holds for each row: the image's key, and a CRC of that key and the row.
+_ENTRY = np.dtype([("key", "S32"), ("checksum", "<u4")])
 
 
 def cache_folder() -> Path:
@@ -24,28 +26,34 @@ def cache_folder() -> Path:
 def cache_sizes() -> dict[str, int]:
     """Bytes held, by kind of content."""
     return {
-        kind: sum(file.stat().st_size for file in (cache_folder() / kind).glob("*/*"))
+        kind: sum((store / name).stat().st_size for store in _stores(kind) for name in _FILES)
         for kind in _KINDS
     }
 
 
 def clear_cache() -> None:
-    """Delete everything cached. A part that is being written is refused."""
+    """Delete everything that pyvil has cached. A part that is being written is refused."""
     for kind in _KINDS:
-        for store in (cache_folder() / kind).glob("*"):
+        for store in _stores(kind):
             with locked(store):
-                shutil.rmtree(store)
+                remove(store.parent, [f"{store.name}/{name}" for name in (*_FILES, LOCK)])
+
+
+def _stores(kind: str) -> list[Path]:
+    patterns = [FINGERPRINT, "1"] if kind == "readable" else [FINGERPRINT]  # as release 0.1 had it
+    folders = [folder for name in patterns for folder in (cache_folder() / kind).glob(name)]
+    return [folder for folder in folders if all((folder / name).is_file() for name in _FILES)]
 
 
 class RowStore:
     """Arrays of one shape, each under the digest of the image that it came from.
 
     Both files only grow, and a row is on disk before its key is. So a crash at any moment leaves
-    a valid store, with at most a tail that the next writer overwrites.
+    a valid store. A row that fails its checksum is computed again, and the later one counts.
     """
 
     def __init__(self, kind: str, name: str, shape: Sequence[int], dtype: type) -> None:
-        self.folder = cache_folder() / kind / name
+        self.folder = cache_folder() / kind / fingerprint(name, str(_ENTRY))
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self._row_bytes = math.prod(shape) * self.dtype.itemsize
 
@@ -54,21 +62,26 @@ class RowStore:
     ) -> np.ndarray:
         """The row of each key. ``compute`` yields batches for the positions that are missing."""
         with locked(self.folder, wait=True):
-            rows = self.index()
-            missing: dict[str, int] = {}
-            for position, key in enumerate(keys):
-                if key not in rows:
-                    missing.setdefault(key, position)
+            entries, rows = self._entries(), self.index()
+            count = len(entries)
+            # Held open, so that clearing the cache cannot take the rows from a running job.
+            self._file = (self.folder / "rows").open("a+b", buffering=0)
+            weakref.finalize(self, self._file.close)
+            missing = {
+                key: position
+                for key, position in {key: i for i, key in enumerate(keys)}.items()
+                if key not in rows
+                or _entry(key, self.read(np.array([rows[key]]))) != entries[rows[key]].item()
+            }
             pending = iter(missing)
             for batch in compute(list(missing.values())) if missing else ():
-                fresh = [next(pending) for _ in batch]
-                content = np.ascontiguousarray(batch, self.dtype).tobytes()
-                self._write("rows", len(rows) * self._row_bytes, content)
-                self._write("keys", len(rows) * _KEY_BYTES, "".join(fresh).encode())
-                rows |= {key: len(rows) + offset for offset, key in enumerate(fresh)}
-            # Held open, so that clearing the cache cannot take the rows from a running job.
-            self._file = (self.folder / "rows").open("rb", buffering=0)
-            weakref.finalize(self, self._file.close)
+                fresh = dict(zip([next(pending) for _ in batch], batch.astype(self.dtype)))
+                checks = np.array([_entry(*item) for item in fresh.items()], _ENTRY)
+                content = batch.astype(self.dtype).tobytes()
+                write_from(self.folder / "rows", count * self._row_bytes, content)
+                write_from(self.folder / "keys", count * _ENTRY.itemsize, checks.tobytes())
+                rows |= {key: count + offset for offset, key in enumerate(fresh)}
+                count += len(fresh)
         return np.array([rows[key] for key in keys], dtype=np.int64)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
@@ -81,16 +94,14 @@ class RowStore:
         return out
 
     def index(self) -> dict[str, int]:
-        keys, rows = self.folder / "keys", self.folder / "rows"
-        if not (keys.exists() and rows.exists()):
-            return {}
-        text = keys.read_bytes().decode("latin-1")
-        count = min(len(text) // _KEY_BYTES, rows.stat().st_size // self._row_bytes)
-        return {text[row * _KEY_BYTES : (row + 1) * _KEY_BYTES]: row for row in range(count)}
+        return {key.decode("latin-1"): row for row, key in enumerate(self._entries()["key"])}
 
-    def _write(self, name: str, offset: int, content: bytes) -> None:
-        with (self.folder / name).open("ab") as file:
-            file.truncate(offset)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+    def _entries(self) -> np.ndarray:
+        keys, rows = (self.folder / name for name in _FILES)
+        if not (keys.exists() and rows.exists()):
+            return np.empty(0, _ENTRY)
+        return np.fromfile(keys, _ENTRY)[: rows.stat().st_size // self._row_bytes]
+
+
+def _entry(key: str, row: np.ndarray) -> tuple[bytes, int]:
+    return key.encode(), zlib.crc32(row.tobytes(), zlib.crc32(key.encode()))

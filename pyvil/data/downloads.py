@@ -2,20 +2,16 @@
 
 import json
 import shlex
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pooch
-import requests
-
 from pyvil.data.benchmarks import BENCHMARKS, load_benchmark
 from pyvil.data.unpacking import lay_out
-from pyvil.errors import PyvilError, unknown, warn
-from pyvil.files import locked
+from pyvil.errors import PyvilError, require, unknown, warn
+from pyvil.files import LOCK, locked, remove
 from pyvil.progress import progress, say
 
 _HUB = "https://huggingface.co"
@@ -75,6 +71,8 @@ def download(
         _check(name, root)
         return f"{name}:{root}"
 
+    if not archives:
+        require("download", "downloading", "pooch", "requests", "pyarrow")
     with locked(scratch):
         files = [Path(archive) for archive in archives] or list(_fetch(name, root, scratch, mirror))
         with tempfile.TemporaryDirectory(dir=scratch) as staging:
@@ -88,12 +86,18 @@ def download(
                 raise PyvilError(f"{error}\n{_manual_steps(name, root)}") from error
             target.parent.mkdir(parents=True, exist_ok=True)
             Path(staging, benchmark.folder).rename(target)
-    shutil.rmtree(scratch, ignore_errors=True)
+    remove(
+        root,
+        [f"{scratch.name}/{n}" for n in [*([] if archives else (f.name for f in files)), LOCK]],
+    )
     say(f"Credit and terms: {benchmark.terms}.")
     return f"{name}:{root}"
 
 
 def _fetch(name: str, root: Path, folder: Path, mirror: str | None) -> Iterator[Path]:
+    import pooch
+    import requests
+
     def located(remote: Remote) -> Remote:
         path = remote.url.split("/", 3)[3]
         return replace(remote, url=f"{mirror.rstrip('/')}/{path}") if mirror else remote
@@ -109,6 +113,8 @@ def _fetch(name: str, root: Path, folder: Path, mirror: str | None) -> Iterator[
 
 def _remotes(name: str, mirror: str | None) -> list[Remote]:
     if name == "office-home":  # Its shards are not pinned, so the hub says which there are.
+        import requests
+
         repository = "datasets/flwrlabs/office-home"
         reply = requests.get(
             f"{(mirror or _HUB).rstrip('/')}/api/{repository}/tree/main/data", timeout=_TIMEOUT
@@ -127,6 +133,8 @@ def _remotes(name: str, mirror: str | None) -> list[Remote]:
 
 def _stream(url: str, output: str, _: Any) -> None:
     """A pooch downloader that shows pyvil's progress and refuses a web page."""
+    import requests
+
     with requests.get(url, stream=True, timeout=_TIMEOUT) as reply, Path(output).open("wb") as file:
         reply.raise_for_status()
         if "text/html" in reply.headers.get("content-type", ""):

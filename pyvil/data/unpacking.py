@@ -13,7 +13,7 @@ from PIL import Image
 
 from pyvil.data.benchmarks import BENCHMARKS
 from pyvil.data.folders import read_folder
-from pyvil.errors import PyvilError
+from pyvil.errors import PyvilError, require
 
 _PACS_CLASSES = ["dog", "elephant", "giraffe", "guitar", "horse", "house", "person"]
 _TERRA_LOCATIONS = {"38", "43", "46", "100"}
@@ -79,6 +79,7 @@ def _extract(archive: Path, folder: Path) -> None:
 
 
 def _write_parquet(file: Path, target: Path, classes: list[str]) -> None:
+    require("download", "a Parquet archive", "pyarrow")
     from pyarrow import parquet
 
     table = parquet.ParquetFile(file)

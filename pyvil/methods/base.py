@@ -1,6 +1,8 @@
-"""What every method is: settings, a way to draw a batch, and one step."""
+"""What every method is: settings, and a short life cycle of hooks."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+import linecache
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pyvil.data.sampling import Sampler
+from pyvil.files import fingerprint
 from pyvil.methods.elbo import Terms, loss_terms
 from pyvil.methods.learner import Batch, Learner, Task
 from pyvil.methods.search import Around, LogUniform, Space
@@ -21,7 +24,15 @@ METHODS: dict[str, type["Method"]] = {}
 class Method:
     """One stage of training. ``class Mine(Method, name="mine")`` registers a new one.
 
-    Most methods only add a term to the loss, by calling ``pyro.factor`` in :meth:`penalize`.
+    Every hook is optional, and most methods need only :meth:`penalize`.
+
+    | Step | Hook |
+    |---|---|
+    | build | :meth:`prepare`, then :meth:`make_optimizer` |
+    | batch | :meth:`sample` |
+    | loss | :meth:`loss`, which calls :meth:`penalize` |
+    | step | :meth:`step`, which calls :meth:`loss` and :meth:`descend` |
+    | state | The modules and buffers in ``helpers``, which are checkpointed and handed on |
     """
 
     name: ClassVar[str]
@@ -33,8 +44,15 @@ class Method:
     min_domains: ClassVar[int] = 1
     #: Whether it works on a trained network, and so follows a ``+``.
     refines: ClassVar[bool] = False
+    #: For a method from outside pyvil, a digest of the files that define it and its bases.
+    code: ClassVar[str | None] = None
 
     def __init_subclass__(cls, name: str | None = None) -> None:
+        if not cls.__module__.startswith("pyvil."):
+            frames = (frame for frame in inspect.stack(0) if frame.function != "__init_subclass__")
+            linecache.checkcache(file := next(frames).filename)
+            inherited = [getattr(base, "code", None) for base in cls.__bases__]
+            cls.code = fingerprint(inherited, linecache.getlines(file))
         if name:
             cls.name = name
             METHODS[name] = cls
@@ -42,22 +60,32 @@ class Method:
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
         self.learner, self.settings, self.task = learner, settings, task
         self.sampler = Sampler(task.labels, task.domains, settings.balance_classes)
-        #: Modules that train with the network but are no part of the result.
+        #: Modules that train with the network, and buffers, that are no part of the predictor.
         self.helpers = nn.ModuleDict()
+        self.penalties: list[Callable[..., None]] = [self.penalize]
 
     def prepare(self) -> None:
-        """Reshape the learner before the first step; must depend on nothing but it and the seed."""
+        """Reshape the learner and fill ``helpers``, from nothing but the learner and the seed."""
+
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Any optimiser, over parameter groups that carry their rates. The loop schedules those."""
+        fused = self.learner.device.type in ("cpu", "cuda")
+        return torch.optim.Adam(groups, weight_decay=self.settings.weight_decay, fused=fused)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """The positions of the next batch's examples."""
         return self.sampler.by_domain(rng, self.settings.batch_size)
 
-    def step(self, batch: Batch, progress: float) -> Terms:
-        """Update the learner and return the terms to log. ``progress`` rises to 1."""
-        return self.descend(loss_terms(self.objective, batch, domain_slices=batch.domain_slices()))
+    def loss(self, batch: Batch, progress: float) -> Terms:
+        """The named terms whose sum is the loss. ``progress`` rises to 1."""
+        return loss_terms(self.objective, batch)
 
     def penalize(self, out: Activations, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
-        """Add ``pyro.factor`` terms. ``kwargs["domain_slices"]`` says where each domain lies."""
+        """Add ``pyro.factor`` terms. ``kwargs["domain_slices"]`` indexes each domain's rows."""
+
+    def step(self, batch: Batch, progress: float) -> Terms:
+        """Update the learner, and return the terms to log."""
+        return self.descend(self.loss(batch, progress))
 
     def descend(self, terms: Terms) -> Terms:
         """One optimiser step on the sum of the terms."""
@@ -68,31 +96,32 @@ class Method:
 
     @cached_property
     def objective(self) -> Objective:
+        """The Pyro model and guide of the loss."""
         kl_weight = self.kl_weight(len(self.task.labels))
-        objective = Objective(self.learner.model, self.learner.guide, kl_weight=kl_weight)
-        objective.penalize = self.penalize  # type: ignore[method-assign]
-        return objective
+        model, guide = self.learner.model, self.learner.guide
+        return Objective(model, guide, kl_weight=kl_weight, penalty=self._penalty)
 
     @cached_property
     def optimizers(self) -> list[torch.optim.Optimizer]:
+        """All that the loop schedules and checkpoints."""
         return [self.adam(self.learner.model, self.learner.guide, self.helpers)]
 
     def kl_weight(self, images: int) -> dict[str, float]:
+        """The weight of each part's KL beside a mean NLL over this many images."""
         return {part: weight / images for part, weight in self.learner.kl_weight.items()}
 
     def adam(self, *modules: nn.Module) -> torch.optim.Optimizer:
-        named = [item for m in modules for item in m.named_parameters() if item[1].requires_grad]
+        """:meth:`make_optimizer`, which is Adam unless overridden, over these modules' weights."""
+        s = self.settings
+        backbone, head = ({"params": [], "lr": lr} for lr in (s.lr, s.lr * s.head_lr_factor))
+        for name, weight in (item for m in modules for item in m.named_parameters()):
+            if weight.requires_grad:
+                (backbone if name.startswith("backbone.") else head)["params"].append(weight)
+        return self.make_optimizer([group for group in (backbone, head) if group["params"]])
 
-        def group(in_backbone: bool, lr: float) -> dict[str, Any]:
-            weights: Iterable[Tensor] = (
-                w for n, w in named if n.startswith("backbone.") == in_backbone
-            )
-            return {"params": list(weights), "lr": lr, "initial_lr": lr}
-
-        lr = self.settings.lr
-        groups = [group(True, lr), group(False, lr * self.settings.head_lr_factor)]
-        fused = self.learner.device.type in ("cpu", "cuda")
-        return torch.optim.Adam(groups, weight_decay=self.settings.weight_decay, fused=fused)
+    def _penalty(self, *args: Any, ramp: float = 1, sources: Any = None, **kwargs: Any) -> None:
+        for penalize in self.penalties:  # ramp and sources are meant for VIL's own terms.
+            penalize(*args, **kwargs)
 
 
 def take_step(optimizer: torch.optim.Optimizer) -> None:

@@ -1,6 +1,5 @@
 """Deep CORAL (Sun and Saenko, 2016), between every two source domains."""
 
-from itertools import combinations
 from typing import Any
 
 import pyro
@@ -32,12 +31,13 @@ class CORAL(Method, name="coral"):
 
 def moment_distance(features: list[Tensor]) -> Tensor:
     """The mean squared gap between means, plus that between covariances, averaged over pairs."""
-    moments = []
-    for z in features:
-        centred = z - z.mean(0)
-        moments.append((z.mean(0), centred.T @ centred / max(len(z) - 1, 1)))
-    gaps = [
-        (mean_a - mean_b).square().mean() + (cov_a - cov_b).square().mean()
-        for (mean_a, cov_a), (mean_b, cov_b) in combinations(moments, 2)
-    ]
-    return torch.stack(gaps).mean()
+    means = torch.stack([z.mean(0) for z in features])
+    covariances = torch.stack(
+        [(z - m).T @ (z - m) / max(len(z) - 1, 1) for z, m in zip(features, means)]
+    )
+    return mean_squared_gap(means) + mean_squared_gap(covariances)
+
+
+def mean_squared_gap(values: Tensor) -> Tensor:
+    """The mean of ``(a − b)²`` over pairs of rows, in linear time: twice the sample variance."""
+    return 2 * (values - values.mean(0)).square().mean() * len(values) / max(len(values) - 1, 1)

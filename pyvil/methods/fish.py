@@ -3,7 +3,7 @@
 import torch
 
 from pyvil.methods.base import Method
-from pyvil.methods.elbo import Terms, loss_terms
+from pyvil.methods.elbo import Terms
 from pyvil.methods.learner import Batch
 from pyvil.methods.search import Choice
 from pyvil.settings import Settings, setting
@@ -25,7 +25,7 @@ class Fish(Method, name="fish"):
         weights = [w for group in self.optimizers[0].param_groups for w in group["params"]]
         start, parts = [weight.detach().clone() for weight in weights], batch.by_domain()
         order = torch.randperm(len(parts)).tolist()
-        inner = [self.descend(loss_terms(self.objective, parts[domain])) for domain in order]
+        inner = [self.descend(self.loss(parts[domain], progress)) for domain in order]
         with torch.no_grad():
             for weight, before in zip(weights, start):
                 weight.lerp_(before, 1 - self.settings.fish_step)

@@ -3,19 +3,16 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyvil.guides import MeanFieldGuide, PointGuide
+from pyvil.guides import GaussianGuide, MeanFieldGuide
+from pyvil.guides.mean_field import guide_for
 from pyvil.models import Backbone, Classifier
 from pyvil.models.bayesian import make_point, weight_names, weight_sites
-
-if TYPE_CHECKING:
-    from pyvil.methods.base import Method
-    from pyvil.settings import Settings
 
 
 @dataclass(eq=False)
@@ -23,10 +20,12 @@ class Learner:
     """A network and its guides, handed from each stage of a chain to the next."""
 
     model: Classifier
-    guide: MeanFieldGuide = field(default_factory=lambda: MeanFieldGuide({}))
-    domain_guides: dict[str, MeanFieldGuide | PointGuide] = field(default_factory=dict)
+    guide: GaussianGuide = field(default_factory=lambda: MeanFieldGuide({}))
+    domain_guides: dict[str, GaussianGuide] = field(default_factory=dict)
     #: The weight of each part's KL to its prior, as a multiple of 1/N.
     kl_weight: dict[str, float] = field(default_factory=dict)
+    #: The state of the first method's helpers, for the stages that repeat that method.
+    helpers: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def backbone(self) -> Backbone:
@@ -53,14 +52,14 @@ class Learner:
         names = weight_names(self.model, trainable_only=True)
         return [name for name in names if not name.startswith("classifier.")]
 
-    def add_sites(self, guide: MeanFieldGuide) -> None:
-        self.guide = MeanFieldGuide(self.guide.moments() | guide.moments())
+    def add_sites(self, guide: GaussianGuide) -> None:
+        self.guide = guide_for(self.guide.gaussian() | guide.gaussian())
 
     def collapse(self, sites: list[str]) -> None:
         """Turn these sites into point weights at their posterior mean."""
-        moments = self.guide.moments()
-        make_point(self.model, {site: moments.pop(site)[0] for site in sites})
-        self.guide = MeanFieldGuide(moments)
+        q = self.guide.gaussian()
+        make_point(self.model, {site: q.loc[site] for site in sites})
+        self.guide = guide_for(q.map(lambda each: {n: each[n] for n in each if n not in sites}))
 
     def sites_outside_finetuning(self) -> list[str]:
         trained = {layer for module in self.backbone.trained for layer in module.modules()}
@@ -92,12 +91,12 @@ class Task:
     labels: np.ndarray
     domains: np.ndarray
     domain_names: list[str]
-    #: The first method of the chain, which some later stages carry on with.
-    starter: tuple[type["Method"], "Settings"]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """A step's inputs (pixels, or activations from the cache), with class and domain indices."""
+
     inputs: Tensor
     labels: Tensor
     domains: Tensor
@@ -107,12 +106,13 @@ class Batch:
     def __len__(self) -> int:
         return len(self.host_domains)
 
-    def domain_slices(self) -> list[slice]:
-        """Where each domain lies, in a batch that is ordered by domain as the default ones are."""
-        ends = np.bincount(self.host_domains).cumsum().tolist()
-        return [slice(start, end) for start, end in zip([0, *ends], ends)]
+    def domain_slices(self) -> list[Any]:
+        """The rows of each domain: slices if the batch is ordered by domain, as by default."""
+        rows = [np.flatnonzero(self.host_domains == each) for each in np.unique(self.host_domains)]
+        return [slice(r[0], r[-1] + 1) if r[-1] - r[0] + 1 == len(r) else r for r in rows]
 
     def by_domain(self) -> list["Batch"]:
+        """A batch for each domain."""
         return [
             Batch(self.inputs[rows], self.labels[rows], self.domains[rows], self.host_domains[rows])
             for rows in self.domain_slices()

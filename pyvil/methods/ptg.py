@@ -10,11 +10,13 @@ from typing import Literal
 import numpy as np
 import torch
 
-from pyvil.guides import MeanFieldGuide, aggregate
+from pyvil.guides import GaussianGuide, aggregate
+from pyvil.guides.mean_field import guide_for
+from pyvil.methods import elbo
 from pyvil.methods.base import take_step
-from pyvil.methods.elbo import Terms, kl_terms, site_distribution, trace_guide, trace_model
+from pyvil.methods.continuing import DecayedSettings, Refining
+from pyvil.methods.elbo import Terms
 from pyvil.methods.learner import Batch
-from pyvil.methods.refining import DecayedSettings, Refining
 from pyvil.models import Objective
 from pyvil.settings import setting
 
@@ -24,7 +26,7 @@ class AggregatingSettings(DecayedSettings):
 
 
 class PTGSettings(AggregatingSettings):
-    ptg_draws: int = setting(1, "weight draws per step", ge=1)
+    ptg_draws: int = setting(1, "weight draws per step", ge=1, le=1000)
     ptg_loss: Literal["elbo", "averaged-outputs"] = setting(
         "elbo", "average the loss over the draws, or take the loss of averaged outputs (App. G)"
     )
@@ -62,10 +64,8 @@ class PTG(Aggregating, name="ptg"):
 
     def prepare(self) -> None:
         super().prepare()
-        moments = self.learner.guide.moments()
-        self.guides = [
-            MeanFieldGuide(moments, f"guide{i}") for i in range(len(self.task.domain_names))
-        ]
+        q = self.learner.guide.gaussian()
+        self.guides = [guide_for(q, f"guide{i}") for i in range(len(self.task.domain_names))]
         self.learner.domain_guides = dict(zip(self.task.domain_names, self.guides))
         self.domain_sizes = np.bincount(self.task.domains)
 
@@ -85,30 +85,37 @@ class PTG(Aggregating, name="ptg"):
         return terms | {"domain_loss": torch.stack(losses).mean()}
 
     def _update(
-        self, guide: MeanFieldGuide, optimizer: torch.optim.Optimizer, parts: list[Batch], size: int
+        self, guide: GaussianGuide, optimizer: torch.optim.Optimizer, parts: list[Batch], size: int
     ) -> Terms:
         """One step on Eq. 2 that moves only the optimiser's weights. All parts share the draws."""
-        objective = Objective(self.learner.model, guide, kl_weight=self.kl_weight(int(size)))
-        draws = [trace_guide(objective) for _ in range(self.settings.ptg_draws)]
+        kl_weight = self.kl_weight(int(size))
+        objective = Objective(self.learner.model, guide, kl_weight=kl_weight, penalty=self._penalty)
+        draws = [elbo.trace_guide(objective) for _ in range(self.settings.ptg_draws)]
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         images = sum(map(len, parts))
 
         def accumulate(part: Batch, with_kl: bool) -> Terms:
-            traces = [trace_model(objective, draw, part) for draw in draws]
+            traces = [elbo.trace_model(objective, draw, part) for draw in draws]
             log_p = torch.stack(
-                [site_distribution(t, "label").log_prob(part.labels) for t in traces]
+                [elbo.site_distribution(t, "label").log_prob(part.labels) for t in traces]
             )
             if self.settings.ptg_loss == "averaged-outputs":
                 log_p = log_p.logsumexp(0, keepdim=True) - math.log(len(draws))
-            terms = {"nll": -log_p.mean(0).sum() / images}
+            terms = {n: t * len(part) / images for n, t in elbo.observed_terms(traces[0]).items()}
+            terms["nll"] = -log_p.mean(0).sum() / images
             if with_kl:
-                terms |= kl_terms(objective, draws[0], traces[0])
+                terms |= elbo.kl_terms(objective, draws[0], traces[0])
             torch.stack(list(terms.values())).sum().backward(
                 inputs=weights, retain_graph=not with_kl
             )
             return {name: term.detach() for name, term in terms.items()}
 
-        *earlier, terms = [accumulate(part, part is parts[-1]) for part in parts]
-        terms["nll"] += sum(each["nll"] for each in earlier)
+        terms = summed([accumulate(part, part is parts[-1]) for part in parts])
         take_step(optimizer)
-        return {"loss": torch.stack(list(terms.values())).sum()} | terms
+        return terms
+
+
+def summed(parts: list[Terms]) -> Terms:
+    """Each term over all micro-batches, and their total as ``loss``."""
+    terms = {n: torch.stack([part[n] for part in parts if n in part]).sum() for n in parts[-1]}
+    return {"loss": torch.stack(list(terms.values())).sum()} | terms

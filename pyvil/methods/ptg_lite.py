@@ -11,7 +11,7 @@ from pyvil.guides import PointGuide, aggregate_points
 from pyvil.methods.base import take_step
 from pyvil.methods.elbo import Terms
 from pyvil.methods.learner import Batch
-from pyvil.methods.ptg import Aggregating, AggregatingSettings
+from pyvil.methods.ptg import Aggregating, AggregatingSettings, summed
 from pyvil.methods.search import Choice, Space
 from pyvil.settings import Settings, setting
 
@@ -43,30 +43,26 @@ class PTGLiteWithoutDropping(Aggregating, name="ptg-lite-nodrop"):
         shared, *own = self.optimizers
         losses = []
         for guide, optimizer, part in zip(self.guides, own, batch.by_domain()):
-            loss = self._summed_nll(part, guide.weights()) / len(part)
+            arguments = (part.inputs, part.labels)
+            logits = torch.func.functional_call(self.learner.model, guide.weights(), arguments)
+            loss = nn.functional.cross_entropy(logits, part.labels)
             loss.backward(inputs=list(guide.parameters()))
             take_step(optimizer)
             losses.append(loss.detach())
 
         weights, dropped = aggregate_points(self.guides, self.beta)
         _assign(self.merged, weights)
-        nll = torch.zeros_like(dropped)
+        parts = []
         for part in self.micro_batches(batch):
-            loss = self._summed_nll(part, {}) / len(batch)
-            loss.backward()
-            nll += loss.detach()
+            terms = {n: t * len(part) / len(batch) for n, t in self.loss(part, progress).items()}
+            torch.stack(list(terms.values())).sum().backward()
+            parts.append({name: term.detach() for name, term in terms.items()})
         take_step(shared)
         if self.settings.copy_back:
             for guide in self.guides:
                 _assign(guide.weights(), self.merged)
         domain_loss = torch.stack(losses).mean()
-        return {"loss": nll, "nll": nll, "domain_loss": domain_loss, "share_dropped": dropped}
-
-    def _summed_nll(self, batch: Batch, weights: dict[str, Tensor]) -> Tensor:
-        logits = torch.func.functional_call(
-            self.learner.model, weights, (batch.inputs, batch.labels)
-        )
-        return nn.functional.cross_entropy(logits, batch.labels, reduction="sum")
+        return summed(parts) | {"domain_loss": domain_loss, "share_dropped": dropped}
 
 
 class PTGLite(PTGLiteWithoutDropping, name="ptg-lite"):

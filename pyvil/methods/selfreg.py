@@ -1,6 +1,5 @@
 """SelfReg (Kim, Yoo, Park, Kim and Lee, 2021): contrastive regularisation with positives only."""
 
-from functools import cached_property
 from typing import Any
 
 import pyro
@@ -25,14 +24,12 @@ class SelfReg(Method, name="selfreg"):
     settings_type = SelfRegSettings
     search_space = {**Method.search_space, "selfreg_features": Around(3)}  # noqa: RUF012
 
-    @cached_property
-    def optimizers(self) -> list[torch.optim.Optimizer]:
+    def prepare(self) -> None:
         # The class-specific perturbation layer, which keeps the features from collapsing.
         width = self.settings.feature_dim or len(self.learner.model.standardize.mean)
         hidden = [nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()]
-        layer = nn.Sequential(*hidden, nn.Linear(width, width), nn.LayerNorm(width))
-        self.helpers["perturbation"] = layer.to(self.learner.device)
-        return super().optimizers
+        output = [nn.Linear(width, width), nn.LayerNorm(width)]
+        self.helpers["perturbation"] = nn.Sequential(*hidden, *output)
 
     def penalize(self, out: Activations, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
         first, second = same_class_partners(labels), same_class_partners(labels)

@@ -5,7 +5,7 @@ Uncertainty", ICML 2021. The objective itself is :class:`pyvil.models.VIL`.
 """
 
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms, loss_terms
 from pyvil.methods.learner import Batch
 from pyvil.methods.search import Around
-from pyvil.settings import Settings, setting
+from pyvil.settings import SCALE, Settings, setting
 
 
 class VILSettings(Settings):
@@ -37,14 +37,14 @@ class VILSettings(Settings):
     )
     kl_features: float = setting(0.3, "weight of φ's KL to the prior, as a multiple of 1/N", ge=0)
     kl_classifier: float = setting(0.3, "the same for ψ", ge=0)
-    prior_sigma1: float = setting(0.1, "σ₁ of the scale-mixture prior", gt=0)
-    prior_sigma2: float = setting(1.5, "σ₂ of the scale-mixture prior", gt=0)
+    prior_sigma1: float = setting(0.1, "σ₁ of the scale-mixture prior", **SCALE)
+    prior_sigma2: float = setting(1.5, "σ₂ of the scale-mixture prior", **SCALE)
     prior_pi: float = setting(0.5, "π, the weight of the σ₁ component", ge=0, le=1)
     init_scale: float | None = setting(
-        0.02, "initial posterior scale; none takes the authors' μ and ρ", gt=0
+        0.02, "initial posterior scale; none takes the authors' μ and ρ", **SCALE
     )
-    feature_draws: int = setting(1, "M, draws of φ per step", ge=1)
-    classifier_draws: int = setting(4, "L, draws of ψ per step", ge=1)
+    feature_draws: int = setting(1, "M, draws of φ per step", ge=1, le=1000)
+    classifier_draws: int = setting(4, "L, draws of ψ per step", ge=1, le=1000)
     batches: Literal["all-pairs", "episodes"] = setting(
         "all-pairs", "every image is source and target, or the paper's episodes"
     )
@@ -61,7 +61,7 @@ class VILSettings(Settings):
         return self
 
 
-class VIL(Method, name="vil"):
+class VILMethod(Method, name="vil"):
     """Bayesian last layers, with KLs that pull a class's domains together."""
 
     settings: VILSettings
@@ -76,6 +76,8 @@ class VIL(Method, name="vil"):
 
     def prepare(self) -> None:
         s, model = self.settings, self.learner.model
+        if self.learner.kl_weight:  # A later stage repeats this one, on the layers as they are.
+            return
         layers = ["extra"] + ["features"] * s.bayesian_features
         layers += ["classifier"] * s.bayesian_classifier
         prior = models.ScaleMixturePrior(s.prior_sigma1, s.prior_sigma2, s.prior_pi)
@@ -88,9 +90,9 @@ class VIL(Method, name="vil"):
             return self.sampler.all_pairs(rng, self.settings.batch_size)
         return self.sampler.episode(rng, self.settings.batch_size, self._sources)
 
-    def step(self, batch: Batch, progress: float) -> Terms:
+    def loss(self, batch: Batch, progress: float) -> Terms:
         ramp = min(1.0, progress / self.settings.ramp) if self.settings.ramp else 1.0
-        return self.descend(loss_terms(self.objective, batch, ramp=ramp, sources=self._sources))
+        return loss_terms(self.objective, batch, ramp=ramp, sources=self._sources)
 
     @cached_property
     def objective(self) -> models.Objective:
@@ -107,6 +109,7 @@ class VIL(Method, name="vil"):
             lambda_phi=s.lambda_phi * (invariant and "features.weight" in sites),
             lambda_extra=s.lambda_phi * (s.extra_layer == "invariant" and "extra.weight" in sites),
             classifier_kl=s.classifier_kl,
+            penalty=self._penalty,
         )
 
     @property
@@ -119,3 +122,9 @@ class VIL(Method, name="vil"):
             return weight, torch.full_like(weight, self.settings.init_scale)
         rho = torch.empty_like(weight).uniform_(-3, -2)
         return torch.empty_like(weight).uniform_(-0.1, 0.1), nn.functional.softplus(rho)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "VIL":  # Its first name, which the objective also has.
+        return VILMethod
+    raise AttributeError(name)

@@ -1,9 +1,9 @@
 """Plots. Each draws on ``ax``, or on a new figure, and returns the axes."""
 
+from pyvil.plots.curves import losses, sensitivity
 from pyvil.plots.embeddings import tsne
 from pyvil.plots.posteriors import domain_posteriors, domain_specificity, prior_posterior
 from pyvil.plots.predictions import confusion, entropy, gallery, reliability, risk_coverage
-from pyvil.plots.training import losses, sensitivity
 
 __all__ = [
     "confusion",

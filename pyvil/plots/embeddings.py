@@ -1,20 +1,16 @@
 """The VIL paper's t-SNE views of the features (Figures 1, 4 and 5)."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from matplotlib.axes import Axes
 
 from pyvil.data.index import Data
 from pyvil.errors import PyvilError, unknown
-from pyvil.plots.style import COLOURS, GREY, MARKERS, axes, legend, line_styles, plain
-
-if TYPE_CHECKING:
-    from pyvil.runs.run import Run
+from pyvil.plots.style import COLOURS, GREY, MARKERS, axes, legend, named_lines, plain
+from pyvil.runs.run import Run
 
 
 def tsne(
-    run: "Run",
+    run: Run,
     data: Data,
     *,
     domain: str | None = None,
@@ -47,10 +43,11 @@ def tsne(
     ax = axes(ax, size=(5.8, 4.0))
     ax.set(xticks=[], yticks=[])
     ax.spines[:].set_visible(False)
-    styles = line_styles(data.domains, [name for name in data.domains if name not in run.sources])
-    for name, style in styles.items() if domain is None else []:
-        held_out = " (held out)" * (name not in run.sources)
-        ax.scatter([], [], s=30, c=style["color"], marker="s", label=plain(name) + held_out)
+    styles, held_out = {}, [name for name in data.domains if name not in run.sources]
+    for name, style, entry in named_lines(data.domains, held_out):
+        styles[name] = style
+        if domain is None:
+            ax.scatter([], [], s=30, c=styles[name]["color"], marker="s", label=entry)
     for index, name in enumerate(data.classes):
         rows = data.table["label"].to_numpy() == name
         marker, own = MARKERS[index % len(MARKERS)], COLOURS[index % len(COLOURS)]

@@ -1,7 +1,6 @@
 """Plots of a posterior over weights. Each takes ``run.posterior()``, or the run."""
 
 import copy
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,15 +10,13 @@ from torch.distributions import Normal
 
 from pyvil.analysis.posterior import Posterior
 from pyvil.plots.style import COLOURS, GREY, axes, legend, line_styles, plain
-
-if TYPE_CHECKING:
-    from pyvil.runs.run import Run
+from pyvil.runs.run import Run
 
 _MOST_WEIGHTS = 4000
 
 
 def prior_posterior(
-    posterior: "Posterior | Run", site: str | None = None, ax: Axes | None = None
+    posterior: Posterior | Run, site: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """The density of a site's weights, pooled, under the prior and under the posterior."""
     posterior = _posterior(posterior)
@@ -53,7 +50,7 @@ def prior_posterior(
 
 
 def domain_posteriors(
-    posterior: "Posterior | Run",
+    posterior: Posterior | Run,
     site: str | None = None,
     index: int | None = None,
     ax: Axes | None = None,
@@ -87,7 +84,7 @@ def domain_posteriors(
     return ax
 
 
-def domain_specificity(posterior: "Posterior | Run", ax: Axes | None = None) -> Axes:
+def domain_specificity(posterior: Posterior | Run, ax: Axes | None = None) -> Axes:
     """For each layer, the share of its weights' variance that lies between domains."""
     posterior = _posterior(posterior)
     sites = [site for site in posterior.sites if posterior.moments[site][0].dim() > 1]
@@ -105,7 +102,7 @@ def domain_specificity(posterior: "Posterior | Run", ax: Axes | None = None) -> 
     return ax
 
 
-def _posterior(source: "Posterior | Run") -> Posterior:
+def _posterior(source: Posterior | Run) -> Posterior:
     return source if isinstance(source, Posterior) else source.posterior()
 
 

@@ -13,7 +13,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.examples import ImageFile
 from pyvil.data.index import Data, natural_order
 from pyvil.errors import PyvilError, unknown
-from pyvil.plots.style import GREY, axes, legend, line_styles, plain
+from pyvil.plots.style import GREY, axes, legend, named_lines, plain
 
 Predictions = Prediction | Mapping[str, Prediction]
 
@@ -35,7 +35,8 @@ def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = met
         confidence, correct = part.confidence.numpy(), part.correct.numpy()
         count, claimed, achieved = metrics.reliability_bins(confidence, correct, bins)
         solid = count >= min(_SOLID_BIN, count.max())
-        label = f"{label}, ECE {metrics.calibration_error(confidence, correct):.1%}"
+        if "alpha" not in style:  # It has a legend entry of its own.
+            label = f"{label}, ECE {metrics.calibration_error(confidence, correct):.1%}"
         ax.plot(claimed[solid], achieved[solid], marker="o", markersize=4, label=label, **style)
         ax.scatter(
             claimed[~solid],
@@ -46,9 +47,7 @@ def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = met
             alpha=0.45,
         )
         shares, edges = np.histogram(confidence, bins, (0, 1))
-        histogram.stairs(
-            shares / len(part), edges, color=style["color"], linestyle=style["linestyle"]
-        )
+        histogram.stairs(shares / len(part), edges, **style)
     # The histogram takes the strip below zero.
     ax.set(xlim=(0, 1.02), ylim=(-0.3, 1.03), yticks=np.linspace(0, 1, 6), xlabel="Confidence")
     ax.spines["left"].set_bounds(0, 1)
@@ -80,7 +79,11 @@ def risk_coverage(prediction: Predictions, ax: Axes | None = None) -> Axes:
 def entropy(prediction: Predictions, ax: Axes | None = None, epistemic: bool = False) -> Axes:
     """The spread of the predictive entropy, or of its epistemic part, in each domain."""
     groups = list(_groups(prediction, labelled=False))
-    ax = axes(ax, f"{'Mutual information' if epistemic else 'Predictive entropy'} (nats)")
+    ax = axes(
+        ax,
+        f"{'Mutual information' if epistemic else 'Predictive entropy'} (nats)",
+        size=(5.2, min(12, max(3.8, 1 + 0.17 * len(groups)))),
+    )
     for row, (_, part, style) in enumerate(groups):
         values = (part.mutual_information if epistemic else part.entropy).numpy()
         low, q1, median, q3, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
@@ -96,7 +99,10 @@ def entropy(prediction: Predictions, ax: Axes | None = None, epistemic: bool = F
             clip_on=False,
             zorder=4,
         )
-    ax.set_yticks(range(len(groups)), [label for label, _, _ in groups])
+    ax.set_yticks(
+        range(len(groups)),
+        [plain(part.domains[0]) if "alpha" in style else label for label, part, style in groups],
+    )
     ax.set(xlim=(0, None), ylim=(len(groups) - 0.5, -0.5))
     ax.grid(axis="y", visible=False)
     ax.locator_params(axis="x", nbins=5)
@@ -206,8 +212,7 @@ def _groups(
         raise PyvilError("plots take what run.predict returns, not bare probabilities or logits")
     if not prediction:
         raise PyvilError("there are no predictions to plot: the set is empty")
-    for name, style in line_styles(prediction, held_out).items():
-        part = prediction[name]
-        if labelled:
-            _ = part.labels  # Raises before a figure is opened.
-        yield plain(name or "all") + " (held out)" * (name in held_out), part, style
+    for part in prediction.values() if labelled else ():
+        _ = part.labels  # Raises before a figure is opened.
+    for name, style, label in named_lines(prediction, held_out):
+        yield label, prediction[name], style

@@ -1,10 +1,11 @@
 """One look for every plot, set on its axes and never on matplotlib's global style."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 #: Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#332288", "#999933")
@@ -52,6 +53,22 @@ def line_styles(names: Iterable[str], held_out: Sequence[str] = ()) -> dict[str,
     return styles
 
 
+def named_lines(
+    names: Iterable[str], held_out: Sequence[str]
+) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each name's style and legend entry, held-out ones first. Too many others share one."""
+    styles = line_styles(names, held_out)
+    others = [name for name in styles if name not in held_out]
+    for name in held_out:
+        yield name, styles[name], f"{plain(name)} (held out)"
+    for index, name in enumerate(others):
+        if held_out and len(others) > len(COLOURS):
+            label = "" if index else f"{len(others)} source domains"
+            yield name, {"color": COLOURS[0], "linewidth": 0.8, "alpha": 0.35}, label
+        else:
+            yield name, styles[name], plain(name or "all")
+
+
 def plain(text: object, most: int = 28) -> str:
     """A user's text as matplotlib will show it unchanged, shortened in the middle if need be."""
     text = " ".join(str(text).split())
@@ -62,6 +79,10 @@ def plain(text: object, most: int = 28) -> str:
 
 
 def legend(ax: Axes, outside: bool = False, **options: Any) -> None:
-    crowded = outside or len(ax.get_legend_handles_labels()[0]) > 8
-    place = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if crowded else {}
-    ax.legend(**{"edgecolor": "none", "framealpha": 0.9, "fontsize": 8.5} | options | place)
+    entries = len(ax.get_legend_handles_labels()[0])
+    columns = -(-entries // 20)
+    if outside or entries > 8:
+        options |= {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns}
+        if entries > 14 and isinstance(ax.figure, Figure) and len(ax.figure.axes) == 1:
+            ax.figure.set_figwidth(ax.figure.get_figwidth() + 1.6 * columns)
+    ax.legend(**{"edgecolor": "none", "framealpha": 0.9, "fontsize": 8.5} | options)

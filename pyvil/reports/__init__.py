@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from pyvil.errors import PyvilError
-from pyvil.files import write_bytes
-from pyvil.reports.run import run_page
-from pyvil.reports.sweep import sweep_page
+from pyvil.files import check_output, write_bytes
+from pyvil.reports.run_report import run_page
+from pyvil.reports.sweep_report import sweep_page
 from pyvil.runs.run import Run
 from pyvil.runs.storage import load
 from pyvil.sweeps.results import Sweep, load_sweep
@@ -25,7 +25,7 @@ def report(
         source = load_sweep(source) if Path(source, "sweep.json").exists() else load(source)
     if out is None and source.path is None:
         raise PyvilError("this run has no folder: save it first, or pass out='report.html'")
-    path = Path(out) if out else Path(source.path or "", "report.html")
+    path = check_output(out or Path(source.path or "", "report.html"))
     page = sweep_page(source) if isinstance(source, Sweep) else run_page(source, data)
     write_bytes(path, page.encode(errors="replace"))
     return path

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import jinja2
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-import pyvil
+from pyvil.version import __version__
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,18 @@ class Figure:
 def figure(
     title: str, caption: str, plot: Callable[..., Axes], *args: Any, **kwargs: Any
 ) -> Figure:
+    image = io.BytesIO()
     with plt.ioff():
         drawn: Any = plot(*args, **kwargs).figure
-    image = io.BytesIO()
-    drawn.savefig(image, format="png", dpi=150, metadata={"Software": None})
+    # As SVG text, a name is drawn by the browser, whose fonts cover scripts that matplotlib's lack.
+    with plt.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(record=True) as missing:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        drawn.savefig(image, format="png", dpi=150, metadata={"Software": None})
+        if lacks_glyphs := any("Glyph" in str(warning.message) for warning in missing):
+            drawn.savefig(image := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
     plt.close(drawn)
-    uri = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+    kind = "svg+xml" if lacks_glyphs else "png"
+    uri = f"data:image/{kind};base64,{base64.b64encode(image.getvalue()).decode()}"
     return Figure(title, caption, uri, is_wide=drawn.get_figwidth() > 7)
 
 
@@ -41,4 +48,4 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
     environment.filters["number"] = lambda value: "–" if value is None else f"{value:.3f}"
-    return environment.get_template(template).render(version=pyvil.__version__, **values)
+    return environment.get_template(template).render(version=__version__, **values)

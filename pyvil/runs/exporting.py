@@ -9,19 +9,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from pyvil.analysis.calibration import temper
-from pyvil.errors import PyvilError, warn
-from pyvil.files import write_bytes
-from pyvil.models.bayesian import make_point
+from pyvil.errors import PyvilError, require, warn
+from pyvil.files import check_output, write_bytes
+from pyvil.runs.encoding import preprocessing
 from pyvil.runs.run import Run
-from pyvil.runs.storage import as_run, preprocessing
-from pyvil.training.inference import count_draws, weight_draws
+from pyvil.runs.storage import as_run
+from pyvil.training.inference import count_draws
 from pyvil.training.isolation import isolated
 
 OUTPUTS = ("probabilities", "entropy", "mutual_information")
@@ -34,15 +33,13 @@ def export(run: Run | str | Path, out: str | os.PathLike[str], draws: int | None
     The input ``pixels`` is float32 ``[batch, 3, size, size]`` in [0, 1]; normalising is part of
     the model. The metadata holds ``classes``, ``preprocessing`` and ``calibration`` as JSON.
     """
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise PyvilError("exporting needs onnx and onnxscript: install pyvil's [onnx] extra")
+    require("onnx", "exporting", "onnx", "onnxscript")
     run = as_run(run, "cpu")
+    check_output(out, run.provenance.files())
     if run.config["precision"] == "bf16":
         warn("the export is fp32, so it differs slightly from this bf16 run")
-    draws = count_draws(run._learner, run.config["draws"] if draws is None else draws)
-    if draws < 0:
-        raise PyvilError(f"draws is {draws}; it must be 0, for the posterior mean, or more")
-    steps, size = preprocessing(run), run.config["image_size"]
+    draws = count_draws(run.predictor.learner, run.config["draws"] if draws is None else draws)
+    steps, size = preprocessing(run.predictor), run.config["image_size"]
     example = torch.zeros((2, 3, size, size) if steps else (2, len(run.model.standardize.mean)))
     with isolated(), _quiet_exporter():
         program = torch.onnx.export(
@@ -70,13 +67,8 @@ class _Member(nn.Module):
 
     def __init__(self, run: Run, weights: dict[str, Tensor]) -> None:
         super().__init__()
-        model = copy.deepcopy(run.model)
-        make_point(model, weights)
-        model.backbone.autocast = None  # type: ignore[assignment]
-        layers: list[nn.Module] = [model.backbone, model.standardize]
-        for layer in filter(None, [model.extra, model.features]):
-            layers += [layer, nn.ReLU()]
-        self.layers = nn.Sequential(*layers, model.classifier).cpu()
+        self.layers = copy.deepcopy(run.model.at(weights)).cpu()
+        self.layers.get_submodule("backbone").autocast = None  # type: ignore[assignment]
 
     def forward(self, inputs: Tensor) -> Tensor:
         log_probs = self.layers(inputs).log_softmax(-1)
@@ -86,20 +78,23 @@ class _Member(nn.Module):
 class _Predictor(nn.Module):
     def __init__(self, run: Run, draws: int) -> None:
         super().__init__()
-        samples = list(weight_draws(run.guide, draws, seed=0))
+        with torch.no_grad():
+            samples = list(run.guide.gaussian().draws(draws))
         if sum(w.nbytes for sample in samples for w in sample.values()) > 0.9 * _PROTOBUF_LIMIT:
             raise PyvilError(f"{draws} draws of this network pass ONNX's 2 GB limit. Use fewer.")
-        if not run._learner.has_bayesian_backbone:  # One backbone pass, then all draws at once.
+        if (
+            not run.predictor.learner.has_bayesian_backbone
+        ):  # One backbone pass, then all draws at once.
             samples = [{n: torch.stack([s[n] for s in samples]).unsqueeze(1) for n in samples[0]}]
         self.members = nn.ModuleList(_Member(run, sample) for sample in samples)
-        self.temperature = run.calibration.temperature
+        self.calibration = run.calibration
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         each = torch.cat([member(inputs) for member in self.members])
         peak = each.amax(0)
         pooled = peak + (each - peak).exp().sum(0).log() - math.log(len(each))
         information = (each.exp() * (each - pooled)).sum(-1).mean(0)
-        return temper(pooled, information, self.temperature)
+        return temper(pooled, information, self.calibration)
 
 
 @contextmanager

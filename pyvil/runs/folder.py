@@ -1,103 +1,113 @@
 """The life of a run folder: who may write to it, and how a result replaces what was there."""
 
 import hashlib
-import json
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from pyvil.errors import PyvilError, listing
-from pyvil.files import locked, read_json, write_bytes, write_json
-from pyvil.runs.run import Run
-from pyvil.runs.storage import MANIFEST, describe, read_manifest, serialize
+from pyvil import files
+from pyvil.errors import PyvilError
+from pyvil.runs.encoding import MANIFEST, RUN_FILES, describe, read_manifest, serialize
+from pyvil.runs.migrations import request_from_v1
+from pyvil.runs.predictor import Predictor
+from pyvil.runs.record import Record, Request
+from pyvil.training.checkpoints import STAGE_FILES
+from pyvil.training.config import Config
 
-_OPTIONAL_FILES = (
-    "domain_guide_*.safetensors",
-    "left_out.json",
-    "left_out.safetensors",
-    "report.html",
-)
+_PENDING, _STAGED = ".work/request.json", ".work/.staged"
+_WORK = [*(f".work/{n}" for n in STAGE_FILES), *(f"{_STAGED}/{n}" for n in RUN_FILES), _PENDING]
 
 
 class RunFolder:
-    """``request`` says what is being made. Until that is done, all work lies in ``.work``."""
+    """Until a run is finished, all work on it lies in ``.work``."""
 
-    def __init__(self, path: Path, request: dict[str, Any], overwrite: bool) -> None:
+    def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path, self.work, self.overwrite = path, path / ".work", overwrite
-        self.request = json.loads(json.dumps(request))
+        if path.exists() and not path.is_dir():
+            raise PyvilError(f"{path} is a file, but a run is a folder")
 
-    def is_finished(self) -> bool:
+    def adopt(self, config: Config) -> Config:
+        """``config``, with the defaults that the run in this folder was given, if it is that run."""
+        for earlier in filter(None, [None if self.overwrite else self.finished(), self.pending()]):
+            if not config.differences(earlier.config):
+                return config.keeping(earlier.config)
+        return config
+
+    def finished(self) -> Request | None:
+        if not files.is_manifest(self.path / MANIFEST):
+            return None
+        return Request.from_json(read_manifest(self.path)["request"])
+
+    def pending(self) -> Request | None:
+        with suppress(OSError, KeyError, TypeError, ValueError):
+            record = files.read_json(self.path / _PENDING)
+            return Request.from_json(record if "facts" in record else request_from_v1(record))
+        return None
+
+    def is_finished(self, request: Request) -> bool:
         """Whether the folder holds this very run. Raises if it holds something to be kept."""
-        if self.path.exists() and not self.path.is_dir():
-            raise PyvilError(f"{self.path} is a file, but a run is a folder")
+        pending = self.pending()
+        in_the_way = [] if pending else [_PENDING] + ([] if self._holds_run() else [*RUN_FILES])
+        for file in (file for name in in_the_way for file in self.path.glob(name)):
+            raise PyvilError(f"{file} is in the way, and may be yours. Use another folder.")
+        resumes = pending is not None and not request.difference(pending)
         if self.overwrite:
             return False
-        pending = self._pending()
-        if (self.path / MANIFEST).exists():
-            finished = read_manifest(self.path)["request"]
-            if finished == self.request:
+        if finished := self.finished():
+            if not (difference := request.difference(finished)):
                 return True
-            if pending != self.request:
-                raise self._refusal(f"a run with {_difference(finished, self.request)}")
-        elif pending not in (None, self.request):
-            raise self._refusal(f"an unfinished run with {_difference(pending, self.request)}")
+            if not resumes:
+                raise self._refusal(f"a run with {difference}")
         elif pending is None and any(self.path.glob("[!.]*")):
-            raise self._refusal("other files")
+            raise self._refusal("a damaged run" if self._holds_run() else "other files")
+        elif pending and any(self.work.glob(STAGE_FILES[0])):
+            difference = request.difference(pending)
+            if difference and not difference.startswith("other code"):  # Its checkpoints just miss.
+                raise self._refusal(f"an unfinished run with {difference}")
         return False
 
     @contextmanager
-    def claimed(self, wait: bool = False) -> Iterator[bool]:
-        """Lock the folder; yields whether another process has finished the run meanwhile."""
-        with locked(self.path, wait):
-            finished = self.is_finished()
-            if not finished and self._pending() != self.request:
-                shutil.rmtree(self.work, ignore_errors=True)
-                write_json(self.work / "request.json", self.request)
+    def claimed(self, request: Request, wait: bool = False) -> Iterator[bool]:
+        """Lock the folder; yields whether it holds that run, as it may after a wait."""
+        self.is_finished(request)  # A refusal leaves not even a lock behind.
+        with files.locked(self.path, wait):
+            finished, pending = self.is_finished(request), self.pending()
+            if not finished and (pending is None or request.difference(pending)):
+                files.remove(self.path, _WORK[:-1])
+                files.write_json(self.path / _PENDING, request.to_json())
             yield finished
 
-    def publish(self, run: Run) -> None:
+    def publish(self, predictor: Predictor, record: Record) -> None:
         """Write everything aside first, so that a full disk leaves an earlier run whole."""
-        checksums = {}
-        for name, content in serialize(run):
-            write_bytes(self.work / "result" / name, content)
+        staged, checksums = self.path / _STAGED, {}
+        for name, content in serialize(predictor, record):
+            files.write_bytes(staged / name, content)
             checksums[name] = hashlib.sha256(content).hexdigest()
-        write_json(self.work / "result" / MANIFEST, describe(run, checksums))
-        if (self.path / MANIFEST).exists():
-            (self.path / MANIFEST).unlink()
-            for stale in [file for name in _OPTIONAL_FILES for file in self.path.glob(name)]:
-                stale.unlink()
+        files.write_json(staged / MANIFEST, describe(predictor, record, checksums))
+        self._remove_result()
         for name in [*checksums, MANIFEST]:
-            (self.work / "result" / name).replace(self.path / name)
-        shutil.rmtree(self.work)
-        run.path = self.path
+            (staged / name).replace(self.path / name)
+        staged.rmdir()
+        files.remove(self.path, _WORK)
 
-    def _pending(self) -> dict[str, Any] | None:
-        path = self.work / "request.json"
-        return read_json(path) if path.exists() else None
+    def discard(self) -> None:
+        """Delete all that pyvil wrote here, and the folder if that was all."""
+        self._remove_result()
+        files.remove(self.path.parent, [f"{self.path.name}/{n}" for n in [*_WORK, files.LOCK]])
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def _remove_result(self) -> None:
+        report = self.path / "report.html"
+        is_ours = report.is_file() and b"<footer>Written by pyvil" in report.read_bytes()
+        files.remove(self.path, [*RUN_FILES, *[report.name] * is_ours])
+
+    def _holds_run(self) -> bool:
+        """Even one whose manifest is lost."""
+        parts = ("guide.safetensors", "head.safetensors", "fitted.json")
+        return files.is_manifest(self.path / MANIFEST) or all(
+            (self.path / n).exists() for n in parts
+        )
 
     def _refusal(self, content: str) -> PyvilError:
         return PyvilError(f"{self.path} holds {content}. Use another folder, or pass --overwrite.")
-
-
-def save(run: Run, path: Path, overwrite: bool) -> Path:
-    folder = RunFolder(path, run._request, overwrite)
-    folder.is_finished()
-    with folder.claimed():
-        folder.publish(run)
-    return path
-
-
-def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:
-    before, after = old.get("config", {}), new.get("config", {})
-    before, after = (
-        before | {"holdout": old.get("holdout")},
-        after | {"holdout": new.get("holdout")},
-    )
-    changed = [
-        f"{n} {before[n]}, not {after[n]}" for n in before if after.get(n, before[n]) != before[n]
-    ]
-    if changed:
-        return f"other settings ({listing(changed, 3, '; ')})"
-    return "other data" if old.get("data") != new.get("data") else "another origin"

@@ -1,8 +1,10 @@
-"""A trained model, with all that is needed to use it and to judge it."""
+"""A predictor beside the record of how it was made."""
 
+import copy
 import html
 import os
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,79 +12,107 @@ import pandas as pd
 from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration
-from pyvil.analysis.novelty import Reference
 from pyvil.analysis.posterior import Posterior
-from pyvil.analysis.prediction import COLUMNS, Prediction
+from pyvil.analysis.prediction import Prediction
 from pyvil.data.audit import find_unreadable, require_readable
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data, load_inputs
 from pyvil.errors import PyvilError, listing, warn
-from pyvil.guides import MeanFieldGuide, PointGuide
-from pyvil.methods.learner import Learner
+from pyvil.guides import GaussianGuide
 from pyvil.models import Classifier
-from pyvil.models.backbones import Entry
-from pyvil.runs.provenance import Provenance
-from pyvil.settings import Settings
-from pyvil.training.feed import Feed, training_entry
-from pyvil.training.inference import Outputs, count_draws, infer
+from pyvil.runs.folder import RunFolder
+from pyvil.runs.predictor import Predictor
+from pyvil.runs.record import Provenance, Record
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """What :func:`pyvil.train`, :func:`pyvil.refine` and :func:`pyvil.load` return."""
+    """A trained model. It is immutable: refining or calibrating it gives a new run.
 
-    _learner: Learner
-    #: Every setting that shaped the result, and ``method``.
-    config: dict[str, Any]
-    classes: list[str]
-    provenance: Provenance = field(default_factory=Provenance)
-    calibration: Calibration = field(default_factory=Calibration)
-    #: A row per step, with every loss term and any validation scores.
-    history: pd.DataFrame = field(default_factory=pd.DataFrame)
-    #: The folder that it was saved to or loaded from.
+    >>> run = pyvil.train(data, "erm", holdout="d", steps=20)
+    >>> run.predict(data["d"])
+    Prediction of 60 images in 3 classes
+    >>> list(run.evaluate()["domains"])
+    ['a', 'b', 'c', 'd']
+    """
+
+    predictor: Predictor
+    record: Record
+    #: The folder that it was last saved to, or loaded from.
     path: Path | None = None
-    _scored: Prediction | None = None
-    #: Each source domain, as predicted by a model that was trained without it.
-    _left_out: Prediction | None = None
-    _reference: Reference | None = None
-    #: What was asked for; asking again leaves the finished run alone.
-    _request: dict[str, Any] = field(default_factory=dict)
 
     @property
     def model(self) -> Classifier:
         """A Pyro model of ``uint8`` images ``[n, 3, size, size]``, or of floats in [0, 1]."""
-        return self._learner.model
+        return self.predictor.learner.model
 
     @property
-    def guide(self) -> MeanFieldGuide:
+    def guide(self) -> GaussianGuide:
         """The model's guide; it has no sites if all weights are points."""
-        return self._learner.guide
+        return self.predictor.learner.guide
 
     @property
-    def domain_guides(self) -> dict[str, MeanFieldGuide | PointGuide]:
+    def domain_guides(self) -> dict[str, GaussianGuide]:
         """After PTG or PTG-Lite, a guide for each source domain."""
-        return self._learner.domain_guides
+        return dict(self.predictor.learner.domain_guides)
+
+    @property
+    def classes(self) -> list[str]:
+        """In the order of the probabilities' columns."""
+        return list(self.predictor.classes)
+
+    @property
+    def calibration(self) -> Calibration:
+        """The temperature, and any thresholds."""
+        return self.predictor.calibration
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """``method`` and every setting; where a later stage differs, keys such as ``ptg.lr``."""
+        return copy.deepcopy(self.record.request.config.to_dict())
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row per step, with every loss term and any validation scores."""
+        return self.record.history.copy()
+
+    @property
+    def provenance(self) -> Provenance:
+        """Which data it has seen."""
+        return self.record.provenance
 
     @property
     def sources(self) -> list[str]:
-        return self.provenance.sources
+        """The domains that it was trained on."""
+        return list(self.provenance.sources)
 
     @property
     def holdout(self) -> list[str]:
-        return self.provenance.holdout
+        """The domains that were held out."""
+        return list(self.provenance.holdout)
 
     @property
     def predictions(self) -> Prediction:
         """Of the source domains' validation images and of the held-out domains."""
-        if self._scored is None:
+        if self.record.scored is None:
             raise PyvilError("this run has no saved predictions: pass it some data")
-        return self._scored.with_calibration(self.calibration)
+        if self.predictor.learner.digest() != self.record.weights:
+            try:
+                return self.score(self.provenance.reload())
+            except PyvilError as error:
+                raise PyvilError(f"the weights have changed since scoring; {error}") from error
+        return self.record.scored.with_calibration(self.calibration)
 
-    def predict(self, inputs: Any, *, draws: int | None = None, seed: int = 0) -> Prediction:
+    def predict(
+        self, inputs: Any, *, draws: int | None = None, seed: int = 0, keep_draws: bool = False
+    ) -> Prediction:
         """Predict :class:`Data`, or unlabelled files, folders, PIL images or a batch as an array.
 
-        ``draws=0`` uses the posterior mean. A file that cannot be read is left out with a warning
-        and listed in the result's ``skipped``. Only ``Data`` goes through the feature cache.
+        A file that cannot be read is left out with a warning and listed in the result's
+        ``skipped``. Only ``Data`` goes through the feature cache. Threads may call this at once.
+
+        :param draws: of the posterior; 0 uses its mean.
+        :param keep_draws: give the result each draw's probabilities, as ``draws``.
         """
         is_indexed = isinstance(inputs, Data)
         data, skipped = find_unreadable(inputs if is_indexed else load_inputs(inputs), is_indexed)
@@ -93,15 +123,15 @@ class Run:
             warn(
                 f"{len(skipped)} of {len(skipped) + len(data)} images were not scored:\n  {faults}"
             )
-        outputs = self._infer(data, is_indexed, draws, seed)
-        predicted = outputs.log_probs.argmax(-1)
-        if self._reference and (alarm := self._reference.alarm(outputs.embedding, predicted)):
+        outputs = self.predictor.infer(data, is_indexed, draws, seed, keep_draws=keep_draws)
+        reference, predicted = self.predictor.reference, outputs.log_probs.argmax(-1)
+        if reference and (alarm := reference.alarm(outputs.embedding, predicted)):
             warn(alarm)
-        return self._prediction(data, outputs, skipped=skipped)
+        return replace(self.predictor.prediction(data, outputs, self.sources), skipped=skipped)
 
     def embed(self, data: Data) -> Tensor:
         """The classifier's input z for each image, at the posterior mean."""
-        return self._infer(data, cache=True, draws=0).z
+        return self.predictor.infer(data, draws=0).z
 
     def score(
         self, data: Any = None, domain: str | None = None, *, skip_unreadable: bool = False
@@ -109,13 +139,13 @@ class Run:
         """The saved predictions, or those of labelled data less what the run was fitted to."""
         if data is None:
             return self.predictions if domain is None else self.predictions[domain]
-        data = load_data(data)
-        data = self._readable(data[domain] if domain else data, skip_unreadable)
+        data, skip = load_data(data), skip_unreadable or self.predictor.settings.skip_unreadable
+        data = require_readable(data[domain] if domain else data, skip)
         data = data.select(~self.provenance.was_fitted(data))
         if not len(data):
             raise PyvilError("there is nothing to score: the run was fitted to all these images")
         warn_of_unknown_classes(data, self.classes)
-        return self._prediction(data, self._infer(data, cache=True))
+        return self.predictor.prediction(data, self.predictor.infer(data), self.sources)
 
     def evaluate(
         self, data: Any = None, domain: str | None = None, *, skip_unreadable: bool = False
@@ -124,42 +154,27 @@ class Run:
         return self.score(data, domain, skip_unreadable=skip_unreadable).evaluate()
 
     def posterior(self) -> Posterior:
+        """The weights' posterior, to inspect or plot."""
         return Posterior(self.model, self.guide, self.domain_guides)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
-        """Write a folder that :func:`pyvil.load` opens anywhere, offline."""
-        from pyvil.runs.folder import save
+        """Write a folder that :func:`pyvil.load` opens anywhere, offline.
 
-        return save(self, Path(path), overwrite)
-
-    @property
-    def _settings(self) -> Settings:
-        return Settings(**{n: v for n, v in self.config.items() if n in Settings.model_fields})
-
-    def _readable(self, data: Data, skip: bool) -> Data:
-        return require_readable(data, skip or self.config["skip_unreadable"])
-
-    def _infer(
-        self, data: Data, cache: bool, draws: int | None = None, seed: int = 0, pixels: bool = False
-    ) -> Outputs:
-        """``cache`` lets activations go through the cache, and ``pixels`` decoded images too."""
-        if draws is not None and draws < 0:
-            raise PyvilError(f"draws is {draws}; it must be 0, for the posterior mean, or more")
-        learner = self._learner
-        settings = self._settings.model_copy(update={"cache_pixels": pixels})
-        learner.model.eval()
-        entry: Entry = "pixels"
-        if cache:  # Only what comes before the trained layers would serve another run.
-            entry = training_entry(learner, settings) if learner.backbone.trained else "features"
-        feed = Feed(learner, data, settings, entry)
-        return infer(
-            learner, feed, count_draws(learner, settings.draws if draws is None else draws), seed
-        )
-
-    def _prediction(self, data: Data, outputs: Outputs, **fields: Any) -> Prediction:
-        roles = {"": ""} | dict.fromkeys(self.sources, "source")
-        images = data.table.assign(role=[roles.get(d, "held-out") for d in data.table["domain"]])
-        return Prediction(*outputs[:2], self.classes, images[COLUMNS], self.calibration, **fields)
+        If you have trained ``model`` or ``guide`` further, the saved predictions are made anew,
+        or left out if the data is gone.
+        """
+        record = self.record
+        if (weights := self.predictor.learner.digest()) != record.weights:
+            warn("the weights have changed since this run was made: calibrate it again")
+            request = record.request.with_facts(changes=weights)
+            record = Record(request, weights, record.provenance, record.history)
+            with suppress(PyvilError):
+                record = replace(record, scored=self.predictions)
+        folder = RunFolder(Path(path), overwrite)
+        with folder.claimed(record.request):
+            folder.publish(self.predictor, record)
+        object.__setattr__(self, "path", folder.path)  # Where it lies is no part of what it is.
+        return folder.path
 
     def __repr__(self) -> str:
         holdout = f", holding out {', '.join(self.holdout)}" if self.holdout else ""
@@ -169,13 +184,11 @@ class Run:
         )
 
     def _repr_html_(self) -> str:
-        title = f"<p>{html.escape(repr(self))}</p>"
-        if self._scored is None:
-            return title
-        table = self.predictions.metrics_by_domain()[
-            ["role", "n", "accuracy", "nll", "ece", "brier"]
-        ]
-        return title + table.to_html(float_format="{:.3f}".format)
+        page, columns = f"<p>{html.escape(repr(self))}</p>", ["role", "n", "accuracy", "nll", "ece"]
+        with suppress(PyvilError):
+            table = self.predictions.metrics_by_domain()[[*columns, "brier"]]
+            page += table.to_html(float_format="{:.3f}".format)
+        return page
 
 
 def warn_of_unknown_classes(data: Data, classes: list[str]) -> None:

@@ -1,25 +1,36 @@
-"""Handing runs to submitit, as local processes or as a Slurm job array."""
+"""Handing runs to local processes, or through submitit to a Slurm job array."""
 
 import os
+import pickle
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
-import submitit
+import cloudpickle
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 
-from pyvil.errors import PyvilError
+from pyvil.errors import PyvilError, require
 from pyvil.files import write_bytes
 from pyvil.progress import progress
 from pyvil.settings import setting
+from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import RunSpec
-from pyvil.sweeps.worker import Layout, Worker
+from pyvil.sweeps.worker import Worker
 
 _LONGEST_ARRAY = 1000  # Slurm's default limit
-_Task = tuple[Any, list[RunSpec], tuple[str, ...]]  # a submitit job, its runs, and its GPU if any
+_RUN_STDIN = (
+    "import pickle, sys; sys.path, job = pickle.load(sys.stdin.buffer); pickle.loads(job)()"
+)
+_Task = tuple[
+    Any, list[RunSpec], tuple[str, ...]
+]  # a process or Slurm job, its runs, and its GPU if any
 
 
 class Resources(BaseModel):
@@ -29,9 +40,12 @@ class Resources(BaseModel):
 
     cluster: Literal["local", "slurm"] = setting("local", "local processes, or a Slurm job array")
     workers: int | None = setting(
-        None, "jobs at a time; locally one per GPU, or as many as the cores allow, up to 8", ge=1
+        None,
+        "jobs at a time; locally one per GPU, or as many as the cores allow, up to 8",
+        ge=1,
+        le=10**4,
     )
-    cpus: int | None = setting(None, "cores per job: 1, or 4 beside a GPU", ge=1)
+    cpus: int | None = setting(None, "cores per job: 1, or 4 beside a GPU", ge=1, le=1024)
     gpus: int = setting(0, "GPUs per Slurm job", ge=0, le=1)
     partition: str | None = setting(None, "the Slurm partition")
     time: int = setting(240, "minutes per Slurm job; one that runs out is requeued, thrice", ge=3)
@@ -40,21 +54,19 @@ class Resources(BaseModel):
     sbatch: dict[str, Any] = Field({})
 
     def check(self) -> None:
+        if self.cluster == "slurm":
+            require("slurm", "a Slurm sweep", "submitit")
         if self.cluster == "slurm" and not shutil.which("sbatch"):
             raise PyvilError("there is no sbatch here. Run on a Slurm login node, or locally.")
 
 
-def execute(
-    runs: Sequence[RunSpec], layout: Layout, data: Any, resources: Resources, use_gpus: bool
-) -> None:
+def execute(runs: Sequence[RunSpec], worker: Worker, resources: Resources, use_gpus: bool) -> None:
     """Returns once each run has finished or failed."""
     families: dict[str, list[RunSpec]] = {}
     for spec in runs:
         families.setdefault(spec.family, []).append(spec)
-    is_local = resources.cluster == "local"
-    cluster = (
-        _Local(layout, data, resources, use_gpus) if is_local else _Slurm(layout, data, resources)
-    )
+    layout, is_local = worker.layout, resources.cluster == "local"
+    cluster = _Local(worker, resources, use_gpus) if is_local else _Slurm(worker, resources)
     tasks: list[_Task] = []
     try:
         tasks += cluster.submit(list(families.values()))
@@ -64,20 +76,21 @@ def execute(
                 time.sleep(cluster.poll_seconds)
                 for task in cluster.ended(tasks):
                     tasks.remove(task)
-                    if remaining := _blame_first_unsettled(task, layout):
+                    log = cluster.release(task[0])
+                    if remaining := _blame_first_unsettled(task[1], log, layout):
                         tasks.append(cluster.resubmit(remaining, task[2]))
                 before, waiting = waiting, [name for name in waiting if not layout.is_settled(name)]
                 advance(len(before) - len(waiting))
     finally:
         for job, *_ in tasks:
-            job.cancel(check=False)
+            cluster.release(job, cancel=True)
 
 
-def _blame_first_unsettled(task: _Task, layout: Layout) -> list[RunSpec]:
+def _blame_first_unsettled(runs: list[RunSpec], log: Path, layout: Layout) -> list[RunSpec]:
     """If a process died, the run that it was on has failed; returns those that it never reached."""
-    unsettled = [spec for spec in task[1] if not layout.is_settled(spec.name)]
+    unsettled = [spec for spec in runs if not layout.is_settled(spec.name)]
     if unsettled:
-        reason = f"its process was killed or crashed; see also {task[0].paths.stdout}"
+        reason = f"its process was killed or crashed; see also {log}"
         write_bytes(layout.failure(unsettled[0].name), reason.encode())
     return unsettled[1:]
 
@@ -85,7 +98,7 @@ def _blame_first_unsettled(task: _Task, layout: Layout) -> list[RunSpec]:
 class _Local:
     poll_seconds = 0.3
 
-    def __init__(self, layout: Layout, data: Any, resources: Resources, use_gpus: bool) -> None:
+    def __init__(self, worker: Worker, resources: Resources, use_gpus: bool) -> None:
         count = torch.cuda.device_count() * use_gpus
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         self.gpus = visible.split(",")[:count]
@@ -93,9 +106,8 @@ class _Local:
         self.workers = (
             resources.workers or count or max(1, min(8, (os.cpu_count() or 1) // threads))
         )
-        self.worker = Worker(layout, data, threads, launcher=os.getpid())
-        self.executor = submitit.LocalExecutor(layout.root / "logs" / "submitit")
-        self.executor.update_parameters(timeout_min=10**7, stderr_to_stdout=True)
+        self.worker = replace(worker, threads=threads)
+        self.logs: dict[subprocess.Popen, Path] = {}
 
     def submit(self, families: list[list[RunSpec]]) -> Iterable[_Task]:
         for index in range(min(self.workers, len(families))):
@@ -103,19 +115,40 @@ class _Local:
             yield self.resubmit(runs, (self.gpus[index % len(self.gpus)],) if self.gpus else ())
 
     def resubmit(self, runs: list[RunSpec], gpu: tuple[str, ...]) -> _Task:
-        return self.executor.submit(self.worker, runs, *gpu), runs, gpu
+        log = self.worker.layout.root / "logs" / f"worker-{len(self.logs)}.out"
+        log.parent.mkdir(exist_ok=True)
+        with log.open("ab") as output:
+            process: Any = subprocess.Popen(
+                [sys.executable, "-P", "-c", _RUN_STDIN],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=os.environ | ({"CUDA_VISIBLE_DEVICES": gpu[0]} if gpu else {}),
+                start_new_session=True,  # Ctrl-C is for the launcher, which then ends it.
+            )
+        pickle.dump((sys.path, cloudpickle.dumps(partial(self.worker, runs, True))), process.stdin)
+        process.stdin.flush()
+        self.logs[process] = log
+        return process, runs, gpu
 
     def ended(self, tasks: list[_Task]) -> list[_Task]:
-        return [task for task in tasks if task[0].done()]
+        return [task for task in tasks if task[0].poll() is not None]
+
+    def release(self, process: Any, cancel: bool = False) -> Path:
+        process.kill()
+        process.communicate()
+        return self.logs[process]
 
 
 class _Slurm:
     poll_seconds = 5.0
 
-    def __init__(self, layout: Layout, data: Any, resources: Resources) -> None:
-        r = resources
-        self.worker = Worker(layout, data, r.cpus or (4 if r.gpus else 1))
-        self.executor = submitit.SlurmExecutor(layout.root / "logs" / "submitit")
+    def __init__(self, worker: Worker, resources: Resources) -> None:
+        import submitit
+
+        r, self.refusal = resources, submitit.core.utils.FailedJobError
+        self.worker = replace(worker, threads=r.cpus or (4 if r.gpus else 1))
+        self.executor = submitit.SlurmExecutor(worker.layout.root / "logs" / "submitit")
         parameters = {
             "job_name": "pyvil",
             "partition": r.partition,
@@ -134,7 +167,7 @@ class _Slurm:
             chunk = families[start : start + _LONGEST_ARRAY]
             try:
                 jobs = self.executor.map_array(self.worker, chunk)
-            except submitit.core.utils.FailedJobError as error:
+            except self.refusal as error:
                 raise PyvilError(f"Slurm refused the jobs: {error}") from error
             yield from ((job, runs, ()) for job, runs in zip(jobs, chunk))
 
@@ -149,3 +182,8 @@ class _Slurm:
             return []
         queued = set(queue.stdout.split())
         return [task for task in tasks if task[0].job_id not in queued]
+
+    def release(self, job: Any, cancel: bool = False) -> Path:
+        if cancel:
+            job.cancel(check=False)
+        return job.paths.stdout

@@ -2,8 +2,9 @@
 
 import json
 import os
-import shutil
-from dataclasses import asdict
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,19 @@ from pyvil.data.audit import require_readable
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, explain, listing, unknown, warn
-from pyvil.files import locked, write_json
+from pyvil.files import is_manifest, locked, read_json, remove, write_bytes, write_json
 from pyvil.progress import say
-from pyvil.runs.training import resolve
+from pyvil.runs.encoding import read_manifest, verified
+from pyvil.runs.folder import RunFolder
 from pyvil.sweeps.executors import Resources, execute
+from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import RunSpec, plan
 from pyvil.sweeps.results import FORMAT_VERSION, Sweep, load_sweep
-from pyvil.sweeps.worker import Layout
-from pyvil.training.chains import new_learner, set_precision
-from pyvil.training.config import gather_options, read_config_file
+from pyvil.sweeps.worker import Worker
+from pyvil.training.config import Config
 from pyvil.training.feed import Feed
+from pyvil.training.networks import new_learner, set_precision
+from pyvil.training.options import gather_options, read_config_file
 
 
 def sweep(
@@ -37,7 +41,7 @@ def sweep(
 ) -> Sweep:
     """Train methods × held-out domains × trials × seeds, and wait for them.
 
-    The same call skips finished runs and retries the rest; one with more methods, trials or seeds
+    The same call skips finished runs and redoes the rest; one with more methods, trials or seeds
     adds to the sweep. A failed run is reported in a warning, and listed in ``Sweep.failures``.
 
     :param config: a TOML file of options; ``budget`` names one of its ``[budgets.NAME]`` tables,
@@ -52,39 +56,43 @@ def sweep(
     except ValidationError as error:
         raise explain(error) from None
     data, layout = load_data(data), Layout(Path(out).absolute())
-    design, jobs, runs = plan(data, options)
+    # An interrupted sweep resumes even under overwrite, since its command is simply repeated.
+    old, afresh = _stored(layout, overwrite), overwrite and not layout.unfinished.exists()
+    earlier = {} if afresh or old is None else _earlier_configs(old)
+    design, jobs, runs = plan(data, options, earlier)
     if dry_run:
         return Sweep(layout.root, jobs, design.selection, {})
 
     resources.check()
-    settings = [resolve(spec.options, data).settings for spec in runs]
+    plugins = [str(v["plugin"]) for v in [options, *design.variants.values()] if v.get("plugin")]
+    settings = [spec.config.settings for spec in runs]
     if any(":" in each.device for each in settings):
         raise PyvilError("a sweep hands out the GPUs itself: choose them with CUDA_VISIBLE_DEVICES")
+    if own := [s.name for spec in runs for s in spec.config.stages if s.code and not plugins]:
+        raise PyvilError(f"the jobs cannot import '{own[0]}': give its file as plugin")
+    if not isinstance(options.get("backbone"), str | os.PathLike | None):
+        raise PyvilError("a sweep takes a backbone by name or folder, not as a module")
     readable = require_readable(data, all(each.skip_unreadable for each in settings))
     planned = Sweep(layout.root, jobs, design.selection, readable.fingerprints())
-    is_foreign = _check_folder(planned, layout, overwrite)
-    _prepare(
-        [spec for spec in runs if is_foreign or not layout.is_finished(spec.name)],
-        readable,
-        resources,
-    )
+    if (content := _other_content(planned, old)) and not overwrite:
+        raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
+    afresh |= bool(content)
+    _prepare([s for s in runs if afresh or not layout.is_finished(s.name)], readable, resources)
     with locked(layout.root):
-        if is_foreign and layout.manifest.exists():
-            for old in ("runs", "logs", ".backbones", ".stages"):
-                shutil.rmtree(layout.root / old, ignore_errors=True)
-        layout.unfinished.touch()
-        manifest = {"format_version": FORMAT_VERSION, "selection": design.selection}
-        write_json(
-            layout.manifest, manifest | {"data": planned.data, "jobs": list(map(asdict, jobs))}
-        )
+        owned = [*old.runs, *read_json(layout.manifest).get("retired", [])] if old else []
+        if afresh:
+            layout.discard(owned)
+            layout.discard_shared()
+        write_bytes(layout.unfinished, b"")
+        _write_manifest(planned, runs, {} if afresh else earlier, [] if afresh else owned)
+        _discard_damaged(layout, [spec.name for spec in runs])
         pending = [spec for spec in runs if not layout.is_finished(spec.name)]
         say(f"{len(runs)} runs, of which {len(runs) - len(pending)} are finished")
-        for spec in pending:
-            layout.failure(spec.name).unlink(missing_ok=True)
+        remove(layout.root, [f"logs/{spec.name}.failed" for spec in pending])
         if pending:
             use_gpus = any(each.device != "cpu" for each in settings)
-            execute(pending, layout, data.origin or data, resources, use_gpus)
-        layout.unfinished.unlink()
+            execute(pending, Worker(layout, data.origin or data, plugins), resources, use_gpus)
+        remove(layout.root, [layout.unfinished.name])
         if failures := planned.failures:
             lines = [
                 f"{name}: {why}\n    log: {layout.log(name)}" for name, why in failures.items()
@@ -92,7 +100,7 @@ def sweep(
             shown = listing(lines, 10, "\n  ")
             warn(f"{len(failures)} of {len(runs)} runs failed; run again to retry them:\n  {shown}")
         else:
-            shutil.rmtree(layout.stages, ignore_errors=True)
+            layout.discard_stages()
     return planned
 
 
@@ -104,22 +112,77 @@ def _from_file(config: str | Path | None, budget: str | None) -> dict[str, Any]:
     return values | budgets.get(budget, {})
 
 
-def _check_folder(planned: Sweep, layout: Layout, overwrite: bool) -> bool:
-    """Whether what the folder holds is to be replaced. Raises if that was not asked for.
+def _stored(layout: Layout, overwrite: bool) -> Sweep | None:
+    if layout.manifest.exists() and not is_manifest(layout.manifest):
+        raise PyvilError(f"{layout.manifest} is in the way, and may be yours. Use another folder.")
+    with suppress(*[PyvilError] * overwrite):
+        return load_sweep(layout.root) if layout.manifest.exists() else None
+    return None
 
-    An interrupted sweep resumes even under ``overwrite``, since its command is simply repeated.
-    """
-    if overwrite and not layout.unfinished.exists():
-        return True
-    if not layout.manifest.exists():
-        content = "other files" if any(layout.root.glob("[!.]*")) else None
-    elif (old := load_sweep(layout.root)).data != planned.data:
-        content = "a sweep over other data"
-    else:
-        content = "a sweep with other settings" if set(old.runs) - set(planned.runs) else None
-    if content and not overwrite:
-        raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
-    return bool(content)
+
+def _earlier_configs(old: Sweep) -> dict[str, list[Config]]:
+    """What each variant's trials were first planned with. Format 1 kept that only in its runs."""
+    if stored := read_json(Layout(old.path).manifest).get("configs"):
+        return {name: list(map(Config.from_json, each)) for name, each in stored.items()}
+    found: dict[str, dict[int, Config]] = defaultdict(dict)
+    for job in old.jobs:
+        with suppress(PyvilError):
+            folder = RunFolder(Layout(old.path).run(job.run))
+            if job.trial not in found[job.variant] and (
+                run := folder.finished() or folder.pending()
+            ):
+                stages = [replace(stage, code=stage.method.code) for stage in run.config.stages]
+                found[job.variant][job.trial] = replace(run.config, stages=stages)
+    return {name: list(each.values()) for name, each in found.items()}
+
+
+def _write_manifest(
+    planned: Sweep, runs: list[RunSpec], earlier: dict[str, list[Config]], owned: list[str]
+) -> None:
+    specs = {spec.name: spec for spec in runs}
+    configs = defaultdict(list, {name: list(each) for name, each in earlier.items()})
+    for job in {(job.variant, job.trial): job for job in planned.jobs}.values():
+        config = specs[job.run].config
+        if all(config.differences(known, ["seed"]) for known in configs[job.variant]):
+            configs[job.variant].append(config)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "selection": planned.selection,
+        "data": planned.data,
+        "jobs": list(map(asdict, planned.jobs)),
+        "configs": {name: [c.to_json() for c in each] for name, each in configs.items()},
+        "retired": sorted(set(owned) - specs.keys()),  # made by a plug-in's earlier code
+    }
+    write_json(Layout(planned.path).manifest, manifest)
+
+
+def _other_content(planned: Sweep, old: Sweep | None) -> str | None:
+    if old is None:
+        return "other files" if any(planned.path.glob("[!.]*")) else None
+    if old.data != planned.data:
+        return "a sweep over other data"
+    # After the dot comes the digest of an edited plug-in, whose runs are made beside the old ones.
+    started = {name.partition(".")[0] for name, folder in old.runs.items() if folder.exists()}
+    is_other = started - {name.partition(".")[0] for name in planned.runs}
+    return "a sweep with other settings" if is_other else None
+
+
+def _discard_damaged(layout: Layout, names: list[str]) -> None:
+    sound = set()
+    for name in filter(layout.is_finished, names):
+        try:
+            manifest = read_manifest(folder := layout.run(name))
+            for file, checksum in manifest["files"].items():
+                # Runs share a backbone by hard links, and once is enough to read it.
+                key = (folder / file).exists() and (folder / file).stat().st_ino, checksum
+                if key not in sound:
+                    verified(folder, manifest, file)
+                    sound.add(key)
+        except PyvilError as error:
+            if "Upgrade pyvil" in str(error):
+                raise
+            warn(f"{str(error).removesuffix(' Restore it from a copy.')} It is made again.")
+            RunFolder(folder).discard()
 
 
 def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
@@ -127,19 +190,13 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
     downloaded once. Locally, also extract its features now, with all the cores."""
     prepared = set()
     for spec in runs:
-        config = resolve(spec.options, data)
-        own = [m.name for m, _ in config.stages if not m.__module__.startswith("pyvil.")]
-        if own and not spec.options.get("plugin"):
-            raise PyvilError(f"the jobs cannot import '{own[0]}': give its file as plugin")
-        if not isinstance(spec.options.get("backbone"), str | os.PathLike | None):
-            raise PyvilError("a sweep takes a backbone by name or folder, not as a module")
-        s = config.settings
+        config, s = spec.config, spec.config.settings
         key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment])
         if key not in prepared:
             prepared.add(key)
             is_local = resources.cluster == "local"
             learner = new_learner(
-                s if is_local else s.model_copy(update={"device": "cpu"}), None, data
+                config if is_local else replace(config, runtime={"device": "cpu"}), None, data
             )
             if is_local and not config.trains_backbone and s.augment == "none":
                 set_precision(learner, s.precision, training_backbone=False)

@@ -1,9 +1,10 @@
 """From the description of a sweep to its list of runs."""
 
 import itertools
+import math
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -12,13 +13,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pyvil.data.benchmarks import protocol_holdouts
 from pyvil.data.index import Data
-from pyvil.errors import PyvilError, explain, unknown
+from pyvil.errors import PyvilError, explain
 from pyvil.files import fingerprint
 from pyvil.methods.search import Around, Choice, LogUniform, Space
-from pyvil.runs.fitting import check_sources
-from pyvil.runs.training import as_names, own_weights, resolve, warn_of_unused
+from pyvil.runs.partition import check_sources
 from pyvil.settings import setting
-from pyvil.training.config import Config, setting_names
+from pyvil.training.config import Config, check_names
+from pyvil.training.networks import own_weights
+from pyvil.training.options import as_names, flatten, resolve, warn_of_unused
+
+_MOST_JOBS = 100_000
 
 Selection = Literal["validation", "leave-one-domain-out", "oracle"]
 
@@ -29,8 +33,8 @@ class Design(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     methods: list[str] = setting([], "the methods or chains to compare, separated by commas")
-    seeds: int = setting(3, "seeds for each trial", ge=1)
-    trials: int = setting(1, "sets of hyperparameters; the first is the defaults", ge=1)
+    seeds: int = setting(3, "seeds for each trial", ge=1, le=1000)
+    trials: int = setting(1, "sets of hyperparameters; the first is the defaults", ge=1, le=1000)
     selection: Selection = setting(
         "validation", "how a trial is chosen; oracle peeks at the target"
     )
@@ -58,26 +62,41 @@ class Job:
 @dataclass(frozen=True)
 class RunSpec:
     name: str
-    options: dict[str, Any]
+    config: Config
     holdout: list[str]
     #: Runs of a family begin with the same stage, and so go to the same process.
     family: str
 
 
-def plan(data: Data, options: Mapping[str, Any]) -> tuple[Design, list[Job], list[RunSpec]]:
+def plan(
+    data: Data, options: Mapping[str, Any], earlier: Mapping[str, Sequence[Config]] = {}
+) -> tuple[Design, list[Job], list[RunSpec]]:
+    """``earlier`` has each variant's trials as first planned, whose defaults are kept."""
     design, shared = _split_options(options)
     variants = {method: {"method": method} for method in design.methods} | design.variants
     if not variants:
         raise PyvilError("name the methods to compare, such as --methods erm,vil")
     holdouts = [sorted(map(data.domain_named, as_names(each))) for each in design.holdouts]
+    holdouts = holdouts or protocol_holdouts(data)
+    points = math.prod(map(len, design.grid.values()))
+    if (
+        count := len(variants) * design.trials * points * design.seeds * len(holdouts)
+    ) > _MOST_JOBS:
+        raise PyvilError(
+            f"{count:,} jobs are over the limit of {_MOST_JOBS:,}: lower seeds or trials"
+        )
     jobs, runs, configs, weights_of = [], {}, [], cache(own_weights)
     for name, variant in variants.items():
-        for trial, (swept, values) in enumerate(_trials(data, design, shared, variant)):
-            for seed, holdout in itertools.product(
-                range(design.seeds), holdouts or protocol_holdouts(data)
-            ):
-                configs.append(config := resolve(values | {"seed": seed}, data))
-                weights = weights_of(config.settings.backbone)
+        known = earlier.get(name, ())
+        for trial, (swept, config) in enumerate(_trials(data, design, shared, variant, known)):
+            configs.append(config)
+            weights = weights_of(config.settings.backbone)
+            edited = (
+                [s.code for s, t in zip(config.stages, known[0].stages) if s.code != t.code]
+                if known
+                else []
+            )
+            for seed, holdout in itertools.product(range(design.seeds), holdouts):
                 sources = [domain for domain in data.domains if domain not in holdout]
                 for extra in (
                     [None, *sources] if design.selection == "leave-one-domain-out" else [None]
@@ -85,10 +104,10 @@ def plan(data: Data, options: Mapping[str, Any]) -> tuple[Design, list[Job], lis
                     held = sorted([*holdout, extra] if extra else holdout)
                     remaining = [domain for domain in sources if domain != extra]
                     check_sources(remaining, config)
-                    spec = _run_spec(config, values | {"seed": seed}, held, weights)
+                    spec = _run_spec(config.with_seed(seed), held, weights, edited)
                     runs[spec.name] = spec
                     jobs.append(Job(spec.name, name, trial, seed, holdout, swept, extra))
-    warn_of_unused(shared | design.grid | design.search, configs)
+    warn_of_unused(shared | flatten(design.grid) | flatten(design.search), configs)
     return design, jobs, list(runs.values())
 
 
@@ -107,21 +126,32 @@ def _split_options(options: Mapping[str, Any]) -> tuple[Design, dict[str, Any]]:
 
 
 def _trials(
-    data: Data, design: Design, shared: dict[str, Any], variant: dict[str, Any]
-) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """The swept values and the full options of each trial: every grid point of every draw."""
-    fixed = shared | {
-        name: value for name, value in variant.items() if name not in ("grid", "search")
-    }
-    config = resolve(fixed, data)
-    defaults = config.to_dict()
-    spaces: dict[str, Any] = {}
-    for method, _ in config.stages:
-        spaces |= {name: space for name, space in method.search_space.items() if name not in fixed}
-    spaces |= design.search | variant.get("search", {})
-    grid = design.grid | variant.get("grid", {})
-    for name in {*spaces, *grid} - setting_names():
-        raise unknown("setting", name, sorted(setting_names()))
+    data: Data,
+    design: Design,
+    shared: dict[str, Any],
+    variant: dict[str, Any],
+    earlier: Sequence[Config],
+) -> Iterator[tuple[dict[str, Any], Config]]:
+    """The swept values and the config of each trial: every grid point of every draw."""
+
+    def configured(chosen: Mapping[str, Any], *may_differ: Any) -> Config:
+        config = resolve(fixed | dict(chosen), data)
+        for ignoring, known in itertools.product(may_differ, earlier):
+            if not config.differences(known, {"seed", *ignoring}):
+                return config.keeping(known, {"seed", *ignoring} & chosen.keys())
+        return config
+
+    fixed = shared | flatten({n: v for n, v in variant.items() if n not in ("grid", "search")})
+    grid = flatten(design.grid | variant.get("grid", {}))
+    config, spaces = configured({}, grid), {}
+    defaults = {f"{s.name}.{n}": value for s in config.stages for n, value in s.values.items()}
+    defaults |= config.to_dict()
+    for stage in config.stages:
+        for name, space in stage.method.search_space.items():
+            if name not in fixed and f"{stage.name}.{name}" not in fixed:
+                spaces[config.address(stage, name)] = space
+    spaces |= flatten(design.search | variant.get("search", {}))
+    check_names({*spaces, *grid})
     if not all(isinstance(values, list) and values for values in grid.values()):
         raise PyvilError("each entry of a grid is a list of values, such as lr = [1e-4, 1e-3]")
     grid = {name: values for name, values in grid.items() if name in defaults}
@@ -130,12 +160,14 @@ def _trials(
     for draw in range(design.trials):
         # Seeded by trial and name alone: seeds, domains and chains that begin alike all agree.
         drawn = {
-            n: s.draw(random.Random(f"{draw} {n}"), defaults[n]) for n, s in spaces.items() if draw
+            n: s.draw(random.Random(f"{draw} {n.rpartition('.')[2]}"), defaults[n])
+            for n, s in spaces.items()
+            if draw
         }
         unchanged = {name: defaults[name] for name in spaces if design.trials > 1}
         for point in itertools.product(*grid.values()):
             chosen = drawn | dict(zip(grid, point))
-            yield unchanged | chosen, fixed | chosen
+            yield unchanged | chosen, configured(chosen, (), drawn)
 
 
 def _space(name: str, given: Any) -> Space:
@@ -155,10 +187,12 @@ def _space(name: str, given: Any) -> Space:
 
 
 def _run_spec(
-    config: Config, options: dict[str, Any], holdout: list[str], weights: str | None
+    config: Config, holdout: list[str], weights: str | None, edited: list[Any]
 ) -> RunSpec:
+    """``edited`` is the code of plug-ins that have changed since the sweep began."""
     values = config.to_dict() | ({"weights": weights} if weights else {})
     label = re.sub(r"[^\w+-]+", "_", f"{config.method}-{'+'.join(holdout)}")[:60]
     name = f"{label}-seed{values['seed']}-{fingerprint(values, holdout)[:8]}"
-    first, settings = config.stages[0]
-    return RunSpec(name, options, holdout, fingerprint(first.name, settings.model_dump(), holdout))
+    name += f".{fingerprint(edited)[:8]}" if edited else ""
+    first = config.stages[0]
+    return RunSpec(name, config, holdout, fingerprint(first.name, first.values, holdout))

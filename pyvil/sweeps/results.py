@@ -9,13 +9,14 @@ import pandas as pd
 
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import read_json, to_csv
-from pyvil.runs.storage import check_version, load_predictions, read_manifest
+from pyvil.runs.encoding import load_predictions, read_manifest
+from pyvil.runs.migrations import check_version
 from pyvil.sweeps import tables
+from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import Job
 from pyvil.sweeps.selection import LABELS, select
-from pyvil.sweeps.worker import Layout
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -120,24 +121,27 @@ class Sweep:
         return list(dict.fromkeys(name for job in self.jobs for name in job.swept))
 
     def _read(self) -> tuple[pd.DataFrame, list[str]]:
-        metrics, missing, foreign = {}, [], []
+        metrics, missing, foreign = {}, {}, []
+        failures = self.failures
         for name, folder in self.runs.items():
             try:
                 predictions, manifest = load_predictions(folder), read_manifest(folder)
-            except PyvilError:
-                missing.append(name)
+            except PyvilError as error:
+                missing[name] = failures.get(name, error)
                 continue
             assert predictions is not None
             metrics[name] = predictions.metrics_by_domain()
             if manifest["data"]["fingerprints"] != self.data:
                 foreign.append(name)
         if not metrics:
-            raise PyvilError(f"{self.path} has no finished run yet")
+            raise PyvilError(
+                f"{self.path} has no whole, finished run: {listing(list(missing.values()), 3, '; ')}"
+            )
         rows = [
             row for job in self.jobs if job.run in metrics for row in _rows(job, metrics[job.run])
         ]
         faults = [
-            (missing, "are missing, failed or damaged"),
+            (list(missing), "are missing, failed or damaged"),
             (foreign, "were made from other data"),
         ]
         total = len(self.runs)

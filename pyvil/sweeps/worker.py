@@ -1,79 +1,44 @@
 """What runs inside a submitted process."""
 
 import os
+import sys
 import threading
-import time
 import traceback
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import submitit
 import torch
-from submitit.core.utils import UncompletedJobError
 
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
-from pyvil.files import write_bytes
-from pyvil.runs.storage import MANIFEST, read_manifest
-from pyvil.runs.training import resolve, train_resolved
+from pyvil.files import share, write_bytes
+from pyvil.runs.fitting import produce
+from pyvil.runs.folder import RunFolder
+from pyvil.runs.partition import Partition
+from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import RunSpec
-from pyvil.training.config import gather_options
+from pyvil.training.networks import own_weights
+from pyvil.training.options import gather_options
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where things lie in a sweep's folder."""
-
-    root: Path
-
-    @property
-    def manifest(self) -> Path:
-        return self.root / "sweep.json"
-
-    @property
-    def stages(self) -> Path:
-        return self.root / ".stages"
-
-    @property
-    def unfinished(self) -> Path:
-        return self.root / ".unfinished"
-
-    def run(self, name: str) -> Path:
-        return self.root / "runs" / name
-
-    def log(self, name: str) -> Path:
-        return self.root / "logs" / f"{name}.log"
-
-    def failure(self, name: str) -> Path:
-        return self.root / "logs" / f"{name}.failed"
-
-    def is_finished(self, name: str) -> bool:
-        return (self.run(name) / MANIFEST).exists()
-
-    def is_settled(self, name: str) -> bool:
-        return self.is_finished(name) or self.failure(name).exists()
-
-
-@dataclass(frozen=True)
-class Worker(submitit.helpers.Checkpointable):
+class Worker:
     """Trains runs one after another. When pre-empted it is requeued, and they resume."""
 
     layout: Layout
     #: ``Data.origin``, or the data itself if it did not come from disk.
     data: Any
-    threads: int
-    #: A local worker ends with the process that launched it.
-    launcher: int | None = None
+    plugins: list[str]
+    threads: int = 1
 
-    def __call__(self, runs: list[RunSpec], gpu: str | None = None) -> None:
-        if gpu is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-        if self.launcher is not None:
-            threading.Thread(target=_exit_with, args=(self.launcher,), daemon=True).start()
+    def __call__(self, runs: list[RunSpec], is_local: bool = False) -> None:
+        if is_local:
+            threading.Thread(target=_exit_with_launcher, daemon=True).start()
         torch.set_num_threads(self.threads)
+        for plugin in self.plugins:
+            gather_options(None, {"plugin": plugin})
         data = self.data if isinstance(self.data, Data) else load_data(**self.data)
         for spec in runs:
             if not self.layout.is_settled(spec.name):
@@ -85,36 +50,32 @@ class Worker(submitit.helpers.Checkpointable):
                 ):
                     self._train(spec, data)
 
+    def checkpoint(self, *args: Any) -> Any:
+        """What submitit requeues."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, *args)
+
     def _train(self, spec: RunSpec, data: Data) -> None:
         try:
-            config = resolve(gather_options(None, spec.options), data)
-            folder = self.layout.run(spec.name)
-            train_resolved(data, spec.holdout, config, folder, shared_work=self.layout.stages)
-            if not config.trains_backbone:
-                self._share_backbone(folder)
-        except UncompletedJobError:  # submitit's way of ending a job that it cannot requeue
-            raise
+            if any(stage.code != stage.method.code for stage in spec.config.stages):
+                raise PyvilError("the plugin was edited after the sweep began")
+            partition = Partition.of(data, spec.holdout, spec.config)
+            request = partition.request(
+                spec.config, weights=own_weights(spec.config.settings.backbone)
+            )
+            folder = RunFolder(self.layout.run(spec.name), overwrite=True)
+            produce(request, partition, None, folder, self.layout.stages)
+            if not spec.config.trains_backbone:  # One copy of it, yet each run folder stays whole.
+                share(folder.path / "backbone.safetensors", self.layout.root / ".backbones")
         except Exception as error:
+            if type(error).__name__ == "UncompletedJobError":  # submitit, ending the job
+                raise
             traceback.print_exc()
-            reason = str(error) if isinstance(error, PyvilError) else repr(error)
+            reason = str(error) if isinstance(error, PyvilError | OSError) else repr(error)
             write_bytes(self.layout.failure(spec.name), reason.encode(errors="replace"))
 
-    def _share_backbone(self, folder: Path) -> None:
-        """Hard links keep one copy of a frozen backbone, yet each run folder stays whole."""
-        own, link = folder / "backbone.safetensors", folder / ".backbone.link"
-        shared = self.layout.root / ".backbones" / read_manifest(folder)["files"][own.name]
-        shared.parent.mkdir(exist_ok=True)
-        with suppress(OSError):  # Without hard links, the copy stays.
-            if shared.exists():
-                link.hardlink_to(shared)
-                link.replace(own)
-            else:
-                shared.hardlink_to(own)
 
-
-def _exit_with(pid: int) -> None:
-    with suppress(ProcessLookupError):
-        while True:
-            os.kill(pid, 0)
-            time.sleep(0.2)
+def _exit_with_launcher() -> None:
+    os.read(sys.stdin.fileno(), 1)  # The launcher holds the other end, and writes no more.
     os._exit(1)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from pyvil.errors import PyvilError
-from pyvil.files import write_bytes
+from pyvil.errors import warn
+from pyvil.files import FINGERPRINT, LOCK, write_bytes
 from pyvil.methods.base import Method
+from pyvil.methods.learner import tensor_digest
 
 Tensors = dict[str, Tensor]
+
+CHECKPOINT = "checkpoint.safetensors"
+#: All that a chain leaves in its folder of checkpoints.
+STAGE_FILES = (f"{FINGERPRINT}/{CHECKPOINT}", f"{FINGERPRINT}/{LOCK}")
 
 #: Checkpoints take at most about this share of the time.
 _TIME_SHARE = 0.02
@@ -45,19 +51,21 @@ class Checkpoint:
         if self.path is None:
             return
         started = time.monotonic()
-        groups = {"live": self.method.learner.moving_tensors()}
-        if not state.finished:
-            groups |= {"best": state.best, "average": state.average}
-            groups["helpers"] = self.method.helpers.state_dict()
-            for index, (optimizer, weight) in enumerate(self._optimized_weights()):
-                groups[f"adam{index}"] = optimizer.state.get(weight, {})
+        groups = {"live": self.method.learner.moving_tensors(), "best": state.best}
+        groups |= {"average": state.average, "helpers": self.method.helpers.state_dict()}
+        numbers: dict[str, Any] = {}  # Not every optimiser keeps its state in tensors.
+        for key, optimizer, weight in [] if state.finished else self._optimized_weights():
+            own = optimizer.state.get(weight, {})
+            groups[key] = {name: value for name, value in own.items() if torch.is_tensor(value)}
+            numbers[key] = {name: own[name] for name in own.keys() - groups[key]}
         tensors = {
             f"{group}/{name}": tensor.cpu().contiguous()
             for group, members in groups.items()
             for name, tensor in members.items()
         }
         facts = {name: getattr(state, name) for name in ("history", "best_score", "finished")}
-        write_bytes(self.path, save(tensors, {"state": json.dumps(facts)}))
+        notes = {"state": json.dumps(facts), "numbers": json.dumps(numbers)}
+        write_bytes(self.path, save(tensors, notes | {"digest": tensor_digest(tensors)}))
         now = time.monotonic()
         self._due = now + max(
             self.method.settings.checkpoint_seconds, (now - started) / _TIME_SHARE
@@ -67,33 +75,36 @@ class Checkpoint:
         """Put the method back as it was saved, if it was."""
         if self.path is None or not self.path.exists():
             return State()
-        groups: dict[str, Tensors] = {}
         try:
             with safe_open(self.path, "pt", device=str(self.method.learner.device)) as file:
-                state = State(**json.loads(file.metadata()["state"]))
-                for key in file.keys():  # noqa: SIM118
-                    group, _, name = key.partition("/")
-                    groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
-        except SafetensorError as error:
-            raise PyvilError(f"{self.path} is damaged. Delete it to redo that stage.") from error
+                notes, tensors = file.metadata(), {k: file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
+            state, digest = State(**json.loads(notes["state"])), tensor_digest(tensors)
+            if notes.get("digest", digest) != digest:
+                raise ValueError("it fails its checksum")
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            warn(f"{self.path} is damaged ({error}), so that stage starts again")
+            return State()
+        groups: dict[str, Tensors] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            group, _, name = key.partition("/")
+            groups[group][name] = tensor.clone()
         assign(self.method.learner.moving_tensors(), groups["live"])
-        if not state.finished:
-            state.best, state.average = groups.get("best", {}), groups.get("average", {})
-            self.method.helpers.load_state_dict(groups.get("helpers", {}))
-            for index, (optimizer, weight) in enumerate(self._optimized_weights()):
-                for name, value in groups.get(f"adam{index}", {}).items():
-                    # The fused optimiser assumes that its state is laid out like the weight.
-                    like = value if name == "step" else torch.empty_like(weight).copy_(value)
-                    optimizer.state[weight][name] = like
+        self.method.helpers.load_state_dict(groups["helpers"], strict=not state.finished)
+        state.best, state.average = groups["best"], groups["average"]
+        numbers = json.loads(notes.get("numbers", "{}"))
+        for key, optimizer, weight in self._optimized_weights():
+            optimizer.state[weight] |= numbers.get(key, {}) | {
+                # The fused optimiser assumes that its state is laid out like the weight.
+                name: torch.empty_like(weight).copy_(x) if x.shape == weight.shape else x
+                for name, x in groups[key].items()
+            }
         return state
 
-    def _optimized_weights(self) -> list[tuple[torch.optim.Optimizer, Tensor]]:
-        return [
-            (optimizer, weight)
-            for optimizer in self.method.optimizers
-            for group in optimizer.param_groups
-            for weight in group["params"]
+    def _optimized_weights(self) -> list[tuple[str, torch.optim.Optimizer, Tensor]]:
+        pairs = [
+            (o, w) for o in self.method.optimizers for g in o.param_groups for w in g["params"]
         ]
+        return [(f"adam{index}", *pair) for index, pair in enumerate(pairs)]
 
 
 def assign(targets: Tensors, values: Tensors) -> None:

@@ -1,150 +1,224 @@
-"""From flags, files and keywords to a checked chain of stages."""
+"""A chain of stages, each with the settings that it uses and a note of which were asked for."""
 
-import runpy
-import tomllib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from pyvil.errors import PyvilError, explain, unknown
+from pyvil.errors import PyvilError, explain, unknown, warn
 from pyvil.methods.base import METHODS, Method
-from pyvil.settings import RUNTIME, Settings
-from pyvil.training.presets import FINETUNING, FROM_SCRATCH, PRESETS
+from pyvil.methods.continuing import Continue
+from pyvil.settings import AFTERWARDS, RUNTIME, WHOLE_RUN, Settings
+from pyvil.training.presets import PRESETS, defaults_for
 
 DEFAULT_METHOD = "vil"
 
-_ALIASES = {
-    "ptg": "erm+ptg",
-    "ptg-lite": "erm+ptg-lite",
-    "ptg-lite-nodrop": "erm+ptg-lite-nodrop",
-    "erm-bayesian": "erm+bayesian",
-}
 
-Stage = tuple[type[Method], Settings]
+@dataclass(frozen=True)
+class Stage:
+    """Plain JSON, so that a run opens without the code of its methods."""
+
+    name: str
+    values: dict[str, Any]
+    #: The values that the user gave. The others were the defaults of the day.
+    asked: list[str]
+    code: str | None = None
+
+    @property
+    def method(self) -> type[Method]:
+        if self.name not in METHODS:
+            raise unknown("method", self.name, METHODS)
+        return METHODS[self.name]
+
+    def settings(self, **changes: Any) -> Any:
+        """Typed. A setting that is newer than this stage has the value that stood in for it."""
+        kind = self.method.settings_type
+        return _validate(kind, kind.before() | self.values | changes)
+
+    def differences(self, earlier: "Stage", names: Collection[str]) -> list[str]:
+        return [
+            f"{name} {earlier.values.get(name, 'unset')}, not {value}"
+            for name, value in self.values.items()
+            if name in names
+            and earlier.values.get(name, None if name in self.asked else value) != value
+        ]
 
 
 @dataclass(frozen=True)
 class Config:
-    """A chain of methods, each with its validated settings."""
-
     method: str
     stages: list[Stage]
+    preset: str | None = None
+    #: How many of the stages an earlier run has already been through.
+    done: int = 0
+    runtime: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def resolve(cls, options: Mapping[str, Any]) -> "Config":
         """Defaults, then those of the backbone's kind, then the preset, then ``options``."""
-        options = dict(options)
-        preset = options.pop("preset", None)
+        asked = dict(options)
+        preset = asked.pop("preset", None)
         if preset is not None and preset not in PRESETS:
             raise unknown("preset", preset, PRESETS)
-        values = PRESETS.get(preset, {}) | options
-        if values.get("backbone") == "small-cnn":
-            values = FROM_SCRATCH | values
-        elif values.get("finetune", "none") != "none":
-            values = FINETUNING | values
-        method = values.pop("method", DEFAULT_METHOD)
-        known = setting_names()
-        for name in values.keys() - known:
-            raise unknown("setting", name, sorted(known))
-        config = cls(method, [(stage, _validate(stage, values)) for stage in parse_chain(method)])
-        config._check()
-        return config
+        given = PRESETS.get(preset, {}) | asked
+        asked.pop("method", None)
+        empty = cls(given.get("method", DEFAULT_METHOD), [], preset)
+        return empty._extend(empty.method, asked, defaults_for(given) | given)
+
+    def then(self, method: str, options: Mapping[str, Any]) -> "Config":
+        """This chain with more stages. They inherit its settings, and never change them."""
+        return self._extend(f"{self.method}+{method}", options, defaults_for(self.to_dict()))
+
+    def with_seed(self, seed: int) -> "Config":
+        stages = [
+            replace(s, values=s.values | {"seed": seed}, asked=[*s.asked, "seed"])
+            for s in self.stages
+        ]
+        return replace(self, stages=stages)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Config":
+        return cls(**{**record, "stages": [Stage(**stage) for stage in record["stages"]]})
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(replace(self, runtime={}))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting that shapes the result. Where a later stage differs, also ``ptg.lr``."""
+        values: dict[str, Any] = {"method": self.method}
+        for stage in self.stages:
+            for name, value in stage.values.items():
+                if values.setdefault(name, value) != value:
+                    values[name if name in AFTERWARDS else f"{stage.name}.{name}"] = value
+        return values
 
     @property
     def settings(self) -> Settings:
-        """The first stage's settings, which include all the shared ones."""
-        return self.stages[0][1]
+        """What the stages share, as the last has it."""
+        return _validate(Settings, Settings.before() | self.stages[-1].values | self.runtime)
 
     @property
     def min_domains(self) -> int:
-        return max(method.min_domains for method, _ in self.stages)
+        return max(stage.method.min_domains for stage in self.stages)
 
     @property
     def trains_backbone(self) -> bool:
-        scopes = {getattr(settings, "scope", settings.finetune) for _, settings in self.stages}
-        return scopes != {"none"}
+        scopes = [stage.values.get("refine_scope") for stage in self.stages]
+        return bool({self.settings.finetune, *scopes} - {"none", None})
 
-    def to_dict(self) -> dict[str, Any]:
-        """Every setting that shapes the result."""
-        values: dict[str, Any] = {"method": self.method}
-        for _, settings in self.stages:
-            values |= settings.model_dump(exclude=set(RUNTIME))
-        return values
+    def address(self, stage: Stage, name: str) -> str:
+        """``stage.name`` if another stage means something else by ``name``."""
+        owners = {each.method.settings_type.owner(name) for each in self.stages} - {None}
+        return f"{stage.name}.{name}" if len(owners) > 1 else name
 
-    def _check(self) -> None:
-        s = self.settings
+    def differences(self, earlier: "Config", ignoring: Collection[str] = ()) -> list[str]:
+        """In what either of the two was asked for. A changed default is no difference."""
+        if [stage.name for stage in self.stages] != [stage.name for stage in earlier.stages]:
+            return [f"method {earlier.method}, not {self.method}"]
+        presets = [self.preset, earlier.preset] if self.preset != earlier.preset else []
+        by_preset = {name for preset in presets for name in PRESETS.get(preset or "", {})}
+        found = []
+        for new, old in list(zip(self.stages, earlier.stages))[self.done :]:
+            names = {*new.asked, *old.asked, *by_preset} - _for_stage(new.name, ignoring).keys()
+            found += new.differences(old, names)
+        return list(dict.fromkeys(found))
+
+    def keeping(self, earlier: "Config", ignoring: Collection[str] = ()) -> "Config":
+        """With the defaults that ``earlier`` had, if it was asked for the same but ``ignoring``."""
+        if self.differences(earlier, ignoring):
+            return self
+        stages = self.stages[: self.done]
+        for new, old in list(zip(self.stages, earlier.stages))[self.done :]:
+            own = {n: v for n, v in new.values.items() if n in _for_stage(new.name, ignoring)}
+            stages.append(replace(new, values=old.values | own))
+        return replace(self, method=earlier.method, stages=stages)
+
+    def _extend(self, chain: str, asked: Mapping[str, Any], defaults: dict[str, Any]) -> "Config":
+        check_names(asked)
+        stages, runtime = list(self.stages), {n: asked[n] for n in RUNTIME if n in asked}
+        for method in parse_chain(chain)[len(stages) :]:
+            kind = method.settings_type
+            own = {name: asked[key] for name, key in _for_stage(method.name, asked).items()}
+            # The defaults of pyvil's settings say nothing about a plug-in's namesakes.
+            values = {n: v for n, v in defaults.items() if _is_built_in(kind.owner(n))}
+            for earlier in self.stages:
+                owner = earlier.method.settings_type.owner
+                values |= {n: v for n, v in earlier.settings() if owner(n) is kind.owner(n)}
+            values = _validate(kind, values | own).model_dump(mode="json", exclude=set(RUNTIME))
+            if issubclass(method, Continue):  # It also takes the settings of the method it repeats.
+                first = stages[0].settings(**own).model_dump(mode="json", exclude=set(RUNTIME))
+                values = {name: first[name] for name in own if name in first} | values
+            stages.append(Stage(method.name, values, sorted(own.keys() & values), method.code))
+        config = Config(chain, stages, self.preset, len(self.stages), runtime)
+        config._check(asked)
+        return config
+
+    def _check(self, asked: Collection[str]) -> None:
+        s, new = self.settings, self.stages[self.done :]
         if s.backbone is None and (s.finetune != "none" or s.augment != "none"):
             raise PyvilError("feature vectors have no backbone to fine-tune or images to augment")
+        for name in asked:
+            meanings = {stage.method.settings_type.owner(name): stage.name for stage in new}
+            if len(users := [f"{v}.{name}" for k, v in meanings.items() if k]) > 1:
+                warn(f"{name} sets both {' and '.join(users)}. Use those names to set them apart.")
 
 
-def parse_chain(method: str) -> list[type[Method]]:
-    """The stages of a name such as ``coral+ptg``, with the conversion that PTG implies."""
-    first, *rest = (name.strip() for name in str(method).lower().split("+"))
-    stages: list[type[Method]] = []
-    for name in [*_ALIASES.get(first, first).split("+"), *rest]:
-        if name not in METHODS:
-            raise unknown("method", name, dict.fromkeys([*METHODS, *_ALIASES]))
-        if METHODS[name].refines != bool(stages):
-            starters = [name for name, stage in METHODS.items() if not stage.refines]
-            refiners = [name for name, stage in METHODS.items() if stage.refines]
-            raise PyvilError(
-                f"'{method}' is not a possible chain. It starts with one of {', '.join(starters)}; "
-                f"after each + comes one of {', '.join(refiners)}."
-            )
-        if name == "ptg" and stages[-1].name != "bayesian":
-            stages.append(METHODS["bayesian"])
-        stages.append(METHODS[name])
-    return stages
+def stage_names(chain: str) -> list[str]:
+    """The stages of a name such as ``coral+ptg``, with those that it implies."""
+    names: list[str] = []
+    for name in str(chain).lower().replace("erm-bayesian", "bayesian").split("+"):
+        name = name.strip()
+        if not names and name in METHODS and METHODS[name].refines:
+            names.append("erm")
+        if name == "ptg" and names[-1] != "bayesian":
+            names.append("bayesian")
+        names.append(name)
+    return names
+
+
+def parse_chain(chain: str) -> list[type[Method]]:
+    first, *rest = (Stage(name, {}, []).method for name in stage_names(chain))
+    if not all(method.refines for method in rest):
+        refiners = ", ".join(name for name, method in METHODS.items() if method.refines)
+        raise PyvilError(
+            f"'{chain}' is not a possible chain. After each + comes one of {refiners}."
+        )
+    return [first, *rest]
 
 
 def setting_names() -> set[str]:
     return {name for method in METHODS.values() for name in method.settings_type.model_fields}
 
 
-def read_config_file(path: str | Path) -> dict[str, Any]:
-    """A TOML file's settings. Its ``plugin`` is relative to the file."""
-    try:
-        values = tomllib.loads(Path(path).read_bytes().decode("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise PyvilError(f"cannot read the config file {path}: {error}") from error
-    values = {name.replace("-", "_"): value for name, value in values.items()}
-    if "plugin" in values:
-        values["plugin"] = str((Path(path).parent / values["plugin"]).absolute())
-    return values
+def check_names(keys: Collection[str]) -> None:
+    """Each is a setting, or ``stage.setting``."""
+    for key in keys:
+        stage, _, name = key.rpartition(".")
+        known = Stage(stage, {}, []).method.settings_type.model_fields if stage else setting_names()
+        if name not in known:
+            raise unknown(f"setting{stage and ' of '}{stage}", name, sorted(known))
+        if stage and name in WHOLE_RUN:
+            raise PyvilError(f"{name} holds for the whole run, so {key} cannot be set")
 
 
-def gather_options(
-    config: str | Path | None, options: Mapping[str, Any], **optional: Any
-) -> dict[str, Any]:
-    """A config file's values under those given directly. A ``plugin`` among them is run.
-
-    For the ``optional`` ones, ``None`` means not given.
-    """
-    values = (read_config_file(config) if config else {}) | dict(options)
-    values |= {name: value for name, value in optional.items() if value is not None}
-    if values.get("plugin"):
-        load_plugin(values["plugin"])
-    return values
+def _for_stage(stage: str, keys: Collection[str]) -> dict[str, str]:
+    """The key that sets each of a stage's settings: ``stage.name`` beats ``name``."""
+    own = {key.removeprefix(f"{stage}."): key for key in keys if key.startswith(f"{stage}.")}
+    return {key: key for key in keys if "." not in key} | own
 
 
-def load_plugin(path: str | Path) -> None:
-    """Run a user's file, whose ``Method`` subclasses register themselves."""
-    if not Path(path).is_file():
-        raise PyvilError(f"the plugin {path} does not exist")
-    runpy.run_path(str(path), run_name=Path(path).stem)
+def _is_built_in(owner: type | None) -> bool:
+    return owner is not None and owner.__module__.startswith("pyvil.")
 
 
-def _validate(method: type[Method], values: Mapping[str, Any]) -> Settings:
-    fields = method.settings_type.model_fields
-    given = {name: value for name, value in values.items() if name in fields}
+def _validate(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    given = {name: value for name, value in values.items() if name in kind.model_fields}
     for name, value in given.items():
         # TOML and the command line have no null.
-        if value == "none" and "'none'" not in str(fields[name].annotation):
+        if value == "none" and "'none'" not in str(kind.model_fields[name].annotation):
             given[name] = None
     try:
-        return method.settings_type(**given)
+        return kind(**given)
     except ValidationError as error:
         raise explain(error) from None

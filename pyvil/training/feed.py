@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from pyro import poutine
 from torch import Tensor
 
 from pyvil.data.cache import RowStore
@@ -23,13 +22,15 @@ _CACHE_VERSION = 1
 
 
 class Feed:
-    """``feed[positions]`` is a batch on the learner's device, for ``backbone.entered_at(entry)``.
+    """``feed[positions]`` is a batch on the learner's device, for ``backbone.starting_at(entry)``.
 
     Activations are computed once and cached on disk, and so are pixels if ``cache_pixels``.
     """
 
     def __init__(self, learner: Learner, data: Data, settings: Settings, entry: Entry) -> None:
         self.learner, self.settings, self.examples = learner, settings, data.examples
+        # What is cached comes before any Bayesian layer, so any draw would do.
+        self.backbone = learner.model.at(learner.guide.median()).backbone
         self.entry: Entry = "features" if data.is_features else entry
         self._read: Callable[[np.ndarray], np.ndarray] = self._decode
         width = len(learner.model.standardize.mean)
@@ -46,7 +47,7 @@ class Feed:
             self._read = store.read(rows).__getitem__
         elif entry == "last_stage":
             with torch.no_grad():
-                shape = learner.backbone.trunk(probe_image(settings, learner.device)).shape[1:]
+                shape = self.backbone.trunk(probe_image(settings, learner.device)).shape[1:]
             store, rows = self._cached(shape, np.float32, self._compute_trunk)
             self._read = lambda positions: store.read(rows[positions])
         elif settings.cache_pixels:
@@ -96,7 +97,9 @@ class Feed:
         if backbone.spec["kind"] == "module":  # Its code may change, which its output will show.
             probe = probe_image(self.settings, self.learner.device)
             with torch.no_grad():
-                output = backbone.trunk(probe) if self.entry == "last_stage" else backbone(probe)
+                output = (
+                    self.backbone.trunk(probe) if self.entry == "last_stage" else backbone(probe)
+                )
             own_code = tensor_digest({"output": output})
         weights = backbone.state_dict()
         if self.entry == "last_stage":
@@ -119,7 +122,7 @@ class Feed:
         )
 
     def _compute_trunk(self, positions: list[int]) -> Iterator[np.ndarray]:
-        return self._compute(self.learner.backbone.trunk, positions)
+        return self._compute(self.backbone.trunk, positions)
 
     def _compute(self, network: Callable, positions: list[int]) -> Iterator[np.ndarray]:
         size = self._batch_size
@@ -137,8 +140,8 @@ def training_entry(learner: Learner, settings: Settings) -> Entry:
         return "pixels"
     if backbone.finetune == "none":
         return "features"
-    with poutine.condition(data=learner.guide.median()):  # Or each pass would draw other weights.
-        is_chain = backbone.can_enter_last_stage(probe_image(settings, learner.device))
+    at_mean = learner.model.at(learner.guide.median()).backbone
+    is_chain = at_mean.can_enter_last_stage(probe_image(settings, learner.device))
     return "last_stage" if is_chain else "pixels"
 
 

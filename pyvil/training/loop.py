@@ -23,7 +23,7 @@ from pyvil.training.isolation import reseed
 #: Loss terms stay on the device for up to this many steps, since reading one waits for it.
 _READ_EVERY = 25
 #: Entries of a history row that are not terms of the loss.
-NOT_TERMS = (
+NOT_TERMS = {
     "stage",
     "step",
     "loss",
@@ -32,7 +32,7 @@ NOT_TERMS = (
     "val_accuracy",
     "val_nll",
     "kept",
-)
+}
 
 Rows = list[dict[str, Any]]
 
@@ -43,12 +43,27 @@ def run_stage(
     """Train the method's learner in place, resuming from ``path``; returns the history."""
     reseed(method.settings.seed, index, "prepare")
     method.prepare()
-    s, learner, optimizers = method.settings, method.learner, method.optimizers
+    learner = method.learner
+    method.helpers.to(learner.device)
+    for group in (group for optimizer in method.optimizers for group in optimizer.param_groups):
+        group.setdefault("initial_lr", group["lr"])
     checkpoint = Checkpoint(path, method)
     state = checkpoint.restore()
-    if state.finished or not s.steps:
-        return state.history
+    if method.settings.steps and not state.finished:
+        _train(method, index, split, classes, checkpoint, state)
+    learner.helpers |= {name: x.cpu() for name, x in method.helpers.state_dict().items()}
+    return state.history
 
+
+def _train(
+    method: Method,
+    index: int,
+    split: tuple[Data, Data],
+    classes: list[str],
+    checkpoint: Checkpoint,
+    state: State,
+) -> None:
+    s, learner, optimizers = method.settings, method.learner, method.optimizers
     learner.model.eval()
     entry = training_entry(learner, s)
     feed = Feed(learner, split[0], s, entry)
@@ -59,14 +74,14 @@ def run_stage(
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
 
+    whole, learner.model.backbone = learner.backbone, learner.backbone.starting_at(feed.entry)
     learner.model.train()
     with progress(method.name, s.steps, len(state.history)) as advance:
         for step in range(len(state.history) + 1, s.steps + 1):
             rng = np.random.default_rng(reseed(s.seed, index, step))
             for group in (group for optimizer in optimizers for group in optimizer.param_groups):
                 group["lr"] = group["initial_lr"] * rate_factor(s.schedule, step, s.steps)
-            with learner.backbone.entered_at(entry):
-                terms = method.step(draw_batch(method, feed, rng), step / s.steps)
+            terms = method.step(draw_batch(method, feed, rng), step / s.steps)
             unread.append({name: term.detach() for name, term in terms.items()})
             if s.average_from is not None:
                 _update_average(state, live, step - int(s.average_from * s.steps))
@@ -80,10 +95,10 @@ def run_stage(
                 checkpoint.save(state)
             advance(1)
 
+    learner.model.backbone = whole
     assign(live, state.best or state.average or live)
     _warn_of_collapse(state.history, method.name, len(classes))
     checkpoint.save(State(state.history, finished=True))
-    return state.history
 
 
 def draw_batch(method: Method, feed: Feed, rng: np.random.Generator) -> Batch:
@@ -104,12 +119,11 @@ def rate_factor(schedule: str, step: int, steps: int) -> float:
 
 @torch.no_grad()
 def _fit_standardization(feed: Feed) -> None:
-    backbone = feed.learner.backbone
+    backbone = feed.learner.backbone.starting_at(feed.entry)
     most = len(feed) if feed.entry == "features" else 512
     positions = np.linspace(0, len(feed) - 1, min(most, len(feed))).round().astype(int)
-    with backbone.entered_at(feed.entry):
-        chunks = np.array_split(positions, math.ceil(len(positions) / 32))
-        feed.learner.model.standardize.fit(torch.cat([backbone(feed[chunk]) for chunk in chunks]))
+    chunks = np.array_split(positions, math.ceil(len(positions) / 32))
+    feed.learner.model.standardize.fit(torch.cat([backbone(feed[chunk]) for chunk in chunks]))
 
 
 def _validator(method: Method, data: Data, classes: list[str], feed: Feed) -> Callable[[], dict]:

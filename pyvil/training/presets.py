@@ -77,3 +77,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "bayesian_steps": 500,
     },
 }
+
+
+def defaults_for(values: dict[str, Any]) -> dict[str, Any]:
+    """Those that differ for the kind of backbone that these settings name."""
+    if values.get("backbone") == "small-cnn":
+        return FROM_SCRATCH
+    return FINETUNING if values.get("finetune", "none") != "none" else {}

@@ -8,14 +8,10 @@ import sys
 import pandas as pd
 import pytest
 import torch
-from helpers import CLASSES, DOMAINS, PYVIL, TINY, flags, write_tree
+from helpers import CLASSES, DOMAINS, PYVIL, TINY, flags, snapshot, write_tree
 
 import pyvil
 from pyvil.training.config import setting_names
-
-
-def snapshot(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def test_the_commands_in_the_order_a_user_runs_them(tree, tmp_path, cli):

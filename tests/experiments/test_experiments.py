@@ -9,6 +9,8 @@ from helpers import ROOT, TINY
 from nbclient import NotebookClient
 
 import pyvil
+from pyvil.runs.fitting import produce
+from pyvil.runs.partition import Partition
 from pyvil.sweeps.plan import plan
 
 EXPERIMENTS = ROOT / "experiments"
@@ -56,5 +58,6 @@ def test_each_config_loads_at_every_budget_and_a_tiny_version_runs(path, own_tre
     _, jobs, runs = plan(data, options | tiny | {"seeds": 1, "trials": 1, "holdouts": ["cartoon"]})
     last_of_each_variant = {job.variant: job.run for job in jobs}.values()
     for spec in [spec for spec in runs if spec.name in last_of_each_variant]:
-        run = pyvil.train(data, holdout=spec.holdout, **spec.options)
+        partition = Partition.of(data, spec.holdout, spec.config)
+        run = produce(partition.request(spec.config), partition, None, None)
         assert run.predictions["cartoon"].probs.isfinite().all()

@@ -113,9 +113,8 @@ def test_fish_moves_part_of_the_way_along_its_inner_loop():
     start = [weight.detach().clone() for weight in model.parameters()]
     inner = [weight.clone().requires_grad_() for weight in start]
     torch.manual_seed(1)
-    stage[0](
-        Learner(model), stage[1], Task(batch.labels.numpy(), domains, ["a", "b", "c"], stage)
-    ).step(batch, 1.0)
+    task = Task(batch.labels.numpy(), domains, ["a", "b", "c"])
+    stage.method(Learner(model), stage.settings(), task).step(batch, 1.0)
 
     optimizer = torch.optim.Adam(inner, 0.1)
     torch.manual_seed(1)

@@ -14,6 +14,7 @@ import pyvil
 from pyvil.methods import Batch
 from pyvil.methods.learner import Learner, Task
 from pyvil.models import Backbone, Classifier
+from pyvil.training.chains import build_method
 from pyvil.training.config import Config
 
 DOMAINS = np.repeat([0, 1, 2], 4)
@@ -37,9 +38,9 @@ def prepared(method, **settings):
         "moped_kl": 0.7,
     }
     config = Config.resolve({"method": method} | options | settings)
-    task = Task(np.arange(60) % 3, np.repeat([0, 1, 2], SIZES), ["a", "b", "c"], config.stages[0])
-    for stage, stage_settings in config.stages:
-        method = stage(learner, stage_settings, task)
+    task = Task(np.arange(60) % 3, np.repeat([0, 1, 2], SIZES), ["a", "b", "c"])
+    for stage in config.stages:
+        method = build_method(stage, config, learner, task)
         method.prepare()
     return method, weights
 

@@ -1,5 +1,6 @@
 """Plots, pages and notebook displays."""
 
+import base64
 import csv
 import io
 import re
@@ -95,6 +96,21 @@ def test_the_report_is_one_offline_file_that_opens_with_the_verdict_and_keeps_na
     for shown in (run, run.predictions, pyvil.load_data(root)):
         assert "<script>" not in shown._repr_html_()
         assert "&lt;script&gt;" in shown._repr_html_()
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_report_of_many_domains_and_other_scripts_stays_readable(tmp_path):
+    data = feature_data(count=30, domains=[f"site {index}" for index in range(31)])
+    data.table["label"] = data.table["label"].replace("0", "猫")
+    run = pyvil.train(data, "erm", "site 30", steps=10, lr=0.05)
+    for plot in (plots.reliability, plots.risk_coverage):
+        ax = plot(run.predictions)
+        ax.figure.canvas.draw()
+        assert ax.get_legend().texts[0].get_text().startswith("site 30 (held out)")
+        assert ax.get_position().width > 0.7
+    page = Page(pyvil.report(run, tmp_path / "report.html"))
+    confusion = next(tag["src"] for _, tag in page.tags if tag.get("alt") == "Confusion")
+    assert ">猫</text>" in base64.b64decode(confusion.partition(",")[2]).decode()
 
 
 def test_names_stay_text_in_csv(hostile, cli, tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_bad_input(run, data, options, message):
 
 
 def test_other_images_of_the_calibration_patients_are_not_scored(run):
-    site = feature_data(count=60, width=3, domains="e")
+    site = feature_data(count=60, width=3, domains="e", seed=1)
     site.table["group"] = [f"patient {index // 6}" for index in range(60)]
     with pytest.warns(pyvil.PyvilWarning, match="too few"):
         calibrated = pyvil.calibrate(run, site, images=1, max_error=0.99)

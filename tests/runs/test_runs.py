@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import PYVIL, ROOT, TINY, assert_same_weights, feature_data, shared
+from helpers import PYVIL, TINY, assert_same_weights, feature_data, shared
 from PIL import Image
 from pyro.infer import Predictive
 
@@ -132,7 +132,7 @@ def test_a_batch_unlike_every_source_draws_a_warning_and_a_familiar_one_does_not
         ("run.json", lambda content: content.replace(b'"network"', b'"n"'), "damaged"),
         (
             "run.json",
-            lambda content: content.replace(b'"format_version": 1', b'"format_version": 99'),
+            lambda content: content.replace(b'"format_version": 2', b'"format_version": 99'),
             "newer",
         ),
         ("run.json", None, "not a run folder"),
@@ -153,19 +153,6 @@ def test_saving_does_not_replace_another_run_unasked(trained, tmp_path):
     other.save(tmp_path, overwrite=True)
     assert_same_weights(pyvil.load(tmp_path), other)
     assert not list(tmp_path.glob("domain_guide*"))
-
-
-@pytest.mark.parametrize("name", ["vil+ptg", "erm+ptg-lite"])
-def test_runs_of_format_version_1_still_open_and_predict(name):
-    folder = ROOT / "tests" / "stored" / "v1"
-    run, expected = pyvil.load(folder / name), pd.read_csv(folder / f"{name}.csv")
-    assert json.loads((folder / name / "run.json").read_text())["format_version"] == 1
-    table = run.predict(folder / "images").to_frame()
-    pd.testing.assert_frame_equal(
-        table.drop(columns="path"), expected.drop(columns="path"), check_dtype=False, atol=1e-4
-    )
-    assert len(run.domain_guides) == 3
-    assert run.evaluate()["domains"]["sketch"]["n"] == 30
 
 
 @pytest.mark.parametrize("backbone", ["facebook/dinov2-small", "resnet18.a1_in1k"])

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -128,13 +129,10 @@ def test_a_killed_sweep_finishes_on_the_next_call_without_repeating_work(finishe
         "sketch",
     )
     wait_for(lambda: len(stamps(tmp_path)) >= 4)
+    workers = subprocess.check_output(["pgrep", "-P", str(process.pid)], text=True).split()
     process.send_signal(signal.SIGKILL)
     process.wait()
-    wait_for(
-        lambda: (
-            subprocess.run(["pgrep", "-f", f"submitit.*{tmp_path}"], capture_output=True).returncode
-        )
-    )
+    wait_for(lambda: not any(Path(f"/proc/{pid}/cwd").exists() for pid in workers))
     before = stamps(tmp_path)
     resumed = pyvil.sweep(tree, tmp_path, **OPTIONS, workers=2, overwrite=True)
     assert len(before) < 12
@@ -164,7 +162,7 @@ class Crashing(Method, name="test-crashing"):
 
 def needs_slurm():
     if "SLURM_CONF" not in os.environ or not shutil.which("sbatch"):
-        pytest.skip("no test cluster: run under ../shared/tools/local-slurm")
+        pytest.skip("no test cluster: SLURM_CONF names none")
 
 
 @pytest.mark.parametrize("cluster", ["local", "slurm"])
@@ -225,12 +223,14 @@ def test_slurm_gives_the_local_table_even_after_a_pre_emption(finished, tree, tm
     assert "--array=0-3" in next(tmp_path.glob("logs/submitit/*submission.sh")).read_text()
 
 
-def test_the_example_plugin_sweeps_with_leave_one_out_selection_and_gets_a_report(tmp_path):
+def test_the_example_plugin_sweeps_with_leave_one_out_selection_and_gets_a_report(
+    tmp_path, inline_workers
+):
     sweep = pyvil.sweep(
         feature_data(),
         tmp_path,
-        plugin=ROOT / "experiments/scripts/vrex.py",
-        methods="vrex",
+        plugin=ROOT / "experiments/scripts/mine.py",
+        methods="centres",
         seeds=1,
         trials=2,
         holdouts=["a"],
@@ -239,13 +239,8 @@ def test_the_example_plugin_sweeps_with_leave_one_out_selection_and_gets_a_repor
         temperature="none",
         workers=1,
     )
-    assert pyvil.load(next(iter(sweep.runs.values()))).history["risk_variance"].min() > 0
-    assert sweep.table(by="vrex_weight").count("vrex, vrex_weight=") == 6
+    assert pyvil.load(next(iter(sweep.runs.values()))).history["centre_distance"].min() > 0
+    assert sweep.table(by="alpha").count("centres, alpha=") == 6
     page = pyvil.report(tmp_path).read_text()
     assert "leave-one-domain-out" in page
-    assert 'alt="vrex_weight"' in page
-
-
-def test_a_sweep_of_format_version_1_still_gives_its_table():
-    folder = ROOT / "tests" / "stored" / "v1"
-    assert pyvil.load_sweep(folder / "sweep").table() == (folder / "sweep.md").read_text()
+    assert 'alt="alpha"' in page

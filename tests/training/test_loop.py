@@ -181,7 +181,7 @@ def test_cached_inputs_train_the_model_that_plain_pixels_do(tree, method, finetu
     settings = TINY | {"finetune": finetune, "steps": 6, "augment": "none", "lr": 1e-3}
     settings |= {"refine_steps": 2} if method == "ptg" else {}
     cached = pyvil.train(tree, method, **settings)
-    for module in ("training.loop", "runs.run"):
+    for module in ("training.loop", "runs.predictor"):
         monkeypatch.setattr(f"pyvil.{module}.training_entry", lambda *_: "pixels")
     monkeypatch.setattr("pyvil.models.Backbone.set_memory_format", lambda *_: None)
     plain = pyvil.train(tree, method, **settings, cache_pixels=False)

@@ -57,7 +57,7 @@ def test_training_that_breaks_off_at_any_write_resumes_without_repeating_steps(
     real_fsync, writes = files.os.fsync, []
 
     def break_every_third_checkpoint(descriptor):
-        if not (tmp_path / ".work" / "result").exists():
+        if not (tmp_path / ".work" / ".staged").exists():
             writes.append(descriptor)
             if len(writes) % 3 == 0:
                 raise failure
@@ -81,7 +81,7 @@ def test_feature_extraction_resumes_after_a_torn_write(tree, empty_cache):
     settings = TINY | {"finetune": "none", "steps": 3}
     unbroken = pyvil.train(tree, "erm", **settings)
     (store,) = (empty_cache / "features").iterdir()
-    for name, size in [("keys", 32 * 50 + 7), ("rows", 512 * 60 + 3)]:
+    for name, size in [("keys", 36 * 50 + 7), ("rows", 512 * 60 + 3)]:
         (store / name).write_bytes((store / name).read_bytes()[:size])
     assert_same_weights(pyvil.train(tree, "erm", **settings), unbroken)
     assert (store / "rows").stat().st_size == 512 * 120

@@ -14,7 +14,7 @@ from pyvil.cli.common import (
     take_data,
 )
 from pyvil.progress import say
-from pyvil.runs.refining import FIXED
+from pyvil.settings import FIXED
 from pyvil.training.config import DEFAULT_METHOD
 
 
@@ -60,7 +60,7 @@ def refine(parser: Parser, argv: list[str]) -> Action:
     add_data(parser, "--data")
     _add_holdout(parser)
     parser.add_argument("--steps", metavar="N", help="iterations (default: 50)")
-    add_settings(parser, argv, skip=[*FIXED, "steps"])
+    add_settings(parser, argv, skip=[*FIXED, "preset", "steps"])
 
     def action(run: str, **arguments: Any) -> None:
         _show(pyvil.refine(run, take_data(arguments), **arguments))

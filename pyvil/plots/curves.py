@@ -1,20 +1,16 @@
 """Plots of how training went, for one run and across a sweep."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from matplotlib.axes import Axes
 
 from pyvil.errors import PyvilError, unknown
 from pyvil.plots.style import GREY, axes, legend, line_styles, plain
+from pyvil.runs.run import Run
+from pyvil.sweeps.results import Sweep
 from pyvil.training.loop import NOT_TERMS
 
-if TYPE_CHECKING:
-    from pyvil.runs.run import Run
-    from pyvil.sweeps.results import Sweep
 
-
-def losses(run: "Run", ax: Axes | None = None) -> Axes:
+def losses(run: Run, ax: Axes | None = None) -> Axes:
     """Each weighted term of the loss over the steps of all stages, smoothed, and validation NLL."""
     history = run.history
     if history.empty:
@@ -40,7 +36,7 @@ def losses(run: "Run", ax: Axes | None = None) -> Axes:
 
 
 def sensitivity(
-    sweep: "Sweep", setting: str, metric: str = "accuracy", ax: Axes | None = None
+    sweep: Sweep, setting: str, metric: str = "accuracy", ax: Axes | None = None
 ) -> Axes:
     """A held-out metric against a swept setting: the mean and standard error over seeds.
 

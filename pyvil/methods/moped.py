@@ -3,22 +3,22 @@
 from typing import Any, ClassVar, Literal
 
 from pyvil.guides import MeanFieldGuide
-from pyvil.methods.refining import Continue, RefineSettings
+from pyvil.methods.continuing import Continue, RefineSettings
 from pyvil.methods.search import Space
 from pyvil.models import NormalPrior, make_bayesian
-from pyvil.settings import setting
+from pyvil.settings import SCALE, setting
 
 
 class BayesianSettings(RefineSettings):
     bayesian_steps: int | None = setting(
-        None, "steps after turning Bayesian; by default, as refine_steps", ge=0
+        None, "steps after turning Bayesian; by default, as refine_steps", ge=0, le=10**8
     )
-    delta: float = setting(0.05, "δ: a weight w starts with the posterior scale δ·|w|", gt=0)
-    min_scale: float = setting(1e-5, "the floor of that scale", gt=0)
+    delta: float = setting(0.05, "δ: a weight w starts with the posterior scale δ·|w|", **SCALE)
+    min_scale: float = setting(1e-5, "the floor of that scale", **SCALE)
     moped_prior: Literal["trained", "zero"] = setting(
         "trained", "centre the Normal prior on the trained weights (App. E) or on zero (§3.1)"
     )
-    moped_prior_scale: float = setting(1.0, "the scale of that prior", gt=0)
+    moped_prior_scale: float = setting(1.0, "the scale of that prior", **SCALE)
     moped_kl: float = setting(0.01, "weight of the KL to that prior, as a multiple of 1/N", ge=0)
 
 

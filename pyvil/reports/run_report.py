@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from pyvil import plots
@@ -13,7 +14,6 @@ from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
 from pyvil.reports.page import Figure, figure, render
-from pyvil.runs.provenance import image_identity
 from pyvil.runs.run import Run
 
 
@@ -95,11 +95,14 @@ def _model_figures(run: Run, data: Data | None) -> Iterator[Figure]:
 
 def _located(prediction: Prediction, data: Data) -> Prediction:
     """The images that ``data`` still has, under the paths that they have there."""
-    paths = {image_identity(row): row.path for row in data.table.itertuples()}
-    present = set(data.table["path"])
-    now = [
-        row.path if row.path in present else paths.get(image_identity(row))
-        for row in prediction.images.itertuples()
-    ]
+    table, images = data.table.assign(digest=[e.digest for e in data.examples]), prediction.images
+
+    def identity(row: Any) -> Any:  # Format 1 kept no digests.
+        return (
+            row.digest if "digest" in images else (row.domain, row.label, PurePath(row.path).name)
+        )
+
+    paths = {identity(row): row.path for row in table.itertuples()}
+    now = [paths.get(identity(row)) for row in images.itertuples()]
     moved = replace(prediction, images=prediction.images.assign(path=now))
     return moved.select([path is not None for path in now])

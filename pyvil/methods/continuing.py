@@ -15,7 +15,7 @@ from pyvil.settings import Settings, setting
 
 
 class RefineSettings(Settings):
-    refine_steps: int = setting(50, "iterations of a refining stage", ge=1)
+    refine_steps: int = setting(50, "iterations of a refining stage", ge=1, le=10**8)
     refine_scope: Literal["none", "last", "all"] | None = setting(
         None, "how much of the backbone is refined with the feature layer; by default, as finetune"
     )
@@ -73,19 +73,28 @@ class Continue(Refining, name="continue"):
 
     settings_type: ClassVar[type[Settings]] = DecayedSettings
 
-    @cached_property
-    def starter(self) -> Method:
-        method, settings = self.task.starter
-        rates = self.settings.model_dump(include={"lr", "head_lr_factor"})
-        return method(self.learner, settings.model_copy(update=rates), self.task)
+    #: A new instance of the chain's first method, at this stage's rate.
+    repeated: Method
+
+    def prepare(self) -> None:
+        super().prepare()
+        # The first method builds its helpers again, but may not undo what was learnt.
+        learnt = {name: tensor.clone() for name, tensor in self.learner.moving_tensors().items()}
+        self.repeated.prepare()
+        for name, tensor in self.learner.moving_tensors().items():
+            tensor.copy_(learnt.get(name, tensor))
+        self.repeated.helpers.update(self.helpers)
+        self.helpers = self.repeated.helpers
+        self.repeated.penalties.append(self.penalize)
 
     @cached_property
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        self.helpers = self.starter.helpers
-        return self.starter.optimizers
+        optimizers = self.repeated.optimizers  # Some methods make their helpers only now.
+        self.helpers.load_state_dict(self.learner.helpers, strict=False)
+        return optimizers
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
-        return self.starter.sample(rng)
+        return self.repeated.sample(rng)
 
     def step(self, batch: Batch, progress: float) -> Terms:
-        return self.starter.step(batch, 1.0)  # Any ramp is over by now.
+        return self.repeated.step(batch, 1.0)  # Any ramp is over by now.

@@ -1,0 +1,30 @@
+from . import analysis as analysis
+from . import data as data
+from . import guides as guides
+from . import methods as methods
+from . import models as models
+from . import plots as plots
+from .analysis.prediction import Prediction as Prediction
+from .data.audit import audit_data as audit_data
+from .data.cache import cache_folder as cache_folder
+from .data.cache import clear_cache as clear_cache
+from .data.downloads import download as download
+from .data.index import Data as Data
+from .data.loading import load_data as load_data
+from .demo import run_demo as run_demo
+from .errors import PyvilError as PyvilError
+from .errors import PyvilWarning as PyvilWarning
+from .progress import quiet as quiet
+from .reports import report as report
+from .runs.calibrating import calibrate as calibrate
+from .runs.exporting import export as export
+from .runs.importing import from_modules as from_modules
+from .runs.refining import refine as refine
+from .runs.run import Run as Run
+from .runs.starting import train as train
+from .runs.storage import load as load
+from .sweeps.launch import sweep as sweep
+from .sweeps.results import Sweep as Sweep
+from .sweeps.results import load_sweep as load_sweep
+
+__version__: str

@@ -1,0 +1,56 @@
+"""All that turns an image into a prediction, and nothing of how it was made."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from pyvil.analysis.calibration import Calibration
+from pyvil.analysis.novelty import Reference
+from pyvil.analysis.prediction import COLUMNS, Prediction
+from pyvil.data.index import Data
+from pyvil.errors import within_memory
+from pyvil.methods.learner import Learner
+from pyvil.models.backbones import Entry
+from pyvil.settings import Settings
+from pyvil.training.feed import Feed, training_entry
+from pyvil.training.inference import Outputs, count_draws, infer
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """Nothing changes it, so runs and threads may share one."""
+
+    learner: Learner
+    classes: list[str]
+    settings: Settings
+    calibration: Calibration = field(default_factory=Calibration)
+    reference: Reference | None = None
+
+    def infer(
+        self,
+        data: Data,
+        cache: bool = True,
+        draws: int | None = None,
+        seed: int = 0,
+        pixels: bool = False,
+        keep_draws: bool = False,
+    ) -> Outputs:
+        """``cache`` lets activations go through the cache, and ``pixels`` decoded images too."""
+        learner, settings = self.learner, self.settings.model_copy(update={"cache_pixels": pixels})
+        draws = count_draws(learner, settings.draws if draws is None else draws)
+        learner.model.eval()
+        entry: Entry = "pixels"
+        with within_memory("Predict fewer images at a time, or train with a smaller image_size."):
+            if cache:  # Only what comes before the trained layers would serve another run.
+                entry = (
+                    training_entry(learner, settings) if learner.backbone.trained else "features"
+                )
+            return infer(learner, Feed(learner, data, settings, entry), draws, seed, keep_draws)
+
+    def prediction(self, data: Data, outputs: Outputs, sources: Collection[str]) -> Prediction:
+        roles = {"": ""} | dict.fromkeys(sources, "source")
+        images = data.table.assign(
+            role=[roles.get(domain, "held-out") for domain in data.table["domain"]],
+            digest=[example.digest for example in data.examples],
+        )
+        images = images[[*COLUMNS, "group", "digest"]]
+        return Prediction(*outputs[:2], self.classes, images, self.calibration, draws=outputs.draws)

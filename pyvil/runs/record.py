@@ -1,0 +1,101 @@
+"""How a run came about: what was asked for, which data it saw, and how it scored."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyvil.analysis.prediction import Prediction
+from pyvil.data.index import Data
+from pyvil.data.loading import load_data
+from pyvil.errors import PyvilError, listing
+from pyvil.files import fingerprint
+from pyvil.training.config import Config
+
+#: Stands for a fact that an older format did not keep, and equals any value.
+UNRECORDED = "unrecorded"
+
+
+@dataclass(frozen=True)
+class Request:
+    """A run's identity. Asking for the same again resumes that run, or leaves it alone."""
+
+    config: Config
+    #: JSON values besides the settings, such as the data's fingerprints and the first weights.
+    facts: dict[str, Any]
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Request":
+        return cls(Config.from_json(record["config"]), record["facts"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"config": self.config.to_json(), "facts": json.loads(json.dumps(self.facts))}
+
+    def with_facts(self, **facts: Any) -> "Request":
+        return Request(self.config, self.facts | facts)
+
+    def difference(self, earlier: "Request") -> str | None:
+        """What ``earlier`` has that this has not, in words."""
+        new, old = self.to_json()["facts"], earlier.to_json()["facts"]
+        facts = [n for n in new | old if old.get(n) not in (new.get(n), UNRECORDED)]
+        changed = self.config.differences(earlier.config)
+        changed += [f"{n} {old.get(n)}, not {new.get(n)}" for n in facts if n == "holdout"]
+        if changed:
+            return f"other settings ({listing(changed, 3, '; ')})"
+        if facts:
+            return "other data" if "data" in facts else f"other {listing(facts)}"
+        pairs = list(zip(self.config.stages, earlier.config.stages))[self.config.done :]
+        edited = [now.name for now, then in pairs if then.code not in (None, now.code)]
+        return f"other code for {edited[0]}" if edited else None
+
+
+@dataclass(frozen=True)
+class Provenance:
+    sources: list[str] = field(default_factory=list)
+    holdout: list[str] = field(default_factory=list)
+    #: Of each domain's contents.
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    #: Where the data lay, if on disk.
+    origin: dict[str, Any] | None = None
+    #: The digests of the images that the weights or the calibration were fitted to.
+    fitted: frozenset[str] = frozenset()
+
+    def was_fitted(self, data: Data) -> np.ndarray:
+        # Format 1 kept a shorter hash instead, of an image's domain, file name and digest.
+        is_old = any(len(key) == 16 for key in self.fitted)
+
+        def keys(row: Any) -> list[str]:
+            domains = {row.domain, *self.sources, *self.holdout} if is_old else ()
+            name, digest = PurePath(row.path).name, row.example.digest
+            return [digest, *(fingerprint(domain, name, digest) for domain in domains)]
+
+        rows = data.table.itertuples()
+        return np.array([not self.fitted.isdisjoint(keys(row)) for row in rows], dtype=bool)
+
+    def files(self) -> list[str]:
+        """Where the data lay, which no output may replace."""
+        return [source for source in (self.origin or {}).values() if isinstance(source, str)]
+
+    def reload(self) -> Data:
+        if self.origin is None:
+            raise PyvilError("this run's data did not come from disk: pass the data")
+        try:
+            return load_data(**self.origin)
+        except PyvilError as error:
+            raise PyvilError(f"pass the data, which is not where it was: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    request: Request
+    #: A digest of the weights that the rest describes.
+    weights: str
+    provenance: Provenance = field(default_factory=Provenance)
+    history: pd.DataFrame = field(default_factory=pd.DataFrame)
+    #: Of the source domains' validation images and of the held-out domains.
+    scored: Prediction | None = None
+    #: Each source domain, as predicted by a model that was trained without it.
+    left_out: Prediction | None = None

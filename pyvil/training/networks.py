@@ -1,0 +1,84 @@
+"""Building an untrained network from settings."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyvil.data.index import Data
+from pyvil.errors import PyvilError, is_out_of_memory
+from pyvil.files import file_sha256, fingerprint
+from pyvil.methods.learner import Learner, tensor_digest
+from pyvil.models import Backbone, Classifier, load_backbone
+from pyvil.settings import Settings
+from pyvil.training.config import Config
+from pyvil.training.feed import probe_image
+from pyvil.training.isolation import isolated, pick_device, reseed
+
+
+def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Learner:
+    """An untrained head on the backbone named in the settings, or on a copy of ``module``."""
+    settings = config.settings
+    device = pick_device(settings.device)
+    with isolated():
+        reseed(settings.seed, "backbone")
+        try:
+            backbone = load_backbone(
+                settings.backbone if module is None else module, settings.image_size
+            )
+        except ValueError as error:
+            raise PyvilError(str(error)) from error
+        backbone.set_finetune(settings.finetune, not settings.freeze_batchnorm)
+        if sources.is_features:
+            width = len(sources.examples[0].content())
+        else:
+            width = feature_width(backbone, settings)
+        # Reseeded, so that the head is the same however the backbone was made.
+        reseed(settings.seed, "head")
+        model = new_network(backbone, width, len(sources.classes), config.to_dict())
+    return Learner(model).to(device)
+
+
+def new_network(backbone: Backbone, width: int, classes: int, config: dict[str, Any]) -> Classifier:
+    """With point weights; a method makes Bayesian what it needs."""
+    return Classifier(
+        backbone,
+        width,
+        classes,
+        feature_dim=config["feature_dim"],
+        extra_layer=config.get("extra_layer", "none") != "none",
+        classifier_hidden=config["classifier_hidden"],
+        dropout=config["dropout"],
+        bayesian=(),
+    )
+
+
+@torch.no_grad()
+def feature_width(backbone: Backbone, settings: Settings) -> int:
+    try:
+        return backbone.cpu().eval()(probe_image(settings, torch.device("cpu"))).shape[1]
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise PyvilError(
+            f"the backbone fails on an RGB image of {settings.image_size} px ({error}). "
+            "Set image_size to a size that it takes."
+        ) from error
+
+
+def set_precision(learner: Learner, precision: str, training_backbone: bool) -> None:
+    on_gpu = learner.device.type == "cuda"
+    if precision == "auto" and on_gpu and training_backbone and torch.cuda.is_bf16_supported(False):
+        precision = "bf16"
+    learner.backbone.autocast = torch.bfloat16 if precision == "bf16" else None
+
+
+def own_weights(backbone: str | None, module: nn.Module | None = None) -> str | None:
+    """A digest of a backbone whose name does not pin it down: a module or a local folder."""
+    if module is not None:
+        return tensor_digest(module.state_dict())
+    if backbone is None or not Path(backbone, "config.json").is_file():
+        return None
+    files = [f for f in Path(backbone).iterdir() if f.suffix in (".bin", ".json", ".safetensors")]
+    return fingerprint([file_sha256(file) for file in sorted(files)])

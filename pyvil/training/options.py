@@ -1,0 +1,87 @@
+"""From flags, files and keywords to a checked config."""
+
+import os
+import runpy
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pyvil.data.index import Data
+from pyvil.errors import PyvilError, listing, warn
+from pyvil.methods.base import METHODS
+from pyvil.settings import RUNTIME
+from pyvil.training.config import Config
+
+
+def read_config_file(path: str | Path) -> dict[str, Any]:
+    """A TOML file's settings. Its ``plugin`` is relative to the file."""
+    try:
+        values = tomllib.loads(Path(path).read_bytes().decode("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise PyvilError(f"cannot read the config file {path}: {error}") from error
+    if "plugin" in values:
+        values["plugin"] = str((Path(path).parent / values["plugin"]).absolute())
+    return values
+
+
+def gather_options(
+    config: str | Path | None, options: Mapping[str, Any], **optional: Any
+) -> dict[str, Any]:
+    """A config file's values under those given directly. A ``plugin`` among them is run.
+
+    For the ``optional`` ones, ``None`` means not given.
+    """
+    layers = [read_config_file(config) if config else {}, options]
+    layers.append({name: value for name, value in optional.items() if value is not None})
+    if plugin := options.get("plugin", layers[0].get("plugin")):
+        if not Path(plugin).is_file():
+            raise PyvilError(f"the plugin {plugin} does not exist")
+        runpy.run_path(str(plugin), run_name=Path(plugin).stem)  # Its methods register themselves.
+    return {name: value for layer in layers for name, value in flatten(layer).items()}
+
+
+def flatten(options: Mapping[str, Any]) -> dict[str, Any]:
+    """``ptg={"copy-back": True}`` is ``ptg.copy_back``."""
+    flat = {}
+    for key, value in options.items():
+        if isinstance(value, Mapping) and (stage := key.replace("_", "-")) in METHODS:
+            flat |= flatten({f"{stage}.{name}": each for name, each in value.items()})
+        else:
+            stage, dot, name = key.rpartition(".")
+            flat[stage + dot + name.replace("-", "_")] = value
+    return flat
+
+
+def resolve(options: Mapping[str, Any], data: Data) -> Config:
+    options = {name: value for name, value in options.items() if name != "plugin"}
+    backbone = options.get("backbone")
+    if data.is_features and backbone not in (None, "none"):
+        raise PyvilError("the data holds feature vectors, which take no backbone")
+    if not data.is_features and "backbone" in options and backbone in (None, "none"):
+        raise PyvilError("images need a backbone; none is for feature vectors")
+    if data.is_features:
+        options["backbone"] = None
+    elif isinstance(backbone, nn.Module):
+        options["backbone"] = type(backbone).__name__
+    elif isinstance(backbone, os.PathLike):
+        options["backbone"] = os.fspath(backbone)
+    return Config.resolve(options)
+
+
+def warn_of_unused(options: Mapping[str, Any], configs: Sequence[Config]) -> None:
+    used = {"method", "preset", "plugin", *RUNTIME}
+    for stage in (stage for config in configs for stage in config.stages[config.done :]):
+        names = {*stage.values, *stage.method.settings_type.model_fields}
+        used |= names | {f"{stage.name}.{name}" for name in names}
+    if unused := sorted(options.keys() - used):
+        methods = listing(list(dict.fromkeys(config.method for config in configs)))
+        warn(f"{listing(unused)}: no effect on {methods}")
+
+
+def as_names(domains: Any) -> list[str]:
+    if domains is None:
+        return []
+    return [str(domains)] if isinstance(domains, str | int) else [str(name) for name in domains]
