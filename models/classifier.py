@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -101,9 +102,11 @@ class Classifier(PyroModule):
             pyro.sample("label", dist.Categorical(logits=logits), obs=labels)
         return logits
 
-    def at(self, weights: Mapping[str, Tensor]) -> nn.Sequential:
-        """The network at one draw, free of Pyro: ``backbone``, ``standardize``, ``represent``
-        and ``classify``."""
+    def at(self, weights: Mapping[str, Tensor]) -> Any:
+        """The network at one draw, as an ``nn.Sequential`` that is free of Pyro.
+
+        Its parts are ``backbone``, ``standardize``, ``represent`` and ``classify``.
+        """
         parts = {
             n: with_weights(part, weights, f"{n}.")
             for n, part in self._modules.items()

@@ -91,7 +91,8 @@ class Objective:
     def guide(self, *args: Any, **kwargs: Any) -> None:
         """Draws the posterior in the model's plates, and with its weights."""
         plates, q = self._plates(), self._gaussian(*args[:2])
-        with poutine.infer_config(config_fn=lambda site: {"weighted": True}):
+        mark: Any = {"weighted": True}
+        with poutine.infer_config(config_fn=lambda site: mark):
             q.sample(lambda site: self._drawing(self.sites[site], plates))
         if q.factor:  # It belongs to no one part; a larger weight would leave the loss unbounded.
             weight = min(self.kl_weight[self.sites[site]] for site in q.factor)

@@ -28,4 +28,4 @@ class _Redirect:
 
 
 def keep_old_paths() -> None:
-    sys.meta_path.append(_Redirect())  # type: ignore[arg-type]
+    sys.meta_path.append(_Redirect())

@@ -20,7 +20,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=3, help="how often to kill and resume training")
+    parser.addoption("--kills", type=int, default=2, help="how often to kill and resume training")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -83,7 +83,7 @@ class Continue(Refining, name="continue"):
         self.repeated.prepare()
         for name, tensor in self.learner.moving_tensors().items():
             tensor.copy_(learnt.get(name, tensor))
-        self.repeated.helpers.update(self.helpers)
+        self.repeated.helpers.update(dict(self.helpers.items()))
         self.helpers = self.repeated.helpers
         self.repeated.penalties.append(self.penalize)
 

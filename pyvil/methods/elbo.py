@@ -36,7 +36,7 @@ def observed_terms(trace: Trace) -> Terms:
     terms = {}
     for name, site in prune_subsample_sites(trace).nodes.items():
         if site["type"] == "sample" and site["is_observed"]:
-            log_p = site["fn"].log_prob(site["value"]).sum()
+            log_p = site_distribution(trace, name).log_prob(site["value"]).sum()
             terms["nll" if name == "label" else name] = -site["scale"] * log_p
     return terms
 

@@ -133,7 +133,9 @@ def without(run: Run, spent: Data) -> Run:
         scored = scored.select(~scored.images["digest"].isin(digests))
     elif scored is not None:  # Format 1 kept no digests, but an image's prediction gives it away.
         distance = torch.cdist(run.predictor.infer(spent).log_probs, scored.raw_log_probs).numpy()
-        names = [np.array([PurePath(p).name for p in t["path"]]) for t in (spent.table, scored.images)]
+        names = [
+            np.array([PurePath(p).name for p in t["path"]]) for t in (spent.table, scored.images)
+        ]
         # Other hardware rounds differently, so a namesake may be a little further off.
         excess = distance - np.where(np.equal.outer(*names), 0.02, 1e-4)
         scored = scored.select(~np.isin(range(len(scored)), excess.argmin(1)[excess.min(1) < 0]))

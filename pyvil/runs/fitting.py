@@ -42,6 +42,7 @@ def produce(
 ) -> Run:
     """Make the run, in ``folder`` if given. A sweep's runs keep checkpoints in ``shared_work``."""
     device = request.config.settings.device
+    path, work = (folder.path, folder.work) if folder else (None, None)
     if folder is None or not folder.is_finished(request):
         if isinstance(start, Run):
             learner = copy.deepcopy(start.predictor.learner).to(pick_device(device))
@@ -53,10 +54,10 @@ def produce(
             if not done:
                 if folder and any(folder.work.glob(STAGE_FILES[0])):
                     say(f"Resuming {folder.path}")
-                run = _fit(learner, request, data, start, shared_work or (folder and folder.work))
+                run = _fit(learner, request, data, start, shared_work or work)
                 if folder:
                     folder.publish(run.predictor, run.record)
-                return replace(run, path=folder and folder.path)
+                return replace(run, path=path)
     assert folder is not None
     say(f"{folder.path} is already finished")
     if isinstance(start, Run):

@@ -39,7 +39,9 @@ def request_from_v1(request: dict[str, Any]) -> dict[str, Any]:
     own = defaults["small-cnn" if values["backbone"] == "small-cnn" else kind]
     asked = [name for name, value in values.items() if (frozen | own).get(name, value) != value]
     stages = [{"name": name, "values": values, "asked": asked} for name in stage_names(method)]
-    facts = {name: request[name] for name in ("holdout", "data", "weights") if name in request}
+    facts: dict[str, Any] = {
+        name: request[name] for name in ("holdout", "data", "weights") if name in request
+    }
     if fitted := request.get("calibration"):
         facts["calibration"] = [fitted[name] for name in ("fitted_on", "coverage", "max_error")]
         facts["site"] = UNRECORDED

@@ -51,7 +51,7 @@ class Feed:
             store, rows = self._cached(shape, np.float32, self._compute_trunk)
             self._read = lambda positions: store.read(rows[positions])
         elif settings.cache_pixels:
-            shape = (3, settings.image_size, settings.image_size)  # type: ignore[assignment]
+            shape = (3, settings.image_size, settings.image_size)
             store, rows = self._cached(shape, np.uint8, lambda missing: self._pixels(missing, 256))
             self._read = lambda positions: store.read(rows[positions])
 

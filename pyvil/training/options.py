@@ -45,7 +45,7 @@ def gather_options(
 
 def flatten(options: Mapping[str, Any]) -> dict[str, Any]:
     """``ptg={"copy-back": True}`` is ``ptg.copy_back``."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in options.items():
         if isinstance(value, Mapping) and (stage := key.replace("_", "-")) in METHODS:
             flat |= flatten({f"{stage}.{name}": each for name, each in value.items()})
