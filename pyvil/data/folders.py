@@ -1,20 +1,25 @@
 """Reading ``<domain>/<class>/<image>`` trees, as archives and operating systems leave them."""
 
+import difflib
 import os
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pyvil.data.examples import ImageFile
 from pyvil.data.images import SUFFIXES
 from pyvil.data.index import SPLIT_NAMES, Data, Problem, Row
-from pyvil.errors import PyvilError
+from pyvil.errors import PyvilError, unknown
 
 _LAYOUT = "The expected layout is DATA/<domain>/<class>/<image>; a CSV manifest takes any other."
 _JUNK_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
 _STRUCTURAL = {"images", "image", "imgs", "img", "full", *SPLIT_NAMES}
+_UNLABELLED = {"unlabeled", "unlabelled"}
+
+_Path = tuple[str, ...]
 
 
 @dataclass
@@ -68,13 +73,53 @@ def read_folder(root: Path) -> Data:
     return Data.from_rows(rows, loose)
 
 
-def _drop_structural_levels(found: list[_Found]) -> None:
+def unlabelled_rows(root: Path) -> list[Row]:
+    """Every image below ``root``."""
+    return [Row(ImageFile(path), path) for path, _ in find_images(root)]
+
+
+def site_rows(root: Path, classes: Sequence[str] | None) -> list[Row]:
+    """Every image below ``root``, labelled if it lies in a class folder."""
+    found = [_Found(path, folders) for path, folders in find_images(root)]
+    _drop_structural_levels(found, keep=classes or ())
+    paths = {image.folders for image in found}
+    if classes is None:
+        labels = {p: p[0] for p in paths if p and p[0].casefold() not in _UNLABELLED}
+    else:
+        labels = _class_folders(paths, classes, root)
+    return [Row(ImageFile(i.path), i.path, labels.get(i.folders, "")) for i in found]
+
+
+def _class_folders(paths: set[_Path], classes: Sequence[str], root: Path) -> dict[_Path, str]:
+    """The class of each path that has one. A folder beside a class, or nearly one, is refused."""
+    labels, parents, known = {}, set(), set(classes)
+    for path in paths:
+        names = [unicodedata.normalize("NFC", name) for name in path]
+        if depths := [depth for depth, name in enumerate(names) if name in known]:
+            labels[path] = names[depths[0]]
+            parents.add(path[: depths[0]])
+    holders = {parent[:depth] for parent in parents for depth in range(len(parent) + 1)}
+    others = {path[: depth + 1] for path in paths - set(labels) for depth in range(len(path))}
+    folded = [name.casefold() for name in classes]
+    for folder in sorted(others - holders):
+        name = folder[-1].casefold()
+        is_suspect = folder[:-1] in parents or difflib.get_close_matches(name, folded, 1, 0.8)
+        if is_suspect and name not in _UNLABELLED:
+            raise PyvilError(
+                f"{root.joinpath(*folder)}: {unknown('class', folder[-1], classes)} "
+                "Images without a label go in a folder called 'unlabelled'."
+            )
+    return labels
+
+
+def _drop_structural_levels(found: list[_Found], keep: Sequence[str] = ()) -> None:
     """Remove levels such as ``images`` or ``{train,val}``. Beside ``car``, ``train`` is a class."""
     children = defaultdict(set)
     for folders in {image.folders for image in found}:
         for depth, name in enumerate(folders):
             children[folders[:depth]].add(_level_name(name))
-    structural = {parent for parent, names in children.items() if names <= _STRUCTURAL}
+    levels = _STRUCTURAL - set(keep)
+    structural = {parent for parent, names in children.items() if names <= levels}
     for image in found:
         kept = []
         for depth, name in enumerate(image.folders):

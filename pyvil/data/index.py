@@ -68,6 +68,13 @@ class Data:
             table[column] = table[column].map(names).astype(object)
         if len({example.is_features for example in table["example"]}) > 1:
             raise PyvilError("the data mixes images and feature vectors")
+        if table["example"][0].is_features:
+            widths = table["example"].map(lambda example: len(example.content()))
+            if len(odd := table["path"][widths != widths[0]]):
+                raise PyvilError(
+                    f"feature vectors differ in length: row {table['path'][0]} has {widths[0]} "
+                    f"values, and row {odd.iloc[0]} has {widths[odd.index[0]]}"
+                )
         return cls(table, left_out=left_out)
 
     @property
@@ -81,6 +88,11 @@ class Data:
     @property
     def examples(self) -> list[Example]:
         return list(self.table["example"])
+
+    @property
+    def rows(self) -> list[Row]:
+        """The table, as :meth:`from_rows` takes it."""
+        return list(map(Row._make, self.table[list(Row._fields)].to_numpy()))
 
     @property
     def is_features(self) -> bool:
@@ -147,13 +159,19 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
+def whole_number(name: str) -> str:
+    """``1.0`` is ``1``. Any other name, such as ``01`` or ``1.10``, is itself."""
+    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", name)
+
+
 def _check_spelling(names: set[str], kind: str) -> None:
     seen: dict[str, str] = {}
     for name in sorted(names):
         words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split()
-        other = seen.setdefault(" ".join(words), name)
+        other = seen.setdefault(whole_number(" ".join(words)), name)
         if other != name:
             raise PyvilError(
-                f"the {kind} '{other}' and '{name}' differ only in case, spacing or a full stop. "
-                "Give them one spelling if they are the same, or clearly different names if not."
+                f"the {kind} '{other}' and '{name}' differ only in case, spacing, a full stop or "
+                "a decimal zero. Give them one spelling if they are the same, or clearly different "
+                "names if not."
             )

@@ -1,19 +1,33 @@
-"""One entry point for every kind of data that users bring."""
+"""The entry points for every kind of data that users bring."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from PIL import Image
 
+from pyvil.data.arrays import (
+    array_rows,
+    dataset_rows,
+    frame_rows,
+    lists_files,
+    npz_rows,
+    read_parquet,
+    row_of,
+)
 from pyvil.data.benchmarks import BENCHMARKS, load_benchmark
-from pyvil.data.examples import DatasetEntry, ImageFile, InMemory
-from pyvil.data.folders import find_images, read_folder
+from pyvil.data.folders import read_folder, site_rows, unlabelled_rows
 from pyvil.data.index import Data, Row
-from pyvil.data.manifests import read_frame, read_manifest, read_split_lists
+from pyvil.data.manifests import listed_rows, manifest_rows, read_split_lists
+from pyvil.data.merging import merge_site
 from pyvil.errors import PyvilError
+
+_LABELLED = ("label", "domain")
+_PARQUET = (".parquet", ".pq")
+_TABLES = (".csv", ".tsv", ".txt", ".npz", *_PARQUET)
 
 
 def load_data(
@@ -24,59 +38,72 @@ def load_data(
     groups: Sequence[Any] | None = None,
     splits: str | os.PathLike[str] | None = None,
 ) -> Data:
-    """Index labelled data from several domains. No image file is opened yet.
+    """Index labelled data from several domains. No image is decoded yet.
 
     ``source`` is one of:
 
     - a folder ``<domain>/<class>/<image>``, with PACS-style lists in the folder ``splits`` or not;
-    - a CSV file or DataFrame with columns ``path``, ``label``, ``domain`` and optionally
-      ``group`` and ``split``;
+    - a CSV file, Parquet file or DataFrame with columns ``path``, ``label``, ``domain`` and
+      optionally ``group`` and ``split``; the last two kinds may hold features in place of ``path``;
+    - an ``.npz`` file with the arrays ``features``, ``labels`` and ``domains``;
     - ``"NAME:DIR"``, a benchmark in a data folder, such as ``"rotated-mnist:data"``;
-    - a dict from each domain to a torch ``Dataset`` of ``(input, label)``, or to a tuple
-      ``(inputs, labels)``;
-    - an array of images or feature vectors, with ``labels``, ``domains`` and optionally ``groups``.
+    - a dict from each domain to a torch ``Dataset`` of ``(input, label)``, to a tuple
+      ``(inputs, labels)``, or to a folder ``<class>/<image>``;
+    - images, paths or feature vectors, with ``labels``, ``domains`` and optionally ``groups``.
     """
-    is_indexed = isinstance(source, Data | str | os.PathLike | pd.DataFrame | Mapping)
-    if is_indexed and not (labels is domains is groups is None):
-        raise PyvilError("labels, domains and groups go with an array of inputs, and nothing else")
-    if isinstance(source, Data):
+    if not (labels is domains is groups is None):
+        if isinstance(source, Data | str | os.PathLike | Mapping):
+            raise PyvilError(
+                "labels, domains and groups go with an array of inputs, and nothing else"
+            )
+    elif isinstance(source, Data):
         return source
-    if isinstance(source, str | os.PathLike):
+    elif isinstance(source, str | os.PathLike):
         return _from_disk(os.fspath(source), splits)
-    if isinstance(source, pd.DataFrame):
-        return read_frame(source)
-    if isinstance(source, Mapping):
+    elif isinstance(source, pd.DataFrame):
+        return Data.from_rows(_table_rows(source, _LABELLED))
+    elif isinstance(source, Mapping):
         return Data.from_rows(row for item in source.items() for row in _domain_rows(*item))
     if labels is None or domains is None:
         raise PyvilError(
             f"cannot load a {type(source).__name__} alone: give labels= and domains= too, "
             "or pass a folder, a CSV file, a DataFrame or a dict of datasets"
         )
-    return Data.from_rows(_array_rows(source, labels, domains, groups))
+    columns = {"label": labels, "domain": domains, "group": groups}
+    return Data.from_rows(array_rows(source, columns, _LABELLED))
 
 
-def load_inputs(source: Any) -> Data:
-    """Unlabelled inputs to predict: files, folders, PIL images, or a batch as an array.
+def load_inputs(source: Any, *, vectors: bool = True) -> Data:
+    """Whatever names images or feature vectors, labelled or not, in the order given.
 
-    An array with three axes, of which the first or last has length 3, is one colour image.
+    That is a file, a folder, a table with a column ``path``, a table or ``.npz`` file of features,
+    a PIL image, an array, :class:`Data`, or a list of any of these. An array is a batch, unless it
+    is one vector, or has three axes of which the first or last has length 3.
+
+    :param vectors: whether an array with two axes holds feature vectors, or is one grey image.
     """
-    shape: tuple[int, ...] = getattr(source, "shape", ())
-    is_one_image = len(shape) == 3 and 3 in (shape[0], shape[2])
-    if is_one_image or isinstance(source, str | os.PathLike | Image.Image):
-        source = [source]
-    rows = []
-    for index, item in enumerate(source):
-        if not isinstance(item, str | os.PathLike):
-            rows.append(Row(InMemory(item), str(index)))
-        elif Path(item).is_dir():
-            rows += [Row(ImageFile(path), path) for path, _ in find_images(Path(item))]
-        elif Path(item).exists():
-            rows.append(Row(ImageFile(os.fspath(item)), os.fspath(item)))
-        else:
-            raise PyvilError(f"{item} does not exist")
-    if not rows:
+    if isinstance(source, Data):
+        return source
+    if not (rows := _input_rows(source, vectors)):
         raise PyvilError("there are no images to predict")
     return Data.from_rows(rows)
+
+
+def load_site(*sources: Any, classes: Sequence[str] | None = None, vectors: bool = True) -> Data:
+    """The images of one place, as one domain in the order of their digests.
+
+    A source is a folder of images, a folder ``<class>/<image>``, a tuple ``(inputs, labels)``, or
+    anything that :func:`load_inputs` takes. An unlabelled image has the label ``""``. An image
+    given twice counts once and keeps its label.
+
+    :param classes: the model's classes. Other labels are refused, and a folder with no class
+        folder in it is unlabelled. Without them, every sub-folder is a class.
+    """
+    rows = [row for source in sources for row in _site_rows(source, classes, vectors)]
+    if not rows:
+        names = [str(source) for source in sources if isinstance(source, str | os.PathLike)]
+        raise PyvilError(f"there are no images in {', '.join(names) or 'the site'}")
+    return merge_site(rows, classes)
 
 
 def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:
@@ -87,7 +114,7 @@ def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:
     if not path.exists():
         raise PyvilError(
             f"{path} does not exist. DATA is a folder <domain>/<class>/<image>, a CSV manifest, "
-            f"or NAME:DIR for one of {', '.join(BENCHMARKS)}."
+            f"features as .npz or Parquet, or NAME:DIR for one of {', '.join(BENCHMARKS)}."
         )
     if splits is not None:
         root = path / BENCHMARKS[name].folder if prefix else path
@@ -95,7 +122,7 @@ def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:
     elif prefix:
         data = load_benchmark(name, path)
     else:
-        data = read_folder(path) if path.is_dir() else read_manifest(path)
+        data = read_folder(path) if path.is_dir() else Data.from_rows(_file_rows(path, _LABELLED))
     data.origin = {
         "source": f"{prefix}{path.absolute()}",
         "splits": splits and str(Path(splits).absolute()),
@@ -103,33 +130,81 @@ def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:
     return data
 
 
-def _domain_rows(domain: Any, content: Any) -> Iterator[Row]:
+def _file_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:
+    if path.suffix.lower() == ".npz":
+        return npz_rows(path, required)
+    if path.suffix.lower() not in _PARQUET:
+        return manifest_rows(path, required)
+    frame = read_parquet(path)
+    try:
+        return _table_rows(frame, required, path.parent)
+    except PyvilError as error:
+        raise PyvilError(f"cannot read {path}: {error}") from error
+
+
+def _table_rows(
+    frame: pd.DataFrame, required: Sequence[str] = (), base: Path = Path()
+) -> list[Row]:
+    return listed_rows(frame, required, base) if lists_files(frame) else frame_rows(frame, required)
+
+
+def _domain_rows(domain: Any, content: Any) -> Iterable[Row]:
     if isinstance(content, tuple) and len(content) == 2:
-        yield from _array_rows(*content, [domain] * len(content[0]), None)
-        return
-    # A torchvision dataset numbers its own classes, so the numbers differ between domains.
-    owner = content
-    while not hasattr(owner, "classes") and hasattr(owner, "dataset"):
-        owner = owner.dataset
-    names = getattr(owner, "classes", None)
-    for index in range(len(content)):
-        value, label, *_ = content[index]
-        label = names[int(label)] if names and not isinstance(label, str) else label
-        example = DatasetEntry(content, index, value)
-        yield Row(example, f"{domain}[{index}]", _text(label), _text(domain))
+        columns = {"label": content[1], "domain": [domain] * len(content[0])}
+        return array_rows(content[0], columns, _LABELLED)
+    if not isinstance(content, str | os.PathLike | pd.DataFrame | Data):
+        return dataset_rows(content, domain)
+    if not (rows := _site_rows(content, None, True)):
+        raise PyvilError(f"the domain '{domain}' has no images")
+    if unlabelled := [row.path for row in rows if not row.label]:
+        raise PyvilError(f"{unlabelled[0]}, of the domain '{domain}', has no label")
+    return [row._replace(domain=str(domain)) for row in rows]
 
 
-def _array_rows(inputs: Any, labels: Any, domains: Any, groups: Any) -> Iterator[Row]:
-    groups = [""] * len(inputs) if groups is None else groups
-    if len(lengths := {len(inputs), len(labels), len(domains), len(groups)}) > 1:
-        raise PyvilError(f"inputs, labels, domains and groups differ in length: {sorted(lengths)}")
-    for index, (value, *names) in enumerate(zip(inputs, labels, domains, groups)):
-        label, domain, group = map(_text, names)
-        if not label or not domain:
-            raise PyvilError(f"example {index} has no {'domain' if label else 'label'}")
-        yield Row(InMemory(value), f"{domain}[{index}]", label, domain, group)
+def _input_rows(source: Any, vectors: bool) -> list[Row]:
+    if isinstance(source, Data | pd.DataFrame | str | os.PathLike | Image.Image):
+        source = [source]
+    elif isinstance(source, Mapping):
+        source = [load_data(source)]
+    elif not isinstance(source, pd.Series) and (shape := getattr(source, "shape", None)):
+        is_colour = len(shape) == 3 and 3 in (shape[0], shape[2])
+        if is_colour or len(shape) == (1 if _is_numeric(source) and vectors else 2 * (not vectors)):
+            source = [source]
+    elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        raise PyvilError(f"a {type(source).__name__} names no images. Pass paths, images or Data.")
+    return [row for index, item in enumerate(source) for row in _item_rows(item, index)]
 
 
-def _text(value: Any) -> str:
-    value = value.item() if hasattr(value, "item") else value
-    return "" if pd.isna(value) else str(value)
+def _item_rows(item: Any, index: int) -> list[Row]:
+    if isinstance(item, Data):
+        return item.rows
+    if isinstance(item, pd.DataFrame):
+        return _table_rows(item)
+    if isinstance(item, str | os.PathLike):
+        if (path := Path(item).expanduser()).is_dir():
+            return unlabelled_rows(path)
+        if path.suffix.lower() in _TABLES and path.exists():
+            return _file_rows(path)
+    return [row_of(item, index)]
+
+
+def _site_rows(source: Any, classes: Sequence[str] | None, vectors: bool) -> list[Row]:
+    if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
+        return site_rows(Path(source).expanduser(), classes)
+    if _is_labelled_pair(source):
+        return array_rows(source[0], {"label": source[1]})
+    if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
+        return [row for part in source for row in _site_rows(part, classes, vectors)]
+    return _input_rows(source, vectors)
+
+
+def _is_labelled_pair(source: Any) -> bool:
+    """Whether this is ``(inputs, labels)``, rather than two images or two vectors."""
+    if not isinstance(source, tuple) or len(source) != 2:
+        return False
+    first, second = (len(getattr(part, "shape", ())) for part in source)
+    return isinstance(source[0], list | pd.Series | pd.DataFrame) or first > max(second, 1)
+
+
+def _is_numeric(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) or array.dtype.kind in "biuf"
