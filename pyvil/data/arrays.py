@@ -26,7 +26,7 @@ _ROW_NUMBER = re.compile(r"(.*[ _])?id|index|unnamed: \d+")
 
 
 def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] = ()) -> list[Row]:
-    """A row for each input. ``columns`` may give its ``label``, ``domain``, ``group``, ``split``."""
+    """A row for each input. ``columns`` may give its label, domain, group and split."""
     columns = {name: values for name, values in columns.items() if values is not None}
     _check_aligned({"input": inputs, **columns})
     texts = {name: _texts(values, name) for name, values in columns.items()}

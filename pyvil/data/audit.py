@@ -1,8 +1,10 @@
 """Finding what is wrong with a data set before any time is spent on it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,63 +14,128 @@ from pyvil.data.cache import RowStore
 from pyvil.data.decoding import map_batches
 from pyvil.data.examples import Example, ImageFile
 from pyvil.data.images import UnreadableImage
-from pyvil.data.index import Data, Problem
+from pyvil.data.index import Data, FileCount, Problem
 from pyvil.data.loading import load_data
+from pyvil.data.reading import Reading
+from pyvil.data.walking import kind_of
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.progress import progress
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Counts by domain and class, and the problems found."""
+    """Counts by domain and class, an account of the files, and the problems found."""
 
     counts: pd.DataFrame
     problems: list[Problem]
+    #: The image files that could be read.
+    read: list[FileCount] = field(default_factory=list)
+    #: The files that are not images.
+    passed_over: list[FileCount] = field(default_factory=list)
+    #: Fitted to every domain.
+    reading: Reading = field(default_factory=Reading)
+    #: What could be read, under ``reading``.
+    readable: Data | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """As ``pyvil data --json`` prints it."""
+        rows = zip(self.counts.index, self.counts.to_numpy().tolist())
         return {
             "images": int(self.counts.to_numpy().sum()),
-            "classes": list(self.counts.columns),
-            "counts": self.counts.to_dict("index"),
+            "classes": (classes := list(self.counts.columns)),
+            "counts": {domain: dict(zip(classes, counts)) for domain, counts in rows},
             "problems": [asdict(problem) for problem in self.problems],
+            "read": [asdict(files) for files in self.read],
+            "passed_over": [asdict(files) for files in self.passed_over],
+            "reading": self.reading.to_dict(),
         }
 
 
-def audit_data(data: Any) -> Audit:
-    """Look for unreadable files, gaps, duplicates and leaks. Unreadable files are counted too."""
+def audit_data(
+    data: Any, *, intensity: str = "auto", bands: str | None = None, frame: int | None = None
+) -> Audit:
+    """Look for unreadable files, gaps, duplicates and leaks. Unreadable files are counted too.
+
+    The settings are those of :meth:`Reading.fit`.
+    """
     data = load_data(data)
-    readable, unreadable = find_unreadable(data)
-    problems = [*data.left_out, *unreadable, *gaps(data), *repeats(readable), *shared_groups(data)]
-    return Audit(data.counts(), problems)
+    reading = Reading.fit(data, intensity, bands, frame)
+    readable, unreadable = find_unreadable(reading.apply(data))
+    problems = [*data.barren, *reading.outliers(readable), *data.left_out, *unreadable]
+    problems += [*gaps(data), *repeats(readable), *shared_groups(data)]
+    paths = [example.path for example in readable.examples if isinstance(example, ImageFile)]
+    read = Counter((str(Path(path).parent), kind_of(path)) for path in paths)
+    counts = [FileCount(*place, count) for place, count in sorted(read.items())]
+    return Audit(data.counts(), problems, counts, data.passed_over, reading, readable)
+
+
+def prepare(
+    data: Data,
+    holdout: Sequence[str] = (),
+    *,
+    intensity: str = "auto",
+    bands: str | None = None,
+    frame: int | None = None,
+    skip_unreadable: bool = False,
+    reading: Reading | None = None,
+) -> tuple[Data, Reading]:
+    """Data that is ready to train on, bound to a reading fitted to all but ``holdout``.
+
+    :param reading: to use in place of a fitted one, such as that of a run being refined.
+    """
+    if reading is None:
+        is_held_out = data.table["domain"].isin([data.domain_named(name) for name in holdout])
+        reading = Reading.fit(data.select(~is_held_out), intensity, bands, frame)
+    data = require_readable(reading.apply(data), skip_unreadable)
+    reading.warn_of_outliers(data)
+    return data, reading
 
 
 def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Problem]]:
-    """Decode each file that is not known to be readable, and set the failures apart."""
+    """Decode each image that is not known to be readable, and set the failures apart."""
     store = RowStore("readable", "1", (1,), np.uint8)
     known = store.index() if use_cache else {}
 
     def fault(example: Example) -> str:
         try:
-            if not use_cache or example.digest not in known:
+            if not use_cache or example.key not in known:
                 example.content()
         except UnreadableImage as error:
             return error.reason
         return ""
 
-    files = [example for example in data.examples if isinstance(example, ImageFile)]
+    doubtful = [
+        example
+        for example in data.examples
+        if isinstance(example, ImageFile) or not example.is_plain or example.rendering.bands
+    ]
     faults: dict[Example, str] = {}
-    with progress("Checking images", len(files)) as advance:
-        for batch in map_batches(fault, files, 256):
-            faults.update(zip(files[len(faults) : len(faults) + len(batch)], batch))
+    with progress("Checking images", len(doubtful)) as advance:
+        for batch in map_batches(fault, doubtful, 256):
+            faults.update(zip(doubtful[len(faults) : len(faults) + len(batch)], batch))
             advance(len(batch))
-    if use_cache and (sound := [file.digest for file in files if not faults[file]]):
+    if use_cache and (sound := [example.key for example in doubtful if not faults[example]]):
         with suppress(PermissionError):  # Only a shortcut for next time.
             store.fill(sound, lambda missing: [np.ones((len(missing), 1))])
-    problems = [Problem(file.path, f"unreadable: {faults[file]}") for file in files if faults[file]]
-    return data.select([not faults.get(example) for example in data.examples]), problems
+    reasons = [faults.get(example) for example in data.examples]
+    problems = [
+        Problem(path, f"unreadable: {reason}")
+        for path, reason in zip(data.table["path"], reasons)
+        if reason
+    ]
+    return data.select(np.array([not reason for reason in reasons], dtype=bool)), problems
 
 
 def require_readable(data: Data, skip: bool) -> Data:
+    """Refuse unreadable images and folders that yield none, or leave them out with a warning."""
+    if data.barren:
+        folders = listing([f"{p.path}: {p.reason}" for p in data.barren], 10, "\n  ")
+        if not skip:
+            raise PyvilError(
+                f"some domain or class folders yield no image:\n  {folders}\n"
+                "Convert their files or move them away, or pass --skip-unreadable."
+            )
+        warn(f"skipping folders that yield no image:\n  {folders}")
     readable, problems = find_unreadable(data)
     if problems:
         files = listing([f"{p.path}: {p.reason}" for p in problems], 10, "\n  ")
@@ -92,7 +159,7 @@ def repeats(data: Data) -> Iterator[Problem]:
     """Files with the bytes of an earlier one: a leak if that is in another domain."""
     first: dict[str, Any] = {}
     for row in data.table.itertuples():
-        other = first.setdefault(row.example.digest, row)
+        other = first.setdefault(row.example.exact_digest, row)
         if other is not row:
             kind = "duplicate" if other.domain == row.domain else "leak between domains"
             labels = "" if other.label == row.label else f", labelled '{other.label}' there"

@@ -1,39 +1,84 @@
 """Where one example's content lives: in a file, an array or a torch Dataset."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
-from functools import cached_property
+from dataclasses import astuple
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from pyvil.data.images import UnreadableImage, as_viewed, read_image
+from pyvil.data.formats import from_pillow, is_plain
+from pyvil.data.images import UnreadableImage, as_viewed, blamed_on, is_deep
+from pyvil.data.rasters import Raster, from_array, guess_axes
+from pyvil.data.rendering import UNFITTED, Rendering
 from pyvil.errors import PyvilError
-from pyvil.files import file_sha256
+from pyvil.files import file_sha256, fingerprint
 
 
 class Example(ABC):
-    is_features = False
+    """One image or feature vector, and the choices under which it is read."""
 
-    @abstractmethod
+    is_features = False
+    path = "an input"
+    rendering = UNFITTED
+
     def content(self) -> Any:
         """An RGB ``PIL.Image``, or a float32 vector if ``is_features``."""
+        with blamed_on(self.path):
+            return self.rendering.picture(self.decoded())
+
+    @abstractmethod
+    def decoded(self) -> Image.Image | Raster:
+        """The finished picture, or the stored values from which it is made."""
 
     @cached_property
+    @abstractmethod
+    def is_plain(self) -> bool:
+        """Whether this is a feature vector or one ordinary 8-bit picture."""
+
+    @cached_property
+    @abstractmethod
     def digest(self) -> str:
-        """32 hex digits that change whenever the content does."""
-        array = np.ascontiguousarray(self.content())
-        return hashlib.sha256(str(array.shape).encode() + array.tobytes()).hexdigest()[:32]
+        """32 hex digits that identify the stored content, however it is read."""
+
+    @cached_property
+    def exact_digest(self) -> str:
+        """``digest``, but for an image in memory, whose ``digest`` sees only its top 8 bits."""
+        return self.digest
+
+    @property
+    def key(self) -> str:
+        """32 hex digits that change whenever ``content()`` does. Caches file things under it."""
+        if self.rendering.legacy or (not self.rendering.bands and self.is_plain):
+            return self.digest
+        text = self.exact_digest + _rendering_digest(self.rendering)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def under(self, rendering: Rendering) -> Self:
+        """A copy that is read in another way."""
+        if self.is_features:
+            return self
+        other = copy.copy(self)
+        other.rendering = rendering
+        return other
 
 
 class ImageFile(Example):
+    """Read from its file each time."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def content(self) -> Image.Image:
-        return read_image(self.path)
+    def decoded(self) -> Image.Image | Raster:
+        return self.rendering.decode(self.path)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        return is_plain(self.path)
 
     @cached_property
     def digest(self) -> str:
@@ -47,48 +92,121 @@ class InMemory(Example):
     """A PIL image, an image as an array or tensor, or a feature vector."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
-        self.is_features = _is_vector(value)
+        self._value = value
+        self.is_features = not isinstance(value, Image.Image) and np.ndim(value) == 1
+
+    @property
+    def value(self) -> Image.Image | np.ndarray:
+        """As given, but with a tensor or list as an array."""
+        value = self._fetch()
+        if isinstance(value, Image.Image):
+            return value
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
     def content(self) -> Any:
-        return _convert(self.value)
+        return _vector(np.asarray(self.value)) if self.is_features else super().content()
+
+    def decoded(self) -> Image.Image | Raster:
+        value, rendering = self.value, self.rendering
+        if rendering.legacy and (picture := _as_8_bit_picture(value)):
+            return picture
+        if isinstance(value, Image.Image):
+            return from_pillow(value, rendering.bands)
+        # Floats in memory are more often a normalised tensor than a measurement.
+        is_16_bit = value.dtype.kind in "iu" and value.dtype.itemsize == 2
+        if value.dtype == bool or not (rendering.intensity or is_16_bit):
+            value = _to_uint8(value)
+        return from_array(value, rendering.bands, rendering.frame)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        value = self.value
+        if isinstance(value, Image.Image):
+            return not is_deep(value) and (value.format != "TIFF" or "A" not in value.mode)
+        return self.is_features or (value.dtype == np.uint8 and _colours(value.shape) in (1, 3))
+
+    @cached_property
+    def digest(self) -> str:
+        content = self.content() if self.is_features else _as_8_bit_picture(self.value)
+        return _array_digest(self.value, exact=True) if content is None else _array_digest(content)
+
+    @cached_property
+    def exact_digest(self) -> str:
+        return self.digest if self.is_plain else _array_digest(self.value, exact=True)
+
+    def _fetch(self) -> Any:
+        return self._value
 
 
-class DatasetEntry(Example):
+class DatasetEntry(InMemory):
     """Read from the dataset each time, so that its images are never all in memory."""
 
     def __init__(self, dataset: Any, index: int, value: Any) -> None:
         self.dataset, self.index = dataset, index
-        first_read = InMemory(value)
-        self.is_features, self.digest = first_read.is_features, first_read.digest
+        first = InMemory(value)
+        if not first.is_plain:
+            first.content()  # A normalised tensor is refused at once.
+        self.is_features, self.is_plain = first.is_features, first.is_plain
+        self.digest, self.exact_digest = first.digest, first.exact_digest
 
-    def content(self) -> Any:
-        return _convert(self.dataset[self.index][0])
+    def _fetch(self) -> Any:
+        return self.dataset[self.index][0]
 
 
-def _is_vector(value: Any) -> bool:
-    return not isinstance(value, Image.Image) and np.ndim(value) == 1
+@cache
+def _rendering_digest(rendering: Rendering) -> str:
+    return fingerprint(astuple(rendering))
 
 
-def _convert(value: Any) -> Any:
+def _array_digest(content: Any, exact: bool = False) -> str:
+    array = np.ascontiguousarray(content)
+    header = str(array.shape) + array.dtype.str * exact
+    return hashlib.sha256(header.encode() + array.tobytes()).hexdigest()[:32]
+
+
+def _vector(array: np.ndarray) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            vector = array.astype(np.float32) if array.dtype.kind in "biufO" else None
+    except (TypeError, ValueError):
+        vector = None
+    if vector is None or not len(vector):
+        raise PyvilError("a feature vector must hold numbers")
+    if len(faults := np.flatnonzero(~np.isfinite(vector))):
+        raise PyvilError(f"feature {faults[0]} is {array[faults[0]]}; NaN and infinity are refused")
+    return vector
+
+
+def _colours(shape: tuple[int, ...]) -> int:
+    """The number of channels, if this is the shape of one ordinary picture, and otherwise 0."""
+    if len(shape) != 3:
+        return int(len(shape) == 2)
+    axes = guess_axes(shape)
+    return shape[axes.index("S")] if "S" in axes else 0
+
+
+def _as_8_bit_picture(value: Image.Image | np.ndarray) -> Image.Image | None:
+    """With no choices made: a fourth channel is transparency, and floats run from 0 to 1."""
     if isinstance(value, Image.Image):
         return as_viewed(value)
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if not _colours(value.shape):
+        return None
+    try:
+        pixels = from_array(_to_uint8(value), None, None).values
+    except PyvilError:
+        return None
+    return as_viewed(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+
+
+def _to_uint8(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.uint8:
+        return array
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise PyvilError("an input holds NaN, infinity or something that is not a number")
-    if array.ndim == 1:
-        return array.astype(np.float32)
-    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
-        array = array.transpose(1, 2, 0)
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in (3, 4)):
-        raise PyvilError(f"an input of shape {array.shape} is neither an image nor a vector")
-    if array.dtype != np.uint8:
-        if array.min() < -1e-3 or array.max() > 1 + 1e-3:
-            raise PyvilError(
-                f"an image has values from {array.min():.3g} to {array.max():.3g}. Pass PIL "
-                "images, uint8, or floats in [0, 1]: pyvil normalises them itself."
-            )
-        array = np.rint(array * 255.0).astype(np.uint8)
-    return as_viewed(Image.fromarray(array))
+        raise PyvilError("it holds NaN, infinity or something that is not a number")
+    if array.min() < -1e-3 or array.max() > 1 + 1e-3:
+        raise PyvilError(
+            f"it has values from {array.min():.3g} to {array.max():.3g}. Pass PIL images, 8-bit or "
+            "16-bit integers, or floats in [0, 1]: pyvil normalises them itself. For an array of "
+            "measurements, set intensity to LOW:HIGH."
+        )
+    return np.rint(array * 255.0).astype(np.uint8)

@@ -1,7 +1,6 @@
 """Reading ``<domain>/<class>/<image>`` trees, as archives and operating systems leave them."""
 
 import difflib
-import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -10,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyvil.data.examples import ImageFile
-from pyvil.data.images import SUFFIXES
 from pyvil.data.index import SPLIT_NAMES, Data, Problem, Row
-from pyvil.errors import PyvilError, unknown
+from pyvil.data.walking import Listing, walk
+from pyvil.errors import PyvilError, listing, unknown, warn
 
 _LAYOUT = "The expected layout is DATA/<domain>/<class>/<image>; a CSV manifest takes any other."
-_JUNK_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
 _STRUCTURAL = {"images", "image", "imgs", "img", "full", *SPLIT_NAMES}
 _UNLABELLED = {"unlabeled", "unlabelled"}
 
@@ -29,28 +27,13 @@ class _Found:
     split: str = ""
 
 
-def find_images(root: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each image file below ``root`` in a fixed order, with the folders that lead to it."""
-
-    def walk(folder: str, names: tuple[str, ...], above: frozenset[str]) -> Iterator:
-        real = os.path.realpath(folder)
-        if real in above:  # a link to a parent
-            return
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.name.startswith(".") or entry.name in _JUNK_FOLDERS:
-                continue
-            if entry.is_dir():
-                yield from walk(entry.path, (*names, entry.name), above | {real})
-            elif Path(entry.name).suffix.lower() in SUFFIXES:
-                yield entry.path, names
-
-    return walk(str(root), (), frozenset())
-
-
 def read_folder(root: Path) -> Data:
-    found = [_Found(path, folders) for path, folders in find_images(root)]
+    """The images of ``<domain>/<class>/<image>``, with an account of all other files."""
+    files = walk(root)
+    found = [_Found(path, folders) for path, folders in files.images]
     if not found:
-        raise PyvilError(f"there are no images in {root}. {_LAYOUT}")
+        only = f", only {files.summary()}" if files.others else ""
+        raise PyvilError(f"there are no images in {root}{only}. {_LAYOUT}")
     _drop_structural_levels(found)
     while _is_wrapped(found):
         for image in found:
@@ -58,6 +41,8 @@ def read_folder(root: Path) -> Data:
     if max(len(image.folders) for image in found) == 1:  # the classes of a single domain
         for image in found:
             image.folders = (root.resolve().name, *image.folders)
+    else:
+        _refuse_splits({image.folders[0] for image in found if len(image.folders) > 1}, 1, root)
 
     placed = [image for image in found if len(image.folders) >= 2]
     loose = [
@@ -66,21 +51,26 @@ def read_folder(root: Path) -> Data:
     if len(loose) > len(placed):
         raise PyvilError(f"most images, such as {loose[0].path}, have no class folder. {_LAYOUT}")
     _check_classes(placed)
+    _refuse_splits({image.folders[1] for image in placed}, 2, root)
     rows = (
         Row(ImageFile(i.path), i.path, label=i.folders[1], domain=i.folders[0], split=i.split)
         for i in placed
     )
-    return Data.from_rows(rows, loose)
+    data = Data.from_rows(rows, loose)
+    data.passed_over = files.counts()
+    homes = {raw: i.folders for (_, raw), i in zip(files.images, found) if len(i.folders) >= 2}
+    data.barren = list(_barren_folders(files, homes))
+    return data
 
 
 def unlabelled_rows(root: Path) -> list[Row]:
     """Every image below ``root``."""
-    return [Row(ImageFile(path), path) for path, _ in find_images(root)]
+    return [Row(ImageFile(image.path), image.path) for image in _find_or_warn(root)]
 
 
 def site_rows(root: Path, classes: Sequence[str] | None) -> list[Row]:
     """Every image below ``root``, labelled if it lies in a class folder."""
-    found = [_Found(path, folders) for path, folders in find_images(root)]
+    found = _find_or_warn(root)
     _drop_structural_levels(found, keep=classes or ())
     paths = {image.folders for image in found}
     if classes is None:
@@ -88,6 +78,51 @@ def site_rows(root: Path, classes: Sequence[str] | None) -> list[Row]:
     else:
         labels = _class_folders(paths, classes, root)
     return [Row(ImageFile(i.path), i.path, labels.get(i.folders, "")) for i in found]
+
+
+def _find_or_warn(root: Path) -> list[_Found]:
+    files = walk(root)
+    if unread := files.summary(documents=False):
+        warn(f"{root} holds files that are not images, and are passed over: {unread}")
+    return [_Found(path, folders) for path, folders in files.images]
+
+
+def _refuse_splits(names: set[str], least: int, root: Path) -> None:
+    """Refuse split folders as domains or classes. One class alone may be called ``train``."""
+    splits = sorted(name for name in names if _level_name(name) in SPLIT_NAMES)
+    if len(splits) >= least:
+        others = listing(sorted(names - set(splits)))
+        raise PyvilError(
+            f"in {root}, the split folders ({listing(splits)}) are not domains or classes"
+            + f", but they stand beside: {others}. Move those away, or rename the folders"
+            * bool(others)
+            + f". {_LAYOUT}"
+        )
+
+
+def _barren_folders(files: Listing, homes: dict[_Path, _Path]) -> Iterator[Problem]:
+    """Folders without images that stand where a domain or class does, and look like one.
+
+    :param homes: for each folder that holds images, its domain, class and deeper levels.
+    """
+    classes = {home[1] for home in homes.values()}
+    fruitful = {raw[:depth] for _, raw in files.images for depth in range(len(raw) + 1)}
+    above_classes = {
+        raw[:depth]
+        for raw, home in homes.items()
+        for depth in range(len(raw) - raw[::-1].index(home[1]))
+    }
+    inside = defaultdict(list)
+    for folder in files.folders:
+        depth = next((d for d in range(len(folder) + 1) if folder[:d] not in fruitful), 0)
+        if depth and folder[: depth - 1] in above_classes:
+            inside[folder[:depth]].append(folder)
+    for top, folders in inside.items():
+        held = files.summary(folders)
+        has_classes = any(folder[-1] in classes for folder in folders if folder != top)
+        if has_classes or (held and top[-1] in classes) or files.summary(folders, documents=False):
+            reason = f"no image: it holds {f'only {held}' if held else 'no files'}"
+            yield Problem(str(files.root.joinpath(*top)), reason)
 
 
 def _class_folders(paths: set[_Path], classes: Sequence[str], root: Path) -> dict[_Path, str]:

@@ -1,6 +1,7 @@
-"""The one image loader: the picture a viewer would show, in sRGB."""
+"""Pillow images as a viewer would show them, in sRGB, and the limits on any image."""
 
 import io
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,8 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from pyvil.errors import PyvilError
 
 MAX_PIXELS = 200_000_000
-
-_READABLE = ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
-# Counted as images so that they are reported as unreadable, not passed over in silence.
-_UNSUPPORTED = ".cr2 .dcm .dng .heic .heif .jxl .nef .svs"
-SUFFIXES = frozenset(f"{_READABLE} {_UNSUPPORTED}".split())
+MAX_VALUES = 4 * MAX_PIXELS
+NEEDS_CODECS = "its encoding needs more codecs: pip install 'pyvil[codecs]'"
 
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -35,41 +33,96 @@ class UnreadableImage(PyvilError):
         self.reason = reason
 
 
-def read_image(path: str | Path) -> Image.Image:
-    """An image file as upright 8-bit RGB, with any transparency laid on white."""
+@contextmanager
+def blamed_on(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn whatever goes wrong into an :class:`UnreadableImage` that names the file."""
     try:
-        # Given a path, Pillow maps the file into memory, which scrambles a rotated greyscale TIFF.
-        with _our_size_limit(), Path(path).open("rb") as file, Image.open(file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(
-                    f"{image.width} x {image.height} pixels is over the limit of "
-                    f"{MAX_PIXELS // 10**6} megapixels; scale it down"
-                )
-            return as_viewed(image)
+        yield
     except UnidentifiedImageError as error:
         empty = Path(path).stat().st_size == 0
-        reason = "the file is empty" if empty else "not an image in a format that Pillow reads"
+        reason = "the file is empty" if empty else "not an image in a format that pyvil reads"
         raise UnreadableImage(path, reason) from error
     except Exception as error:  # A decoder may raise anything on a damaged file.
-        raise UnreadableImage(path, getattr(error, "strerror", None) or str(error)) from error
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
+        raise UnreadableImage(path, reason) from error
+
+
+@contextmanager
+def open_picture(path: str) -> Iterator[Image.Image]:
+    """A file opened by Pillow, and not yet decoded."""
+    # Given a path, Pillow maps the file into memory, which scrambles a rotated greyscale TIFF.
+    with _our_size_limit(), Path(path).open("rb") as file, Image.open(file) as image:
+        check_size(image.width, image.height)
+        yield image
+
+
+def check_size(width: int, height: int, frames: int = 1, bands: int = 1) -> None:
+    """Refuse, from its header, an image that is too large to decode."""
+    size = f"{width} x {height} pixels" + f" x {frames} frames" * (frames > 1)
+    if not width * height * frames * bands:
+        raise PyvilError("it has no pixels")
+    if width * height * frames > MAX_PIXELS:
+        raise PyvilError(
+            f"{size} is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+        )
+    if width * height * frames * bands > MAX_VALUES:
+        raise PyvilError(
+            f"{size} x {bands} bands is over the limit of {MAX_VALUES // 10**6} million values; "
+            "scale it down, or drop some bands"
+        )
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits."""
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def orientation_of(image: Image.Image) -> int:
+    """The EXIF orientation that is still to be applied."""
+    image.load()  # A TIFF turns itself as it loads, and then has no orientation.
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    """Upright, given its EXIF orientation."""
+    # Not ImageOps.exif_transpose, which also rewrites the EXIF, and fails on a mistyped tag.
+    turn = _TURNS.get(orientation)
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
+    """An RGB image with its transparency filled in."""
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def scale(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """8-bit levels, with ``low`` and NaN black and ``high`` white."""
+    levels = values.astype(np.result_type(values.dtype, np.float32))
+    with np.errstate(over="ignore"):
+        levels = (levels - low) * (255 / ((high - low) or 1))
+    return np.rint(np.nan_to_num(levels.clip(0, 255))).astype(np.uint8)
+
+
+def full_range(values: np.ndarray, top: float | None = None) -> tuple[float, float]:
+    """0 to 1 for floats and to 65,535 for integers, or the values' own range if they leave it."""
+    top = top or (1.0 if values.dtype.kind == "f" else 65535.0)
+    finite = values[np.isfinite(values)].astype(np.result_type(values.dtype, np.float32))
+    low, high = finite.min(), finite.max()
+    return (low, high) if low < 0 or high > top else (0.0, top)
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
+    """Upright 8-bit sRGB, with any transparency laid on white."""
     profile = image.info.get("icc_profile")
-    image.load()  # A TIFF turns itself as it loads, and then has no orientation.
-    # Not ImageOps.exif_transpose, which also rewrites the EXIF, and fails on a mistyped tag.
-    if turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1)):
-        image = image.transpose(Image.Transpose[turn])
-    if image.mode.startswith("I") or image.mode == "F":
+    image = turned(image, orientation_of(image))
+    if is_deep(image):
         image = _to_8_bits(image)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
     image = _to_srgb(image if image.mode in ("CMYK", "L") else image.convert("RGB"), profile)
-    if alpha is None:
-        return image
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    return image if alpha is None else on_white(image, alpha)
 
 
 def to_pixels(image: Image.Image, size: int) -> np.ndarray:
@@ -81,10 +134,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep greyscale to white instead of scaling it."""
     values = np.asarray(image)
     levels = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low, high = 0.0, 1.0 if image.mode == "F" else 65535.0
-    if levels.min() < low or levels.max() > high:
-        low, high = levels.min(), levels.max()
-    grey = np.rint((levels - low) * (255 / ((high - low) or 1))).astype(np.uint8)
+    grey = scale(levels, *full_range(levels, 1.0 if image.mode == "F" else 65535.0))
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)

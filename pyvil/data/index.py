@@ -38,6 +38,15 @@ class Problem:
     reason: str
 
 
+@dataclass(frozen=True)
+class FileCount:
+    """How many files of one kind, such as ``.txt``, a folder holds."""
+
+    folder: str
+    kind: str
+    count: int
+
+
 class Data:
     """Labelled examples from several domains, as :func:`pyvil.load_data` returns them.
 
@@ -50,11 +59,18 @@ class Data:
         table: pd.DataFrame,
         origin: dict[str, Any] | None = None,
         left_out: Sequence[Problem] = (),
+        passed_over: Sequence[FileCount] = (),
+        barren: Sequence[Problem] = (),
     ) -> None:
         self.table = table.reset_index(drop=True)
         #: The arguments that make ``load_data`` read this again, if it came from disk.
         self.origin = origin
+        #: Images that lie in no class folder.
         self.left_out = list(left_out)
+        #: The files that are not images.
+        self.passed_over = list(passed_over)
+        #: Domain and class folders that yield no image.
+        self.barren = list(barren)
 
     @classmethod
     def from_rows(cls, rows: Iterable[Row], left_out: Sequence[Problem] = ()) -> "Data":
@@ -115,6 +131,16 @@ class Data:
         """The examples picked by a boolean mask or by positions."""
         return Data(self.table.iloc[np.asarray(rows)])
 
+    def with_examples(self, examples: Sequence[Example]) -> "Data":
+        """A copy in which each row has another example."""
+        table = self.table.assign(example=pd.Series(examples, dtype=object))
+        return Data(table, self.origin, self.left_out, self.passed_over, self.barren)
+
+    def in_content_order(self) -> "Data":
+        """Sorted by digest, so that the order in which rows and files came leaves no trace."""
+        keys = [(r.example.digest, r.example.exact_digest, *r[2:], r.path) for r in self.rows]
+        return self.select(np.array(sorted(range(len(keys)), key=keys.__getitem__), dtype=int))
+
     def sample(self, count: int, seed: int = 0) -> "Data":
         """At most ``count`` examples of each domain, drawn at random."""
         shuffled = self.table.sample(frac=1, random_state=seed)
@@ -126,7 +152,7 @@ class Data:
 
     def counts(self) -> pd.DataFrame:
         """Examples by domain and class."""
-        counts = pd.crosstab(self.table["domain"], self.table["label"])
+        counts = self.table.groupby(["domain", "label"]).size().unstack(fill_value=0)
         return counts.reindex(index=self.domains, columns=self.classes, fill_value=0)
 
     def fingerprints(self) -> dict[str, str]:

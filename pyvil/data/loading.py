@@ -23,6 +23,7 @@ from pyvil.data.folders import read_folder, site_rows, unlabelled_rows
 from pyvil.data.index import Data, Row
 from pyvil.data.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.merging import merge_site
+from pyvil.data.patients import group_by_patient
 from pyvil.errors import PyvilError
 
 _LABELLED = ("label", "domain")
@@ -59,18 +60,19 @@ def load_data(
     elif isinstance(source, Data):
         return source
     elif isinstance(source, str | os.PathLike):
-        return _from_disk(os.fspath(source), splits)
+        return group_by_patient(_from_disk(os.fspath(source), splits))
     elif isinstance(source, pd.DataFrame):
-        return Data.from_rows(_table_rows(source, _LABELLED))
+        return group_by_patient(Data.from_rows(_table_rows(source, _LABELLED)))
     elif isinstance(source, Mapping):
-        return Data.from_rows(row for item in source.items() for row in _domain_rows(*item))
+        rows = [row for item in source.items() for row in _domain_rows(*item)]
+        return group_by_patient(Data.from_rows(rows))
     if labels is None or domains is None:
         raise PyvilError(
             f"cannot load a {type(source).__name__} alone: give labels= and domains= too, "
             "or pass a folder, a CSV file, a DataFrame or a dict of datasets"
         )
     columns = {"label": labels, "domain": domains, "group": groups}
-    return Data.from_rows(array_rows(source, columns, _LABELLED))
+    return group_by_patient(Data.from_rows(array_rows(source, columns, _LABELLED)))
 
 
 def load_inputs(source: Any, *, vectors: bool = True) -> Data:
@@ -103,7 +105,7 @@ def load_site(*sources: Any, classes: Sequence[str] | None = None, vectors: bool
     if not rows:
         names = [str(source) for source in sources if isinstance(source, str | os.PathLike)]
         raise PyvilError(f"there are no images in {', '.join(names) or 'the site'}")
-    return merge_site(rows, classes)
+    return group_by_patient(merge_site(rows, classes))
 
 
 def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:

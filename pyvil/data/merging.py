@@ -34,6 +34,6 @@ def merge_site(rows: Sequence[Row], classes: Sequence[str] | None) -> Data:
 
 def _identity(row: Row) -> str:
     try:
-        return row.example.digest
+        return row.example.digest + row.example.exact_digest
     except UnreadableImage:  # It is named when the images are checked.
         return row.path

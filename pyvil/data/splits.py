@@ -10,12 +10,18 @@ from pyvil.errors import PyvilError
 from pyvil.files import fingerprint
 
 
-def split_sources(sources: Data, val_fraction: float, seed: int) -> tuple[Data, Data]:
+def split_sources(
+    sources: Data, val_fraction: float, seed: int, by_content: bool = True
+) -> tuple[Data, Data]:
     """Training and validation examples; rows marked ``test`` are in neither.
 
     Given splits are kept. Elsewhere, and in a domain that marks no validation rows, each class of
     each domain gives up ``val_fraction`` of its groups; an image without a group is one by itself.
+
+    Rows are drawn and returned in the order of their digests. Without ``by_content`` they are taken
+    in the order given, which reproduces the split of a run that stored no reading.
     """
+    sources = sources.in_content_order() if by_content else sources
     table = sources.table
     split = table["split"].to_numpy()
     has_validation = (table["split"] == "val").groupby(table["domain"]).transform("any")

@@ -3,10 +3,12 @@
 from pyvil.plots.embeddings import tsne
 from pyvil.plots.posteriors import domain_posteriors, domain_specificity, prior_posterior
 from pyvil.plots.predictions import confusion, entropy, gallery, reliability, risk_coverage
+from pyvil.plots.sheets import contact_sheet
 from pyvil.plots.training import losses, sensitivity
 
 __all__ = [
     "confusion",
+    "contact_sheet",
     "domain_posteriors",
     "domain_specificity",
     "entropy",

@@ -1,11 +1,13 @@
 """Folder trees as users have them."""
 
+import json
 import shutil
 import unicodedata
 
 import numpy as np
 import pytest
 from helpers import CLASSES, DOMAINS, TINY, shared, write_tree
+from PIL import Image
 
 import pyvil
 
@@ -168,3 +170,51 @@ def test_the_real_pacs_lists_give_seven_classes(tmp_path):
     data = pyvil.load_data(tmp_path, splits=lists)
     assert data.classes == ["dog", "elephant", "giraffe", "guitar", "horse", "house", "person"]
     assert data.counts().sum(axis=1).tolist() == [2048, 2344, 1670, 3929]
+
+
+def test_a_site_of_arrays_or_of_files_without_an_extension_is_read(tree, own_tree, cli):
+    for file in list(own_tree.glob("art/*/*")):
+        np.save(file.with_suffix(".npy"), Image.open(file))
+        file.unlink()
+    for file in list(own_tree.glob("photo/*/*")):
+        file.rename(file.with_suffix(""))
+    np.save(own_tree / "print/bars/0.npy", np.zeros((16, 16)))
+    (own_tree / "print/bars/notes.txt").write_text("notes")
+    (own_tree / "docs").mkdir()
+    (own_tree / "docs/README.md").write_text("notes")
+    pairs = zip(pyvil.load_data(own_tree).examples, pyvil.load_data(tree).examples, strict=True)
+    assert all(np.array_equal(ours.content(), clean.content()) for ours, clean in pairs)
+    audit = json.loads(cli("data", own_tree, "--json").out)
+    assert audit["problems"] == []
+    assert {"folder": str(own_tree / "art/bars"), "kind": ".npy", "count": 10} in audit["read"]
+    counted = sum(part["count"] for part in audit["read"] + audit["passed_over"])
+    assert counted == sum(path.is_file() for path in own_tree.rglob("*")) == 123
+    printed = cli("data", own_tree).out
+    assert "Files read: 120" in printed
+    assert f"1 .txt, in {own_tree}/print/bars" in printed
+
+
+@pytest.mark.parametrize(
+    ("file", "folder"),
+    [
+        ("oslo/bars/0.nii", "oslo"),
+        ("oslo/bars/0.txt", "oslo"),
+        ("oslo/scans.zip", "oslo"),
+        ("art/rare/IM0001", "art/rare"),
+    ],
+)
+def test_a_folder_of_files_that_yields_no_image_is_refused(own_tree, file, folder):
+    (own_tree / file).parent.mkdir(parents=True)
+    (own_tree / file).write_text("something else")
+    (problem,) = pyvil.audit_data(own_tree).problems
+    assert (problem.path, problem.reason[:8]) == (str(own_tree / folder), "no image")
+    with pytest.raises(pyvil.PyvilError, match=f"{folder}: no image"):
+        pyvil.train(own_tree, "erm", "sketch", **QUICK)
+
+
+@pytest.mark.parametrize("pattern", ["{s}/{c}/{d}{n}.png", "{s}/{d}/{c}/{n}.png"])
+@pytest.mark.parametrize("stray", ["predict", "predict/bars"])
+def test_split_folders_beside_a_stray_one_are_never_domains(tree, tmp_path, pattern, stray):
+    shutil.copytree(tree / "art/bars", rearranged(tree, tmp_path, pattern) / stray)
+    with pytest.raises(pyvil.PyvilError, match=r"\(train, val\).*predict.*<domain>/<class>"):
+        pyvil.load_data(tmp_path)

@@ -97,7 +97,7 @@ def test_a_manifest_over_the_limit_is_refused_unread(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["frame", "pil datasets", "tensor datasets", "arrays"])
-def test_data_from_python_trains_the_model_that_the_folder_does(tree, trained, kind):
+def test_data_from_python_gives_the_pictures_that_the_folder_does(tree, kind):
     folder = pyvil.load_data(tree)
     table = folder.table
     if kind == "frame":
@@ -114,8 +114,12 @@ def test_data_from_python_trains_the_model_that_the_folder_does(tree, trained, k
         data = pyvil.load_data(
             {name: ImageFolder(tree / name, transform) for name in folder.domains}
         )
-    run = pyvil.train(data, "erm", "sketch", **TINY)
-    torch.testing.assert_close(run.predictions.probs, trained("erm").predictions.probs)
+    assert data.table[["label", "domain"]].equals(table[["label", "domain"]])
+    for ours, theirs in zip(data.examples, folder.examples, strict=True):
+        assert np.array_equal(ours.content(), theirs.content())
+    if kind == "tensor datasets":
+        run = pyvil.train(data, "erm", "sketch", **TINY)
+        assert run.predictions["sketch"].metrics()["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize(
@@ -123,7 +127,7 @@ def test_data_from_python_trains_the_model_that_the_folder_does(tree, trained, k
     [
         (torch.randn(4, 3, 8, 8), "normalises them itself"),
         (torch.full((4, 5), torch.nan), "NaN"),
-        (torch.zeros(4, 2, 8, 8), "neither an image"),
+        (torch.zeros(4, 2, 8, 8), "stack of 2 frames"),
     ],
 )
 def test_inputs_that_are_not_images_or_features_are_refused(inputs, message):
