@@ -42,7 +42,7 @@ def read_folder(root: Path) -> Data:
         for image in found:
             image.folders = (root.resolve().name, *image.folders)
     else:
-        _refuse_splits({image.folders[0] for image in found if len(image.folders) > 1}, 1, root)
+        _refuse_splits({image.folders[0] for image in found if image.folders}, 1, root)
 
     placed = [image for image in found if len(image.folders) >= 2]
     loose = [

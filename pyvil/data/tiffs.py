@@ -32,14 +32,15 @@ def suits_pillow(path: str) -> bool:
         page = stack[0].keyframe
         if len(stack) > 1 or stack[0].size != page.size or page.imagedepth > 1:
             return False
-        if page.compression not in _PILLOW_COMPRESSIONS:
+        if page.compression not in _PILLOW_COMPRESSIONS or (
+            tiff.is_bigtiff and tiff.byteorder == ">"
+        ):
             return False
         colours, samples = _name(page.photometric), page.samplesperpixel
         if page.dtype in (np.uint8, np.bool_):
             has_alpha = page.extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,)
-            is_planar_rgb = page.planarconfig == 2 and colours in ("RGB", "MINISBLACK")
-            is_whole = _PILLOW_COLOURS.get(colours) == samples - has_alpha
-            return is_whole and not (is_planar_rgb and samples > 1)
+            is_planar = samples > 1 and page.planarconfig == 2 and colours in ("RGB", "MINISBLACK")
+            return _PILLOW_COLOURS.get(colours) == samples - has_alpha and not is_planar
         is_grey = (colours, samples, tiff.byteorder) == ("MINISBLACK", 1, "<")
         return is_grey and page.dtype == np.uint16 and "GDAL_NODATA" not in page.tags
 

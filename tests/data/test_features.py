@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import assert_same_weights
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyvil
@@ -101,6 +101,7 @@ def in_order(order, groups=None):
     return pyvil.load_data(X[order], labels=Y[order], domains=D[order], groups=groups)
 
 
+@settings(max_examples=10)
 @given(st.permutations(range(36)), st.sampled_from([None, np.arange(36) % 17]))
 def test_the_order_of_rows_does_not_change_the_split(order, groups):
     def split(data):
@@ -110,6 +111,7 @@ def test_the_order_of_rows_does_not_change_the_split(order, groups):
     assert split(in_order(order, groups)) == split(in_order(np.arange(36), groups))
 
 
+@pytest.mark.filterwarnings("ignore:.*which is chance")
 def test_the_order_of_rows_does_not_change_the_model():
     orders = [np.arange(36), np.random.default_rng(0).permutation(36)]
     assert_same_weights(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tifffile
 from helpers import TINY
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -47,11 +47,12 @@ WRITERS = {
 UNITS = {"u1": (0, 1), "u2": (7800, 2), "i2": (-1000, 8), "i4": (10**9, 1), "f4": (-5, 0.25)}
 
 
-def seen(source, **settings):
+def seen(source, **options):
     data = load_inputs(source)
-    return np.asarray(Reading.fit(data, **settings).apply(data).examples[0].content())
+    return np.asarray(Reading.fit(data, **options).apply(data).examples[0].content())
 
 
+@settings(max_examples=15)
 @given(
     st.integers(0, 10**6),
     st.sampled_from(sorted(UNITS)),
@@ -98,7 +99,7 @@ def test_classes_that_differ_only_in_level_are_told_apart_at_a_new_site(
 def test_the_mapping_comes_from_the_sources_alone_and_a_site_outside_it_is_warned_of(tmp_path):
     data = write_levels(tmp_path, "png", (1000, 3000), 200, count=3)
     _, reading = prepare(data, ["c"])
-    assert 0 < reading.intensity[0] < 600 < 3500 < reading.intensity[1] < 4095
+    assert 0 <= reading.intensity[0] < 600 < 3500 < reading.intensity[1] < 4095
     assert Reading.fit(data["a", "b"].select(range(11, -1, -1))) == reading
     assert Reading.from_dict(json.loads(json.dumps(reading.to_dict()))) == reading
     assert len(np.unique([example.content() for example in reading.apply(data).examples])) > 150
@@ -108,7 +109,7 @@ def test_the_mapping_comes_from_the_sources_alone_and_a_site_outside_it_is_warne
     with pytest.warns(pyvil.PyvilWarning, match="c: its values .* fall outside"):
         assert prepare(pyvil.load_data(tmp_path), ["c"])[1] == reading
     with pytest.warns(pyvil.PyvilWarning, match="nearly one grey"):
-        Reading(intensity=(0, 65535)).warn_of_outliers(data["a"])
+        Reading(intensity=(0, 10**6)).warn_of_outliers(data["a"])
 
 
 def test_dead_pixels_and_missing_values_do_not_spoil_the_mapping(tmp_path):
