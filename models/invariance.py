@@ -32,6 +32,10 @@ class Pairs:
         """For each image, the mean of ``[..., images, k]`` over its class, domain by domain."""
         return _totals(values / self.cell_size, self.label) / (self.other_domains + 1)
 
+    def cell_mean(self, values: Tensor) -> Tensor:
+        """For each image, the mean of ``[..., images, k]`` over its class in its own domain."""
+        return _totals(values / self.cell_size, self.cell)
+
     def target_mean(self, values: Tensor) -> Tensor:
         """For each image, the mean of ``[..., images, k]`` over its targets."""
         share = values / self.cell_size
@@ -46,6 +50,11 @@ def categorical_invariance(logits: Tensor, pairs: Pairs) -> Tensor:
     """I(ψ) of Eq. 10: the KL between predictions ``[*draws, images, classes]``, draw by draw."""
     log_p = logits.log_softmax(-1)
     return pairs.source_mean((log_p.exp() * (log_p - pairs.target_mean(log_p))).sum(-1))
+
+
+def class_mean_invariance(logits: Tensor, pairs: Pairs) -> Tensor:
+    """I(ψ) between the domains' mean logits for a class, which leaves out what images differ by."""
+    return categorical_invariance(pairs.cell_mean(logits), pairs)
 
 
 def bernoulli_invariance(logits: Tensor, pairs: Pairs) -> Tensor:

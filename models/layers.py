@@ -26,11 +26,16 @@ class Standardize(nn.Module):
 
     mean: Tensor
     std: Tensor
+    read: Tensor | None
+    write: Tensor | None
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("std", torch.ones(size))
+        self.register_buffer("read", None)
+        self.register_buffer("write", None)
+        self.register_load_state_dict_pre_hook(_make_room)
 
     def fit(self, features: Tensor) -> None:
         variance, mean = torch.var_mean(features, dim=0, correction=0)
@@ -38,8 +43,24 @@ class Standardize(nn.Module):
         # The floor keeps a unit that is silent in training from exploding in a new domain.
         self.std.copy_((variance + 0.01 * variance.mean() + 1e-12).sqrt())
 
+    def shrink(self, read: Tensor, write: Tensor) -> None:
+        """Follow it, and any earlier shrinking, with ``x − x @ read @ write.T``."""
+        read, write = read.to(self.mean), write.to(self.mean)
+        if self.read is not None and self.write is not None:
+            read = torch.cat([self.read, read - self.read @ (self.write.T @ read)], 1)
+            write = torch.cat([self.write, write], 1)
+        self.read, self.write = read, write
+
     def forward(self, features: Tensor) -> Tensor:
-        return (features - self.mean) / self.std
+        x = (features - self.mean) / self.std
+        return x if self.read is None or self.write is None else x - x @ self.read @ self.write.T
+
+
+def _make_room(module: Standardize, state: dict[str, Tensor], prefix: str, *args: object) -> None:
+    if f"{prefix}read" in state:
+        module.read, module.write = (
+            state[prefix + n].to(module.mean, copy=True) for n in ("read", "write")
+        )
 
 
 def activation_moments(

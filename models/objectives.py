@@ -14,7 +14,13 @@ from torch import Tensor
 from ..guides import Gaussian, gaussian_of
 from .bayesian import weight_sites
 from .classifier import Classifier
-from .invariance import Pairs, bernoulli_invariance, categorical_invariance, gaussian_invariance
+from .invariance import (
+    Pairs,
+    bernoulli_invariance,
+    categorical_invariance,
+    class_mean_invariance,
+    gaussian_invariance,
+)
 from .layers import activation_moments
 
 _PARTS = ("backbone", "features", "classifier")
@@ -153,11 +159,15 @@ class VIL(Objective):
         lambda_psi: float = 1.0,
         lambda_phi: float = 0.1,
         lambda_extra: float = 0.0,
-        classifier_kl: Literal["categorical", "bernoulli"] = "categorical",
+        classifier_kl: Literal["categorical", "class-means", "bernoulli"] = "categorical",
         **objective: Any,
     ) -> None:
         super().__init__(network, posterior, **objective)
-        forms = {"categorical": categorical_invariance, "bernoulli": bernoulli_invariance}
+        forms = {
+            "categorical": categorical_invariance,
+            "class-means": class_mean_invariance,
+            "bernoulli": bernoulli_invariance,
+        }
         if classifier_kl not in forms:
             raise ValueError(f"classifier_kl is {classifier_kl!r}; choose from {list(forms)}")
         self.lambda_psi, self.classifier_kl = lambda_psi, forms[classifier_kl]

@@ -19,8 +19,10 @@ from .reports import report as report
 from .runs.calibrating import calibrate as calibrate
 from .runs.exporting import export as export
 from .runs.importing import from_modules as from_modules
+from .runs.importing import from_pyro as from_pyro
 from .runs.refining import refine as refine
 from .runs.run import Run as Run
+from .runs.specificity import domain_specificity as domain_specificity
 from .runs.starting import train as train
 from .runs.storage import load as load
 from .sweeps.launch import sweep as sweep

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 #: No prior or posterior scale may leave this range, whose squares float32 can hold.
 SCALE = {"ge": 1e-12, "le": 1e6}
@@ -52,8 +52,21 @@ class Settings(BaseModel):
         "none",
         "standard is crop, flip, colour jitter and greyscale; none lets activations be cached",
     )
+    views: int = setting(
+        1,
+        "augmented views of each training image that a frozen backbone caches",
+        before=0,
+        ge=0,
+        le=64,
+    )
+    view_strength: float = setting(
+        2.5, "how many times a view's shift of the features is added", gt=0
+    )
     lr: float = setting(1e-3, "Adam's learning rate", gt=0)
     head_lr_factor: float = setting(1.0, "the layers after the backbone learn at this x lr", gt=0)
+    scale_lr_factor: float = setting(
+        50.0, "a posterior's scales learn at this x its means' rate", before=1.0, gt=0
+    )
     weight_decay: float = setting(0.0, "L2 penalty, as Adam applies it", ge=0)
     schedule: Literal["constant", "cosine", "step"] = setting(
         "cosine", "cosine warms up over 5% of the steps; step takes a tenth of the rate from 60% on"
@@ -64,6 +77,9 @@ class Settings(BaseModel):
     seed: int = setting(0, "seeds the split, the weights and the batches", ge=0, lt=2**32)
 
     val_fraction: float = setting(0.2, "share of each source domain kept to validate", gt=0, lt=1)
+    split_by: Literal["content", "order"] = setting(
+        "content", "split by the images' bytes, or by the order of the files", before="order"
+    )
     validations: int = setting(5, "how many times to validate, evenly spaced", ge=1, le=10**5)
     select: Literal["accuracy", "nll", "last"] = setting(
         "nll", "keep the checkpoint that is best by this on source validation data"
@@ -74,14 +90,28 @@ class Settings(BaseModel):
         ge=0,
         le=10**5,
     )
-    temperature: Literal["none", "validation", "domains"] = setting(
-        "validation", "fit it on source validation data, or on source domains held out in turn"
+    temperature: Literal["auto", "none", "validation", "domains"] = setting(
+        "auto",
+        "fit it on source validation data, or on source domains held out in turn; auto takes the "
+        "latter for a frozen backbone and 3 to 6 sources",
     )
+    intensity: str = setting(
+        "auto", "LOW:HIGH, the values of deep and float images that become black and white"
+    )
+    bands: str | None = setting(None, "one or three band numbers from 1, such as 4,1,2; or rgba")
+    frame: int | None = setting(None, "which frame of a stack or volume to take, from 1", ge=1)
     skip_unreadable: bool = setting(False, "leave out unreadable images instead of stopping")
 
     device: str = setting("auto", "cpu, cuda, cuda:1, ...; auto takes CUDA where there is one")
     cache_pixels: bool = setting(True, "keep decoded images on disk while fine-tuning")
     checkpoint_seconds: float = setting(3.0, "the least time between checkpoints", ge=0)
+
+    @field_validator("intensity", "bands", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return ",".join(map(str, value))
+        return value if value is None else str(value)
 
     @classmethod
     def owner(cls, name: str) -> type | None:
@@ -102,7 +132,12 @@ RUNTIME = frozenset({"device", "cache_pixels", "checkpoint_seconds"})
 AFTERWARDS = frozenset({"draws", "temperature"})
 #: A trained network has these built in.
 FIXED = frozenset({"backbone", "finetune", "image_size", "standardize", "dropout"}).union(
-    {"feature_dim", "classifier_hidden", "extra_layer"}
+    {"feature_dim", "classifier_hidden", "extra_layer", "intensity", "bands", "frame"}
 )
 #: No stage has its own value of these.
-WHOLE_RUN = RUNTIME | AFTERWARDS | FIXED | {"seed", "val_fraction", "precision", "skip_unreadable"}
+WHOLE_RUN = (
+    RUNTIME
+    | AFTERWARDS
+    | FIXED
+    | {"seed", "val_fraction", "precision", "skip_unreadable", "split_by"}
+)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -81,14 +81,25 @@ class Posterior:
             kl -= weight * prior.log_prob(loc + node * scale)
         return kl
 
-    def domain_specificity(self, site: str) -> Tensor:
-        """The share of each weight's variance that lies between domains, from 0 to 1."""
+    def domain_specificity(self, site: str, by: Literal["weight", "input"] = "weight") -> Tensor:
+        """The share of each weight's variance that lies between domains, from 0 to 1.
+
+        ``by="input"`` averages it over the weights that read each input. For what chance would
+        give, see :func:`pyvil.domain_specificity`.
+        """
+        if by not in ("weight", "input"):
+            raise unknown("view", by, ["weight", "input"])
         if not self.domain_moments:
             raise PyvilError("this run has no per-domain posteriors. Refine it with ptg first.")
         self.check_site(site)
         locs, scales = map(torch.stack, zip(*(each[site] for each in self.domain_moments.values())))
         between = locs.var(0, correction=0)
-        return between / (between + scales.square().mean(0))
+        shares = (between / (between + scales.square().mean(0))).nan_to_num()
+        return (
+            shares.transpose(0, 1).flatten(1).mean(1)
+            if by == "input" and shares.dim() > 1
+            else shares
+        )
 
     def sample(
         self, draws: int = 100, sites: Sequence[str] | None = None, seed: int = 0

@@ -1,6 +1,6 @@
 """The training methods, one to a file. Importing a method's file registers it."""
 
-from pyvil.methods import coral, erm, fish, moped, ptg, ptg_lite, selfreg, vil  # noqa: F401
+from pyvil.methods import coral, erm, fish, moped, ptg, ptg_lite, selfreg, shrink, vil  # noqa: F401
 from pyvil.methods.base import Method
 from pyvil.methods.learner import Batch
 from pyvil.methods.search import Around, Choice, LogUniform

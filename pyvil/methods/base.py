@@ -113,11 +113,15 @@ class Method:
     def adam(self, *modules: nn.Module) -> torch.optim.Optimizer:
         """:meth:`make_optimizer`, which is Adam unless overridden, over these modules' weights."""
         s = self.settings
-        backbone, head = ({"params": [], "lr": lr} for lr in (s.lr, s.lr * s.head_lr_factor))
+        head_lr = s.lr * s.head_lr_factor
+        backbone, head = ({"params": [], "lr": lr} for lr in (s.lr, head_lr))
+        # A scale lies orders of magnitude from where it starts, and decay would be a second prior.
+        scales = {"params": [], "lr": head_lr * s.scale_lr_factor, "weight_decay": 0.0}
         for name, weight in (item for m in modules for item in m.named_parameters()):
-            if weight.requires_grad:
-                (backbone if name.startswith("backbone.") else head)["params"].append(weight)
-        return self.make_optimizer([group for group in (backbone, head) if group["params"]])
+            is_scale = name.endswith(".rho") and s.scale_lr_factor != 1
+            group: Any = backbone if name.startswith("backbone.") else scales if is_scale else head
+            group["params"] += [weight] * weight.requires_grad
+        return self.make_optimizer([group for group in (backbone, head, scales) if group["params"]])
 
     def _penalty(self, *args: Any, ramp: float = 1, sources: Any = None, **kwargs: Any) -> None:
         for penalize in self.penalties:  # ramp and sources are meant for VIL's own terms.

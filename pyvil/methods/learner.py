@@ -1,7 +1,7 @@
 """What a method trains, and what it trains on."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from pyvil.guides import GaussianGuide, MeanFieldGuide
 from pyvil.guides.mean_field import guide_for
 from pyvil.models import Backbone, Classifier
-from pyvil.models.bayesian import make_point, weight_names, weight_sites
+from pyvil.models.bayesian import make_bayesian, make_point, weight_names, weight_sites
+from pyvil.models.priors import Prior
 
 
 @dataclass(eq=False)
@@ -26,6 +27,8 @@ class Learner:
     kl_weight: dict[str, float] = field(default_factory=dict)
     #: The state of the first method's helpers, for the stages that repeat that method.
     helpers: dict[str, Tensor] = field(default_factory=dict)
+    #: The user's own prior for some of the head's weights, should a method make them Bayesian.
+    priors: dict[str, Any] = field(default_factory=dict)
 
     @property
     def backbone(self) -> Backbone:
@@ -51,6 +54,13 @@ class Learner:
         """The trainable point weights before the classifier."""
         names = weight_names(self.model, trainable_only=True)
         return [name for name in names if not name.startswith("classifier.")]
+
+    def make_bayesian(self, names: list[str], default: Prior) -> dict[str, Tensor]:
+        """Turn these weights into sites, and return their values."""
+        return {
+            name: make_bayesian(self.model, self.priors.get(name, default), [name])[name]
+            for name in names
+        }
 
     def add_sites(self, guide: GaussianGuide) -> None:
         self.guide = guide_for(self.guide.gaussian() | guide.gaussian())
@@ -91,6 +101,8 @@ class Task:
     labels: np.ndarray
     domains: np.ndarray
     domain_names: list[str]
+    #: Computes each example's standardised features under the learner as it is now, on the CPU.
+    embeddings: Callable[[], Tensor] = lambda: torch.empty(0)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ from typing import Any, ClassVar, Literal
 
 from pyvil.guides import MeanFieldGuide
 from pyvil.methods.continuing import Continue, RefineSettings
+from pyvil.methods.posteriors import PosteriorSettings, new_guide
 from pyvil.methods.search import Space
-from pyvil.models import NormalPrior, make_bayesian
+from pyvil.models import NormalPrior
 from pyvil.settings import SCALE, setting
 
 
-class BayesianSettings(RefineSettings):
+class BayesianSettings(RefineSettings, PosteriorSettings):
     bayesian_steps: int | None = setting(
         None, "steps after turning Bayesian; by default, as refine_steps", ge=0, le=10**8
     )
@@ -45,5 +46,7 @@ class Bayesian(Continue, name="bayesian"):
         if any(not name.startswith("backbone.") for name in names):
             learner.kl_weight["features"] = s.moped_kl
         prior = NormalPrior(s.moped_prior_scale, centred=s.moped_prior == "trained")
-        weights = make_bayesian(learner.model, prior, names)
-        learner.add_sites(MeanFieldGuide.from_weights(weights, s.delta, s.min_scale))
+        start = MeanFieldGuide.from_weights(
+            learner.make_bayesian(names, prior), s.delta, s.min_scale
+        )
+        learner.add_sites(new_guide(start.moments(), s))

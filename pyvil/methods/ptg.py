@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from pyvil.guides import GaussianGuide, aggregate
+from pyvil.guides import GaussianGuide, MeanFieldGuide, aggregate
 from pyvil.guides.mean_field import guide_for
 from pyvil.methods import elbo
 from pyvil.methods.base import take_step
@@ -65,6 +65,8 @@ class PTG(Aggregating, name="ptg"):
     def prepare(self) -> None:
         super().prepare()
         q = self.learner.guide.gaussian()
+        if not q.scale:  # The aggregate of points has a spread, which needs a place.
+            self.learner.guide = MeanFieldGuide.from_weights(q.loc)
         self.guides = [guide_for(q, f"guide{i}") for i in range(len(self.task.domain_names))]
         self.learner.domain_guides = dict(zip(self.task.domain_names, self.guides))
         self.domain_sizes = np.bincount(self.task.domains)

@@ -13,15 +13,18 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from pyvil import models
-from pyvil.guides import MeanFieldGuide
 from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms, loss_terms
 from pyvil.methods.learner import Batch
+from pyvil.methods.posteriors import PosteriorSettings, new_guide
 from pyvil.methods.search import Around
-from pyvil.settings import SCALE, Settings, setting
+from pyvil.settings import SCALE, setting
+
+_TERMS = ("classifier_invariance", "features_invariance", "extra_invariance")
+_MEASURE_EVERY, _MEMORY = 5, 0.8
 
 
-class VILSettings(Settings):
+class VILSettings(PosteriorSettings):
     bayesian_features: bool = setting(True, "make the feature layer φ Bayesian")
     bayesian_classifier: bool = setting(True, "make the classifier ψ Bayesian")
     invariant_features: bool | None = setting(None, "add I(φ); on whenever φ is Bayesian")
@@ -29,11 +32,16 @@ class VILSettings(Settings):
     extra_layer: Literal["none", "bayesian", "invariant"] = setting(
         "none", "a second Bayesian feature layer, without or with its own invariance term"
     )
-    lambda_phi: float = setting(0.003, "weight of I(φ)", ge=0)
-    lambda_psi: float = setting(0.03, "weight of I(ψ)", ge=0)
+    phi_share: float | None = setting(
+        0.01, "weigh I(φ) so that its gradient is this share of the likelihood's", ge=0
+    )
+    psi_share: float | None = setting(0.1, "the same for I(ψ)", ge=0)
+    lambda_phi: float | None = setting(None, "a fixed weight of I(φ), in place of its share", ge=0)
+    lambda_psi: float | None = setting(None, "a fixed weight of I(ψ), in place of its share", ge=0)
     ramp: float = setting(0.5, "share of the steps over which both λ rise from 0", ge=0, le=1)
-    classifier_kl: Literal["categorical", "bernoulli"] = setting(
-        "categorical", "the form of I(ψ); bernoulli is the authors', and wants λψ near 100"
+    classifier_kl: Literal["categorical", "class-means", "bernoulli"] = setting(
+        "categorical",
+        "the form of I(ψ): between images, between the domains' class means, or the authors' own",
     )
     kl_features: float = setting(0.3, "weight of φ's KL to the prior, as a multiple of 1/N", ge=0)
     kl_classifier: float = setting(0.3, "the same for ψ", ge=0)
@@ -71,18 +79,22 @@ class VILMethod(Method, name="vil"):
         "kl_features": Around(10),
         "lambda_phi": Around(10),
         "lambda_psi": Around(10),
+        "phi_share": Around(10),
+        "psi_share": Around(10),
     }
     min_domains = 2
 
     def prepare(self) -> None:
         s, model = self.settings, self.learner.model
+        for term in _TERMS:  # The norms of the likelihood's gradient and of the term's, summed.
+            self.helpers.register_buffer(term, torch.zeros(2))
         if self.learner.kl_weight:  # A later stage repeats this one, on the layers as they are.
             return
         layers = ["extra"] + ["features"] * s.bayesian_features
         layers += ["classifier"] * s.bayesian_classifier
         prior = models.ScaleMixturePrior(s.prior_sigma1, s.prior_sigma2, s.prior_pi)
-        weights = models.make_bayesian(model, prior, model.layer_weights(*layers))
-        self.learner.add_sites(MeanFieldGuide({n: self._initial(w) for n, w in weights.items()}))
+        weights = self.learner.make_bayesian(model.layer_weights(*layers), prior)
+        self.learner.add_sites(new_guide({n: self._initial(w) for n, w in weights.items()}, s))
         self.learner.kl_weight |= {"features": s.kl_features, "classifier": s.kl_classifier}
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
@@ -92,11 +104,16 @@ class VILMethod(Method, name="vil"):
 
     def loss(self, batch: Batch, progress: float) -> Terms:
         ramp = min(1.0, progress / self.settings.ramp) if self.settings.ramp else 1.0
-        return loss_terms(self.objective, batch, ramp=ramp, sources=self._sources)
+        terms = loss_terms(self.objective, batch, ramp=ramp, sources=self._sources)
+        for name in (name for name in _TERMS if name in terms):
+            if (share := self._weight(name)[1]) is not None:
+                terms[name] = terms[name] * share * self._balance(name, terms, progress, ramp)
+        return terms
 
     @cached_property
     def objective(self) -> models.Objective:
-        s, sites = self.settings, self.learner.guide.sites
+        s, sites = self.settings, self.learner.guide.gaussian().scale
+        psi, phi, _ = (self._weight(name)[0] for name in _TERMS)
         # An earlier stage may have left point weights, which have no I(φ).
         invariant = s.bayesian_features and s.invariant_features is not False
         return models.VIL(
@@ -105,12 +122,36 @@ class VILMethod(Method, name="vil"):
             kl_weight=self.kl_weight(len(self.task.labels)),
             feature_draws=s.feature_draws,
             classifier_draws=s.classifier_draws,
-            lambda_psi=s.lambda_psi * s.invariant_classifier,
-            lambda_phi=s.lambda_phi * (invariant and "features.weight" in sites),
-            lambda_extra=s.lambda_phi * (s.extra_layer == "invariant" and "extra.weight" in sites),
+            lambda_psi=psi * s.invariant_classifier,
+            lambda_phi=phi * (invariant and "features.weight" in sites),
+            lambda_extra=phi * (s.extra_layer == "invariant" and "extra.weight" in sites),
             classifier_kl=s.classifier_kl,
             penalty=self._penalty,
         )
+
+    def _weight(self, term: str) -> tuple[float, float | None]:
+        """The objective's λ for a term, and the share that it is then scaled to, if any."""
+        s, is_psi = self.settings, term == "classifier_invariance"
+        fixed, share = (s.lambda_psi, s.psi_share) if is_psi else (s.lambda_phi, s.phi_share)
+        return (float(bool(share)), share) if fixed is None else (fixed, None)
+
+    def _balance(self, term: str, terms: Terms, progress: float, ramp: float) -> Tensor:
+        """The λ at which the term pulls on its layer as hard as the likelihood does.
+
+        It is measured in the first half of training alone, so that the posterior has a fixed
+        objective to converge to.
+        """
+        norms, step = self.helpers.get_buffer(term), round(progress * self.settings.steps)
+        if step == 1 or (progress <= 0.5 and step % _MEASURE_EVERY == 0):
+            named = [*self.learner.model.named_parameters(), *self.learner.guide.named_parameters()]
+            layer = term.removesuffix("invariance")[:-1] + "."
+            weights = [
+                w for n, w in named if n.startswith(layer) and w.dim() == 2 and "rho" not in n
+            ]
+            losses = (terms["nll"], terms[term] / ramp)
+            gradients = [torch.autograd.grad(x, weights[0], retain_graph=True)[0] for x in losses]
+            norms.mul_(_MEMORY).add_(torch.stack([gradient.norm() for gradient in gradients]))
+        return (norms[0] / norms[1].clamp(min=1e-4 * norms[0] + 1e-30)).clone()
 
     @property
     def _sources(self) -> int | None:

@@ -2,7 +2,12 @@
 
 from pyvil.plots.curves import losses, sensitivity
 from pyvil.plots.embeddings import tsne
-from pyvil.plots.posteriors import domain_posteriors, domain_specificity, prior_posterior
+from pyvil.plots.posteriors import (
+    domain_posteriors,
+    domain_specificity,
+    prior_posterior,
+    specific_features,
+)
 from pyvil.plots.predictions import confusion, entropy, gallery, reliability, risk_coverage
 from pyvil.plots.sheets import contact_sheet
 
@@ -18,5 +23,6 @@ __all__ = [
     "reliability",
     "risk_coverage",
     "sensitivity",
+    "specific_features",
     "tsne",
 ]

@@ -3,13 +3,14 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from torch.distributions import Normal
 
 from pyvil.analysis.posterior import Posterior
-from pyvil.plots.style import COLOURS, GREY, axes, legend, line_styles, plain
+from pyvil.plots.style import ACCENT, COLOURS, GREY, axes, legend, line_styles, plain
 from pyvil.runs.run import Run
 
 _MOST_WEIGHTS = 4000
@@ -99,6 +100,21 @@ def domain_specificity(posterior: Posterior | Run, ax: Axes | None = None) -> Ax
     ax.set(xlim=(0, None), ylim=(len(sites) - 0.5, -0.5))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.set_title("Median weight, and 10th to 90th percentile", fontsize=8.5, color=GREY)
+    return ax
+
+
+def specific_features(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """What :func:`pyvil.domain_specificity` found, with the features that are beyond chance."""
+    ratio, found = table["specificity"] / table["chance"], table["p_value"] <= 0.05
+    ax = axes(ax, "Input feature", "Domain specificity / chance")
+    ax.axhline(1, color=GREY, linewidth=0.8, linestyle="--")
+    for rows, colour, label in [(found, ACCENT, "p ≤ 0.05"), (~found, COLOURS[0], "within chance")]:
+        ax.scatter(
+            table.index[rows], ratio[rows], s=14, color=colour, label=f"{label}: {rows.sum()}"
+        )
+    ax.set_ylim(0, None)
+    ax.locator_params(axis="x", integer=True)
+    legend(ax)
     return ax
 
 

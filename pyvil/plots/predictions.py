@@ -1,7 +1,8 @@
 """Plots of what a model predicted."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
 from typing import Any, Literal
 
 import numpy as np
@@ -15,12 +16,25 @@ from pyvil.data.index import Data, natural_order
 from pyvil.errors import PyvilError, unknown
 from pyvil.plots.style import GREY, axes, legend, named_lines, plain
 
-Predictions = Prediction | Mapping[str, Prediction]
+#: One prediction, or a pair ``(probs, labels)`` from any model; or a dict of these.
+Predictions = Prediction | tuple[Any, Any] | Mapping[str, Any]
 
 #: The accuracy of a smaller bin is too noisy to join to the curve.
 _SOLID_BIN = 10
 
 
+def _or_probs_and_labels(plot: Callable[..., Axes]) -> Callable[..., Axes]:
+    """Lets ``plot(probs, labels)`` stand for ``plot((probs, labels))``."""
+
+    @wraps(plot)
+    def either(*args: Any, **kwargs: Any) -> Axes:
+        has_labels = len(args) > 1 and not isinstance(args[1], Axes | None)
+        return plot(*((args[:2], *args[2:]) if has_labels else args), **kwargs)
+
+    return either
+
+
+@_or_probs_and_labels
 def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = metrics.BINS) -> Axes:
     """Accuracy against confidence, above a histogram of confidence.
 
@@ -61,6 +75,7 @@ def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = met
     return ax
 
 
+@_or_probs_and_labels
 def risk_coverage(prediction: Predictions, ax: Axes | None = None) -> Axes:
     """The error rate that is left when only the most confident images are kept."""
     groups = list(_groups(prediction))
@@ -110,8 +125,10 @@ def entropy(prediction: Predictions, ax: Axes | None = None, epistemic: bool = F
     return ax
 
 
-def confusion(prediction: Prediction, ax: Axes | None = None) -> Axes:
+@_or_probs_and_labels
+def confusion(prediction: Prediction | tuple[Any, Any], ax: Axes | None = None) -> Axes:
     """The share of each true class that went to each prediction. Unknown classes get rows too."""
+    prediction = _as_prediction(prediction)
     _ = prediction.labels  # Raises if there are none.
     classes, labels = prediction.classes, prediction.images["label"]
     rows = classes + natural_order(set(labels) - set(classes))
@@ -201,15 +218,22 @@ def gallery(
     return ax
 
 
+def _as_prediction(given: Any) -> Prediction:
+    if isinstance(given, Prediction):
+        return given
+    return Prediction.from_probabilities(*given if isinstance(given, tuple) else [given])
+
+
 def _groups(
     prediction: Predictions, labelled: bool = True
 ) -> Iterator[tuple[str, Prediction, dict[str, Any]]]:
     held_out = []
-    if isinstance(prediction, Prediction):
-        prediction = {name: prediction[name] for name in prediction.domains}
+    if isinstance(prediction, Mapping):
+        prediction = {name: _as_prediction(part) for name, part in prediction.items()}
+    else:
+        whole = _as_prediction(prediction)
+        prediction = {name: whole[name] for name in whole.domains}
         held_out = [name for name, part in prediction.items() if part.role == "held-out"]
-    if not isinstance(prediction, Mapping):
-        raise PyvilError("plots take what run.predict returns, not bare probabilities or logits")
     if not prediction:
         raise PyvilError("there are no predictions to plot: the set is empty")
     for part in prediction.values() if labelled else ():

@@ -1,9 +1,11 @@
 """What training and refining share: from a request and its data to a scored, calibrated run."""
 
 import copy
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,6 +30,8 @@ from pyvil.training.config import Config
 from pyvil.training.isolation import pick_device
 from pyvil.training.networks import new_learner
 
+#: Of the prior on a source-fitted log temperature.
+_SPREAD = 0.5
 #: What a chain starts from: a run to refine, a backbone of the user's own, or only its settings.
 Start = Run | nn.Module | None
 
@@ -39,6 +43,7 @@ def produce(
     start: Start,
     folder: RunFolder | None,
     shared_work: Path | None = None,
+    priors: Mapping[str, Any] = {},
 ) -> Run:
     """Make the run, in ``folder`` if given. A sweep's runs keep checkpoints in ``shared_work``."""
     device = request.config.settings.device
@@ -50,6 +55,7 @@ def produce(
             learner = new_learner(
                 request.config, start, data.train
             )  # It may fail: write nothing yet.
+        learner.priors |= priors
         with folder.claimed(request, shared_work is not None) if folder else nullcontext() as done:
             if not done:
                 if folder and any(folder.work.glob(STAGE_FILES[0])):
@@ -82,10 +88,19 @@ def _fit(
         provenance = replace(provenance, sources=sources, fitted=fitted)
     record = Record(request, learner.digest(), provenance, history)
     run = scored_run(Predictor(learner, classes, config.settings), record, data)
-    if config.settings.temperature == "domains":
-        left_out = predict_left_out(start, config, data, classes, work)
+    if leaves_sources_out(config, start, len(data.train.domains)):
+        left_out = predict_left_out(start, config, data, classes, work, learner.priors)
         run = Run(run.predictor, replace(run.record, left_out=left_out))
     return with_temperature(run)
+
+
+def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
+    """Whether the temperature comes from training again without each source in turn."""
+    if config.settings.temperature != "auto":
+        return config.settings.temperature == "domains"
+    is_cheap = not config.trains_backbone and config.settings.augment == "none" and sources <= 6
+    is_ours = not isinstance(start, Run) or bool(len(start.history))
+    return is_cheap and is_ours and sources >= 3
 
 
 def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
@@ -103,17 +118,24 @@ def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
 def with_temperature(run: Run) -> Run:
     if (source := run.predictor.settings.temperature) == "none":
         return run
+    source = "validation" if run.record.left_out is None or source == "validation" else "domains"
     calibration = fitted_temperature(source_evidence(run, source), source)
     return Run(replace(run.predictor, calibration=calibration), run.record)
 
 
 def predict_left_out(
-    start: Start, config: Config, data: Partition, classes: list[str], work: Path | None
-) -> Prediction:
+    start: Start,
+    config: Config,
+    data: Partition,
+    classes: list[str],
+    work: Path | None,
+    priors: Mapping[str, Any] = {},
+) -> Prediction | None:
     """Each source domain, predicted by the whole chain trained anew on the others."""
     module = start.predictor.learner.backbone if isinstance(start, Run) else start
     config, parts = replace(config, done=0), []
     untrained = new_learner(config, module, data.train)
+    untrained.priors |= start.predictor.learner.priors if isinstance(start, Run) else priors
     for domain in data.train.domains:
         say(f"Calibrating: training again without {domain}")
         train, validation = (
@@ -126,9 +148,9 @@ def predict_left_out(
         both = both.select(both.table["label"].isin(train.classes))
         if len(both):
             parts.append(predictor.prediction(both, predictor.infer(both), data.train.domains))
-    if not parts:
+    if not parts and config.settings.temperature != "auto":
         raise PyvilError("the source domains share no class. Set temperature to validation.")
-    return Prediction.concatenate(parts)
+    return Prediction.concatenate(parts) if parts else None
 
 
 def require_untouched_backbone(run: Run) -> None:
@@ -151,5 +173,11 @@ def source_evidence(run: Run, source: str) -> Prediction:
 def fitted_temperature(evidence: Prediction, source: str) -> Calibration:
     _, domain, sizes = np.unique(evidence.images["domain"], return_inverse=True, return_counts=True)
     return Calibration(
-        fit_temperature(evidence.raw_log_probs, evidence.labels, 1 / sizes[domain]), source
+        fit_temperature(
+            evidence.raw_log_probs,
+            evidence.labels,
+            1 / sizes[domain],
+            spread=None if source == "site" else _SPREAD,
+        ),
+        source,
     )

@@ -39,7 +39,9 @@ class Partition:
         is_held_out = data.table["domain"].isin(holdout)
         sources, held_out = data.select(~is_held_out), data.select(is_held_out)
         check_sources(sources.domains, config)
-        train, validation = split_sources(sources, settings.val_fraction, settings.seed)
+        train, validation = split_sources(
+            sources, settings.val_fraction, settings.seed, settings.split_by == "content"
+        )
         if len(train.classes) < 2:
             raise PyvilError(f"the source domains have only the class '{train.classes[0]}'")
         if untrained := sorted(set(validation.classes) - set(train.classes)):

@@ -8,12 +8,14 @@ from typing import Any
 from torch import nn
 
 from pyvil.data.loading import load_data
+from pyvil.errors import PyvilError
 from pyvil.runs.fitting import produce
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.partition import Partition
 from pyvil.runs.run import Run
-from pyvil.training.networks import own_weights
+from pyvil.training.networks import new_learner, own_weights
 from pyvil.training.options import as_names, gather_options, resolve, warn_of_unused
+from pyvil.training.own_choices import guide_settings, head_priors, prior_digest
 
 
 def train(
@@ -24,6 +26,8 @@ def train(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     config: str | Path | None = None,
+    guide: Any = None,
+    prior: Any = None,
     **settings: Any,
 ) -> Run:
     """Train on every domain but ``holdout``, calibrate on the sources, then score all domains.
@@ -33,6 +37,10 @@ def train(
     :param out: a folder for checkpoints and the result. The same call resumes an unfinished run
         there, and returns a finished one.
     :param config: a TOML file of settings.
+    :param guide: the posterior's family: ``AutoNormal``, ``AutoLowRankMultivariateNormal``,
+        ``AutoDelta``, a ``functools.partial`` of one, or the setting's name for it.
+    :param prior: of the head's Bayesian weights: a Pyro distribution that broadcasts to them, a
+        function from their centre to one, or a dict of these by layer or site.
     :param settings: ``preset``, or any setting of ``pyvil train --help``, with underscores.
         ``backbone`` may also be an ``nn.Module``, which is copied. ``ptg={"lr": 1e-4}`` sets one
         stage's alone.
@@ -41,6 +49,7 @@ def train(
     Run of vil on feature vectors: 3 classes, 3 source domains, holding out d
     """
     preset = settings.pop("preset", None)
+    settings = ({} if guide is None else guide_settings(guide)) | settings
     options = gather_options(config, settings, method=method, holdout=holdout, preset=preset)
     holdout = as_names(options.pop("holdout", None))
     data, backbone = load_data(data), options.get("backbone")
@@ -51,4 +60,10 @@ def train(
     chain = folder.adopt(chain) if folder else chain
     partition = Partition.of(data, holdout, chain)
     request = partition.request(chain, weights=own_weights(chain.settings.backbone, module))
-    return produce(request, partition, module, folder)
+    if prior is None:
+        return produce(request, partition, module, folder)
+    if not any("guide" in stage.values for stage in chain.stages):
+        raise PyvilError(f"{chain.method} has no Bayesian weights to put a prior on")
+    priors = head_priors(prior, new_learner(chain, module, partition.train).model)
+    request = request.with_facts(prior=prior_digest(priors))
+    return produce(request, partition, module, folder, priors=priors)

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pyvil.data.audit import require_readable
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
+from pyvil.data.views import views_of
 from pyvil.errors import PyvilError, explain, listing, unknown, warn
 from pyvil.files import is_manifest, locked, read_json, remove, write_bytes, write_json
 from pyvil.progress import say
@@ -191,7 +192,7 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
     prepared = set()
     for spec in runs:
         config, s = spec.config, spec.config.settings
-        key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment])
+        key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment, s.views])
         if key not in prepared:
             prepared.add(key)
             is_local = resources.cluster == "local"
@@ -200,4 +201,6 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
             )
             if is_local and not config.trains_backbone and s.augment == "none":
                 set_precision(learner, s.precision, training_backbone=False)
-                Feed(learner, data, s, "features")
+                views = [views_of(data, number, s.image_size) for number in range(s.views)]
+                for each in [data] if data.is_features else [data, *views]:
+                    Feed(learner, each, s, "features")

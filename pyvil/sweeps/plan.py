@@ -18,13 +18,14 @@ from pyvil.files import fingerprint
 from pyvil.methods.search import Around, Choice, LogUniform, Space
 from pyvil.runs.partition import check_sources
 from pyvil.settings import setting
+from pyvil.sweeps.selection import LEAVING_OUT
 from pyvil.training.config import Config, check_names
 from pyvil.training.networks import own_weights
 from pyvil.training.options import as_names, flatten, resolve, warn_of_unused
 
 _MOST_JOBS = 100_000
 
-Selection = Literal["validation", "leave-one-domain-out", "oracle"]
+Selection = Literal["validation", "leave-one-domain-out", "worst-left-out", "oracle"]
 
 
 class Design(BaseModel):
@@ -98,9 +99,7 @@ def plan(
             )
             for seed, holdout in itertools.product(range(design.seeds), holdouts):
                 sources = [domain for domain in data.domains if domain not in holdout]
-                for extra in (
-                    [None, *sources] if design.selection == "leave-one-domain-out" else [None]
-                ):
+                for extra in [None, *sources] if design.selection in LEAVING_OUT else [None]:
                     held = sorted([*holdout, extra] if extra else holdout)
                     remaining = [domain for domain in sources if domain != extra]
                     check_sources(remaining, config)
@@ -148,7 +147,10 @@ def _trials(
     defaults |= config.to_dict()
     for stage in config.stages:
         for name, space in stage.method.search_space.items():
-            if name not in fixed and f"{stage.name}.{name}" not in fixed:
+            is_given = name in fixed or f"{stage.name}.{name}" in fixed
+            if not is_given and (
+                stage.values.get(name) is not None or not isinstance(space, Around)
+            ):
                 spaces[config.address(stage, name)] = space
     spaces |= flatten(design.search | variant.get("search", {}))
     check_names({*spaces, *grid})

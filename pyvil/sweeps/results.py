@@ -102,7 +102,7 @@ class Sweep:
     ) -> str:
         """The results as ``md``, ``latex`` or ``csv`` (fractions, a row per cell).
 
-        :param selection: ``validation``, ``leave-one-domain-out`` or ``oracle``.
+        :param selection: ``validation``, ``leave-one-domain-out``, ``worst-left-out`` or ``oracle``.
         :param baseline: the row that the others are compared with, seed by seed; ``erm`` if any.
         :param by: a swept setting; each of its values gets a row of its own.
         """

@@ -8,8 +8,10 @@ CELL = ["variant", "holdout", "seed"]
 LABELS = {
     "validation": "source validation",
     "leave-one-domain-out": "leave-one-domain-out validation",
+    "worst-left-out": "the worst source domain, when each is left out in turn",
     "oracle": "oracle (selected on the held-out domain itself)",
 }
+LEAVING_OUT = ("leave-one-domain-out", "worst-left-out")
 
 
 def select(scores: pd.DataFrame, selection: str) -> pd.DataFrame:
@@ -20,7 +22,7 @@ def select(scores: pd.DataFrame, selection: str) -> pd.DataFrame:
     if selection not in LABELS:
         raise unknown("selection", selection, LABELS)
     main = scores[scores["validates_on"] == ""]
-    if selection == "leave-one-domain-out":
+    if selection in LEAVING_OUT:
         evidence = scores[scores["validates_on"] != ""]
         if evidence.empty:
             raise PyvilError(f"no runs hold out a source: sweep again with --selection {selection}")
@@ -31,7 +33,10 @@ def select(scores: pd.DataFrame, selection: str) -> pd.DataFrame:
         evidence = main.assign(accuracy=main["val_accuracy"], nll=main["val_nll"])
     else:
         evidence = main
-    merit = evidence.groupby([*CELL, "trial"], as_index=False)[["accuracy", "nll"]].mean()
+    merit = evidence.groupby([*CELL, "trial"], as_index=False).agg(
+        # A spurious feature helps in most sources, and shows only in the one where it is weakest.
+        {"accuracy": "min" if selection == "worst-left-out" else "mean", "nll": "mean"}
+    )
     merit = merit.merge(main[[*CELL, "trial"]].drop_duplicates())
     best = merit.sort_values(["accuracy", "nll", "trial"], ascending=[False, True, True])
     return main.merge(best.drop_duplicates(CELL)[[*CELL, "trial"]])

@@ -1,6 +1,7 @@
 """Taking a learner through the stages of a chain."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +14,8 @@ from pyvil.methods.learner import Learner, Task
 from pyvil.settings import AFTERWARDS, Settings
 from pyvil.training.checkpoints import CHECKPOINT
 from pyvil.training.config import Config, Stage
+from pyvil.training.feed import Feed, training_entry
+from pyvil.training.inference import infer
 from pyvil.training.isolation import isolated
 from pyvil.training.loop import Rows, run_stage
 from pyvil.training.networks import set_precision
@@ -31,7 +34,10 @@ def run_chain(
     up to it. So chains that begin alike and use one folder train that beginning once.
     """
     train = split[0]
-    task = Task(train.codes("label", classes), train.codes("domain", train.domains), train.domains)
+    labels, domains = train.codes("label", classes), train.codes("domain", train.domains)
+    task = Task(
+        labels, domains, train.domains, partial(_embeddings, learner, train, config.settings)
+    )
     key = fingerprint(learner.digest(), classes, [part.fingerprints() for part in split])
     history: Rows = []
     set_precision(learner, config.settings.precision, config.trains_backbone)
@@ -63,3 +69,10 @@ def build_method(stage: Stage, config: Config, learner: Learner, task: Task) -> 
         changes |= method.settings.model_dump(include={"lr", "head_lr_factor"})
         method.repeated = first.method(learner, first.settings(**changes), task)
     return method
+
+
+def _embeddings(learner: Learner, data: Data, settings: Settings) -> torch.Tensor:
+    learner.model.eval()
+    return infer(
+        learner, Feed(learner, data, settings, training_entry(learner, settings)), 0
+    ).embedding

@@ -89,7 +89,7 @@ class Checkpoint:
             group, _, name = key.partition("/")
             groups[group][name] = tensor.clone()
         assign(self.method.learner.moving_tensors(), groups["live"])
-        self.method.helpers.load_state_dict(groups["helpers"], strict=not state.finished)
+        self.method.helpers.load_state_dict(groups["helpers"], strict=False)
         state.best, state.average = groups["best"], groups["average"]
         numbers = json.loads(notes.get("numbers", "{}"))
         for key, optimizer, weight in self._optimized_weights():

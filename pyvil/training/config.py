@@ -167,7 +167,13 @@ class Config:
 def stage_names(chain: str) -> list[str]:
     """The stages of a name such as ``coral+ptg``, with those that it implies."""
     names: list[str] = []
-    for name in str(chain).lower().replace("erm-bayesian", "bayesian").split("+"):
+    for name in (
+        str(chain)
+        .lower()
+        .replace("erm-bayesian", "bayesian")
+        .replace("ptg-shrink", "shrink+ptg")
+        .split("+")
+    ):
         name = name.strip()
         if not names and name in METHODS and METHODS[name].refines:
             names.append("erm")

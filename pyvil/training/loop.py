@@ -19,6 +19,7 @@ from pyvil.training.checkpoints import Checkpoint, State, assign, snapshot
 from pyvil.training.feed import Feed, to_device, training_entry
 from pyvil.training.inference import infer
 from pyvil.training.isolation import reseed
+from pyvil.training.shifts import Shifts
 
 #: Loss terms stay on the device for up to this many steps, since reading one waits for it.
 _READ_EVERY = 25
@@ -70,6 +71,8 @@ def _train(
     validate = _validator(method, split[1], classes, Feed(learner, split[1], s, entry))
     if s.standardize and not method.refines and not state.history:
         _fit_standardization(feed)
+    has_views = s.views and entry == "features" and not split[0].is_features
+    shifts = Shifts(feed, split[0], method.task.labels) if has_views else None
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
@@ -81,7 +84,7 @@ def _train(
             rng = np.random.default_rng(reseed(s.seed, index, step))
             for group in (group for optimizer in optimizers for group in optimizer.param_groups):
                 group["lr"] = group["initial_lr"] * rate_factor(s.schedule, step, s.steps)
-            terms = method.step(draw_batch(method, feed, rng), step / s.steps)
+            terms = method.step(draw_batch(method, feed, rng, shifts), step / s.steps)
             unread.append({name: term.detach() for name, term in terms.items()})
             if s.average_from is not None:
                 _update_average(state, live, step - int(s.average_from * s.steps))
@@ -101,11 +104,15 @@ def _train(
     checkpoint.save(State(state.history, finished=True))
 
 
-def draw_batch(method: Method, feed: Feed, rng: np.random.Generator) -> Batch:
+def draw_batch(
+    method: Method, feed: Feed, rng: np.random.Generator, shifts: Shifts | None = None
+) -> Batch:
     positions, device = method.sample(rng), method.learner.device
     inputs, domains = feed[positions], method.task.domains[positions]
     if method.settings.augment != "none":
         inputs = augment(inputs, method.settings.augment)
+    if shifts:
+        inputs = inputs + method.settings.view_strength * shifts.draw(positions, rng)
     labels = to_device(method.task.labels[positions], device)
     return Batch(inputs, labels, to_device(domains, device), domains)
 

@@ -7,11 +7,15 @@ _TRAINABLE: dict[str, Any] = {
     "standardize": False,
     "dropout": 0.0,
     "select": "accuracy",
+    "psi_share": None,
+    "phi_share": None,
     "lambda_psi": 1.0,
     "lambda_phi": 0.01,
     "kl_features": 0.03,
     "kl_classifier": 0.03,
     "init_scale": 0.01,
+    "scale_lr_factor": 1.0,
+    "views": 0,
 }
 
 FINETUNING: dict[str, Any] = _TRAINABLE | {

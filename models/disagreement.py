@@ -1,0 +1,60 @@
+"""The directions in which a class means something else from one domain to the next."""
+
+import torch
+from torch import Tensor
+
+#: Added to the noise's covariance, as a share of its mean variance times features / images.
+_RIDGE = 1.0
+
+
+def unstable_directions(
+    features: Tensor, labels: Tensor, domains: Tensor, tolerance: float, permutations: int = 99
+) -> tuple[Tensor, Tensor]:
+    """``(read, write)``, both ``[width, k]``: ``x − x @ read @ write.T`` is x with them shrunk.
+
+    Each domain has a Gaussian posterior over its class means. Their mixture's covariance has a
+    low-rank part, the class-by-domain interaction, here weighed by those posteriors' precision. A
+    direction of it counts if it is larger than the largest that shuffled domains give 19 times in
+    20. It is then shrunk by ``(τ / (tolerance·m))²``, and at most to nothing, where m is the spread
+    of the classes along it and τ that spread's disagreement, less what chance gives.
+    """
+    x = features.double()
+    classes, cells = int(labels.max()) + 1, (int(domains.max()) + 1) * (int(labels.max()) + 1)
+    cell = domains * classes + labels
+    sizes = cell.bincount(minlength=cells).double()
+
+    def cell_means(x: Tensor, cell: Tensor) -> Tensor:
+        return x.new_zeros(cells, x.shape[1]).index_add_(0, cell, x) / sizes.clamp(min=1)[:, None]
+
+    # Least squares with main effects of class and domain; what is left is their interaction.
+    index, weight = torch.arange(cells), sizes.sqrt()[:, None]
+    one_hot = torch.nn.functional.one_hot
+    design = weight * torch.cat([one_hot(index % classes), one_hot(index // classes)], 1)
+    residual = (torch.eye(cells) - design @ design.pinverse(1e-10)) * weight.T
+    freedom = int((sizes > 0).sum() - torch.linalg.matrix_rank(design))
+    if freedom < 1:
+        return features.new_zeros(x.shape[1], 0), features.new_zeros(x.shape[1], 0)
+
+    means = cell_means(x, cell)
+    noise = x - means[cell]
+    covariance = noise.T @ noise / len(x)
+    ridge = (_RIDGE * x.shape[1] / len(x) + 1e-6) * covariance.diagonal().mean()
+    root = torch.linalg.cholesky(covariance + (ridge + 1e-12) * torch.eye(x.shape[1]))
+    whiten = root.inverse().T
+    _, strength, directions = torch.linalg.svd(residual @ means @ whiten, full_matrices=False)
+
+    white, generator = noise @ whiten, torch.Generator().manual_seed(0)
+    shuffles = (cell[torch.randperm(len(x), generator=generator)] for _ in range(permutations))
+    null = torch.stack(
+        [torch.linalg.matrix_norm(residual @ cell_means(white, s), 2) for s in shuffles]
+    )
+    count = int((strength > null.quantile(0.95)).sum())
+    read = whiten @ directions[:count].T
+
+    along, by_domain = x @ read, torch.nn.functional.one_hot(domains).double()
+    along = along - by_domain @ (by_domain.T @ along / by_domain.sum(0)[:, None])
+    by_class = one_hot(labels).double()
+    signal = ((by_class.T @ along).square() / by_class.sum(0)[:, None]).sum(0)
+    excess = (strength[:count].square() - null.square().mean()) * (1 + (classes - 1) / freedom)
+    share = (excess / (tolerance**2 * signal)).clamp(0, 1)
+    return read.to(features), (root @ directions[:count].T * share).to(features)
