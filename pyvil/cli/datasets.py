@@ -2,6 +2,7 @@
 
 import io
 import json
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -89,7 +90,7 @@ def _check_sheet(path: Path, image_size: int, indexed: Data) -> None:
     is_input = path.exists() and any(file.exists() and file.samefile(path) for file in files)
     source = Path((indexed.origin or {})["source"]).resolve()
     if is_input or path.resolve().is_relative_to(source):
-        raise PyvilError(f"{path} is among the data's own images. Write the sheet elsewhere.")
+        raise PyvilError(f"{path} would lie among the data's images. Write the sheet elsewhere.")
 
 
 def _write_sheet(path: Path, image_size: int, bound: Data) -> None:
@@ -97,7 +98,9 @@ def _write_sheet(path: Path, image_size: int, bound: Data) -> None:
 
     figure, content = pyvil.plots.contact_sheet(bound, image_size).figure, io.BytesIO()
     assert isinstance(figure, plt.Figure)
-    figure.savefig(content, format="png", dpi=150)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The printed table has the names.
+        figure.savefig(content, format="png", dpi=150)
     plt.close(figure)
     write_bytes(path, content.getvalue())
     say(f"Wrote {path}")

@@ -12,7 +12,7 @@ import pandas as pd
 
 from pyvil.data.examples import DatasetEntry, Example, ImageFile, InMemory
 from pyvil.data.index import SPLIT_NAMES, Row
-from pyvil.errors import PyvilError, listing, warn
+from pyvil.errors import PyvilError, listing, require, warn
 
 MAX_TABLE_BYTES = 4 * 2**30
 
@@ -128,10 +128,9 @@ def npz_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:
 
 def read_parquet(path: Path) -> pd.DataFrame:
     """A Parquet file, once its header shows that it is within the limit."""
-    try:
-        from pyarrow import parquet
-    except ImportError as error:
-        raise PyvilError(f"{path} is Parquet, which needs: pip install 'pyvil[tables]'") from error
+    require("tables", f"reading {path}", "pyarrow")
+    from pyarrow import parquet
+
     try:
         header = parquet.read_metadata(path)
         groups = map(header.row_group, range(header.num_row_groups))

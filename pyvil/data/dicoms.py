@@ -16,7 +16,7 @@ def read_dicom(path: str, frame: int | None) -> Raster:
     from pydicom import dcmread, pixels, uid
 
     dataset = dcmread(path, force=True, defer_size="64 KB")
-    if not any(name in dataset for name in _PIXELS):
+    if "Rows" not in dataset or not any(name in dataset for name in _PIXELS):
         raise PyvilError("it is not a DICOM image: it holds no pixels")
     frames = int(dataset.get("NumberOfFrames") or 1)
     check_size(dataset.Columns, dataset.Rows, frames, dataset.SamplesPerPixel)

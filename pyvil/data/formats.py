@@ -24,8 +24,9 @@ _SIGNATURES = {
     "dicom": rb".{128}DICM",  # First, since what comes before may be a TIFF header.
     "tiff": rb"II[*+]\0|MM\0[*+]",
     "npy": rb"\x93NUMPY",
-    "deep png": rb"\x89PNG.{20}\x10[\x02\x04\x06]",  # Pillow keeps 8 of its 16 bits.
-    "picture": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|BM.{4}\0{4}",
+    "deep colour png": rb"\x89PNG.{20}\x10[\x02\x04\x06]",  # Pillow keeps 8 of its 16 bits.
+    "deep grey png": rb"\x89PNG.{20}\x10",
+    "8-bit": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|BM.{4}\0{4}",
 }
 
 
@@ -36,7 +37,7 @@ def suffix_of(path: str) -> str:
 
 
 def format_of(path: str) -> str:
-    """``dicom``, ``tiff``, ``npy``, ``deep png``, ``picture`` or ``""``, by the first bytes."""
+    """The name of the signature that its first bytes match, or ``""``."""
     try:
         with Path(path).open("rb") as file:
             start = file.read(132)
@@ -60,8 +61,10 @@ def is_dicom(path: str) -> bool:
 def is_plain(path: str) -> bool:
     """Whether the header shows one 8-bit picture that needs no choice or mapping."""
     kind = format_of(path)
-    if kind in ("dicom", "npy", "deep png") or suffix_of(path) in _CAMERA_RAW:
+    if kind in ("dicom", "npy", "deep colour png") or suffix_of(path) in _CAMERA_RAW:
         return False
+    if kind == "8-bit":
+        return True
     try:
         if kind == "tiff" and not suits_pillow(path):
             return False
@@ -83,7 +86,11 @@ def decode_file(path: str, bands: Bands, frame: int | None) -> Image.Image | Ras
     if kind == "tiff" and not suits_pillow(path):
         return read_tiff(path, bands, frame)
     with open_picture(path) as image:
-        return _read_deep_png(path, image) if kind == "deep png" else from_pillow(image, bands)
+        return (
+            _read_deep_colours(path, image)
+            if kind == "deep colour png"
+            else from_pillow(image, bands)
+        )
 
 
 def from_pillow(image: Image.Image, bands: Bands) -> Image.Image | Raster:
@@ -108,7 +115,7 @@ def _may_hide_a_band(image: Image.Image) -> bool:
     return image.format == "TIFF" and image.mode in ("RGBA", "LA")
 
 
-def _read_deep_png(path: str, image: Image.Image) -> Raster:
+def _read_deep_colours(path: str, image: Image.Image) -> Raster:
     try:
         from imagecodecs import png_decode
     except ImportError as error:

@@ -14,7 +14,7 @@ from pyvil.errors import PyvilError
 
 MAX_PIXELS = 200_000_000
 MAX_VALUES = 4 * MAX_PIXELS
-NEEDS_CODECS = "its encoding needs more codecs: pip install 'pyvil[codecs]'"
+NEEDS_CODECS = "its encoding needs pyvil's [codecs] extra, as in pip install '.[codecs]'"
 
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -28,6 +28,8 @@ _TURNS = {
 
 
 class UnreadableImage(PyvilError):
+    """An image that gives no picture, and the ``reason``."""
+
     def __init__(self, path: object, reason: str) -> None:
         super().__init__(f"cannot read {path}: {reason}")
         self.reason = reason

@@ -34,6 +34,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
+    """Something wrong with a file, a folder or a domain."""
+
     path: str
     reason: str
 
@@ -74,6 +76,7 @@ class Data:
 
     @classmethod
     def from_rows(cls, rows: Iterable[Row], left_out: Sequence[Problem] = ()) -> "Data":
+        """The data of these rows, once their names and vectors are found consistent."""
         table = pd.DataFrame(list(rows), columns=Row._fields, dtype=object)
         if table.empty:
             raise PyvilError("the data holds no images")
@@ -95,14 +98,17 @@ class Data:
 
     @property
     def classes(self) -> list[str]:
+        """The labels that occur, with numbers in order of value."""
         return natural_order(set(self.table["label"]) - {""})
 
     @property
     def domains(self) -> list[str]:
+        """The domains, in the same kind of order as ``classes``."""
         return natural_order(set(self.table["domain"]))
 
     @property
     def examples(self) -> list[Example]:
+        """For each row, an object whose ``content()`` is its picture or vector."""
         return list(self.table["example"])
 
     @property
@@ -112,6 +118,7 @@ class Data:
 
     @property
     def is_features(self) -> bool:
+        """Whether the examples are feature vectors, rather than images."""
         return bool(self.table["example"].iloc[0].is_features)
 
     def __len__(self) -> int:
@@ -122,6 +129,7 @@ class Data:
         return self.select(self.table["domain"].isin([self.domain_named(n) for n in names]))
 
     def domain_named(self, name: object) -> str:
+        """The name as the data spells it, or an error that offers the nearest."""
         normal = unicodedata.normalize("NFC", str(name))
         if normal not in self.domains:
             raise unknown("domain", normal, self.domains)

@@ -20,6 +20,7 @@ from pyvil.data.arrays import (
 )
 from pyvil.data.benchmarks import BENCHMARKS, load_benchmark
 from pyvil.data.folders import read_folder, site_rows, unlabelled_rows
+from pyvil.data.formats import is_image
 from pyvil.data.index import Data, Row
 from pyvil.data.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.merging import merge_site
@@ -133,6 +134,11 @@ def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:
 
 
 def _file_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:
+    if is_image(str(path)):
+        raise PyvilError(
+            f"{path} is one image or array, with no labels. DATA is a folder "
+            "<domain>/<class>/<image>, a CSV manifest, or features as .npz or Parquet."
+        )
     if path.suffix.lower() == ".npz":
         return npz_rows(path, required)
     if path.suffix.lower() not in _PARQUET:

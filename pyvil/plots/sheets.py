@@ -43,7 +43,10 @@ def contact_sheet(data: Any, image_size: int = 224, ax: Axes | None = None) -> A
             sheet.paste(_tile(example, image_size), corner)
 
     ax = axes(ax, size=(sheet.width / 150 + 1.3, sheet.height / 150 + 0.9))
-    ax.imshow(sheet)
+    for top in range(0, sheet.height, height):  # Drawn whole, a tall sheet takes 400 MB.
+        strip = sheet.crop((0, top, sheet.width, top + height))
+        ax.imshow(strip, extent=(0, sheet.width, top + height + 1, top))
+    ax.set_ylim(sheet.height, 0)
     ax.grid(False)
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0, labeltop=True, labelbottom=False, labelsize=8)

@@ -93,7 +93,7 @@ def test_a_faulty_file_is_named_with_the_cause(tmp_path, monkeypatch):
     refused("a.npz", "over the limit")
     refused("a.parquet", "over the limit")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    refused("a.parquet", r"pyvil\[tables\]")
+    refused("a.parquet", r"\[tables\] extra")
 
 
 def in_order(order, groups=None):

@@ -226,7 +226,7 @@ def test_an_array_that_is_no_picture_is_named(tmp_path, array):
 def test_a_missing_codec_names_the_extra(tmp_path, monkeypatch):
     WRITERS["a.png"](tmp_path / "a.png", LEVELS[..., :3].astype(np.uint16))
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    with pytest.raises(pyvil.PyvilError, match=r"pyvil\[codecs\]"):
+    with pytest.raises(pyvil.PyvilError, match=r"\[codecs\] extra"):
         read_image(tmp_path / "a.png")
 
 
