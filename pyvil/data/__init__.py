@@ -1,10 +1,10 @@
 """Indexing, decoding, splitting, sampling and caching data."""
 
 from pyvil.data.audit import Audit, audit_data
+from pyvil.data.images import read_image
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data, load_inputs, load_site
 from pyvil.data.reading import Reading
-from pyvil.data.rendering import read_image
 from pyvil.data.rotated import rotated_digits
 
 __all__ = [

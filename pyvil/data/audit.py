@@ -13,9 +13,9 @@ import pandas as pd
 from pyvil.data.cache import RowStore
 from pyvil.data.decoding import map_batches
 from pyvil.data.examples import Example, ImageFile
-from pyvil.data.images import UnreadableImage
 from pyvil.data.index import Data, FileCount, Problem
 from pyvil.data.loading import load_data
+from pyvil.data.pictures import UnreadableImage
 from pyvil.data.reading import Reading
 from pyvil.data.walking import kind_of
 from pyvil.errors import PyvilError, listing, warn

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pyvil.data.examples import Example
-from pyvil.data.images import to_pixels
+from pyvil.data.pictures import to_pixels
 
 _Result = TypeVar("_Result")
 _THREADS = min(8, os.cpu_count() or 1)

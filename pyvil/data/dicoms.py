@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pyvil.data.images import NEEDS_CODECS, check_size, scale
+from pyvil.data.pictures import NEEDS_CODECS, check_size, scale
 from pyvil.data.rasters import Raster, frame_position
 from pyvil.errors import PyvilError
 

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from pyvil.data.formats import from_pillow, is_plain
-from pyvil.data.images import UnreadableImage, as_viewed, blamed_on, is_deep
+from pyvil.data.images import UNFITTED, Rendering
+from pyvil.data.pictures import UnreadableImage, as_viewed, blamed_on, is_deep
 from pyvil.data.rasters import Raster, from_array, guess_axes
-from pyvil.data.rendering import UNFITTED, Rendering
 from pyvil.errors import PyvilError
 from pyvil.files import file_sha256, fingerprint
 

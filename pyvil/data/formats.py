@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from pyvil.data.dicoms import read_dicom
-from pyvil.data.images import NEEDS_CODECS, as_viewed, is_deep, open_picture, orientation_of
+from pyvil.data.pictures import NEEDS_CODECS, as_viewed, is_deep, open_picture, orientation_of
 from pyvil.data.rasters import Bands, Raster, from_array, looks_like_alpha
 from pyvil.data.tiffs import read_tiff, suits_pillow
 from pyvil.errors import PyvilError

@@ -3,8 +3,8 @@
 import unicodedata
 from collections.abc import Sequence
 
-from pyvil.data.images import UnreadableImage
 from pyvil.data.index import Data, Row, whole_number
+from pyvil.data.pictures import UnreadableImage
 from pyvil.errors import PyvilError, unknown
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from pyvil.data.images import check_size
+from pyvil.data.pictures import check_size
 from pyvil.errors import PyvilError
 
 #: Band numbers from 1, or that the last band is transparency.

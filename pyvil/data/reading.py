@@ -11,10 +11,10 @@ import pandas as pd
 
 from pyvil.data.decoding import map_batches
 from pyvil.data.examples import Example
-from pyvil.data.images import UnreadableImage, blamed_on
+from pyvil.data.images import Rendering
 from pyvil.data.index import Data, Problem
+from pyvil.data.pictures import UnreadableImage, blamed_on
 from pyvil.data.rasters import Bands
-from pyvil.data.rendering import Rendering
 from pyvil.errors import PyvilError, listing, warn
 
 _IMAGES_SAMPLED = 512

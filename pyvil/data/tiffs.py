@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pyvil.data.images import NEEDS_CODECS
+from pyvil.data.pictures import NEEDS_CODECS
 from pyvil.data.rasters import Bands, Raster, looks_like_alpha, take_frame
 from pyvil.errors import PyvilError
 

@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from PIL import Image, ImageDraw
 
 from pyvil.data.examples import Example
-from pyvil.data.images import UnreadableImage, to_pixels
+from pyvil.data.images import UNFITTED
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
+from pyvil.data.pictures import UnreadableImage, to_pixels
 from pyvil.data.reading import Reading
-from pyvil.data.rendering import UNFITTED
 from pyvil.errors import PyvilError
 from pyvil.plots.style import ACCENT, GREY, axes, plain
 
