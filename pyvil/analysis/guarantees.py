@@ -1,0 +1,125 @@
+"""Thresholds and intervals that keep their promise in small samples.
+
+Each assumes that the labelled images are a random sample of those to come. Images of one group,
+such as a patient, are not independent: :func:`one_per_group` picks some that are.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from pyvil.analysis.metrics import check_probabilities
+from pyvil.errors import PyvilError
+
+#: A threshold that no probability reaches.
+NEVER = math.nextafter(1.0, 2.0)
+_MOST_STARTS = 4
+
+
+def check_share(name: str, value: float, example: float) -> None:
+    """Refuse a setting that is not strictly between 0 and 1."""
+    if not 0 < value < 1:
+        raise PyvilError(f"{name} is {value}; it must lie between 0 and 1, such as {example}")
+
+
+def group_codes(groups: Any) -> np.ndarray:
+    """A number for each image's group. An image whose group is ``""`` is a group of its own."""
+    names = np.asarray(groups, dtype=object)
+    codes = np.where(names == "", -1 - np.arange(len(names)), pd.factorize(names)[0])
+    return pd.factorize(codes)[0]
+
+
+def one_per_group(groups: Any, seed: int = 0) -> np.ndarray:
+    """The position of one image, drawn at random, of each group."""
+    order = np.random.default_rng(seed).permutation(len(groups))
+    return np.sort(order[np.unique(group_codes(groups)[order], return_index=True)[1]])
+
+
+def share_interval(hits: Any, groups: Any = None, level: float = 0.95) -> tuple[float, float]:
+    """The Clopper-Pearson interval of a share, such as an accuracy.
+
+    With groups it counts only as many images as they are worth (Korn and Graubard, 1998): from
+    one per group, if a group's images all agree, up to all of them.
+    """
+    hits, tail = np.asarray(hits).astype(float), (1 - level) / 2
+    size, share = float(len(hits)), hits.mean()
+    codes = np.arange(len(hits)) if groups is None else group_codes(groups)
+    if (count := codes.max() + 1) < size:
+        least = size**2 / np.square(np.bincount(codes)).sum()
+        if count > 1 and 0 < share < 1:
+            spread = np.square(np.bincount(codes, hits - share)).sum() * count / (count - 1)
+            worth = size**2 * share * (1 - share) / max(spread, 1e-12)
+            few_groups = (stats.t.ppf(tail, size - 1) / stats.t.ppf(tail, count - 1)) ** 2
+            least = max(least, min(worth, size) * few_groups)
+        size = least
+    right, wrong = share * size, (1 - share) * size
+    low = stats.beta.ppf(tail, right, wrong + 1) if right else 0.0
+    high = stats.beta.isf(tail, right + 1, wrong) if wrong else 1.0
+    return float(low), float(high)
+
+
+def images_needed(failures: float, confidence: float) -> int:
+    """How many images, with no failure among them, show that failures are this rare."""
+    return math.ceil(math.log(1 - confidence) / math.log(1 - failures))
+
+
+def certified_referral(probs: Any, labels: Any, max_error: float, confidence: float = 0.9) -> float:
+    """A threshold such that, with this ``confidence``, the images kept err within ``max_error``.
+
+    This is Learn-then-Test (Angelopoulos et al., 2021). From each of a few starts, thresholds are
+    lowered image by image while an exact binomial test passes; the starts share the risk. If none
+    passes, the threshold is above 1, and refers every image.
+    """
+    check_share("confidence", confidence, 0.9)
+    if not 0 <= max_error < 1:
+        raise PyvilError(f"max_error is {max_error}; it must lie between 0 and 1, such as 0.05")
+    probs, labels = check_probabilities(probs, labels)
+    size = len(labels)
+    if not max_error or size < (needed := images_needed(max_error, confidence)):
+        return NEVER
+    order = np.argsort(-probs.max(1))
+    sure, errors = probs.max(1)[order], np.append(0, (probs.argmax(1) != labels)[order].cumsum())
+    # Given the first image that is left out, those above it are a random sample of what is kept.
+    thresholds = np.append(np.nextafter(sure[1:], 2.0), 0.0)
+    kept = np.searchsorted(-sure, -thresholds, side="right")
+    starts = min(_MOST_STARTS, int(math.log2(size / needed)) + 1)
+    risk = (1 - confidence) / starts
+    passes = stats.binom.cdf(errors[kept], kept, max_error) <= risk
+    best = NEVER
+    for start in np.geomspace(min(images_needed(max_error, 1 - risk), size), size, starts):
+        first = round(start) - 1
+        if length := int(np.append(passes[first:], False).argmin()):
+            best = min(best, float(thresholds[first + length - 1]))
+    return best
+
+
+def class_thresholds(probs: Any, labels: Any, coverage: float) -> list[float]:
+    """Conformal thresholds under which sets hold each class ``coverage`` of the time it is true.
+
+    A class with too few images gets 0, and so is in every set.
+    """
+    check_share("coverage", coverage, 0.9)
+    probs, labels = check_probabilities(probs, labels)
+    thresholds = []
+    for index, column in enumerate(probs.T):
+        truth = np.sort(column[labels == index])
+        rank = math.floor((len(truth) + 1) * (1 - coverage) + 1e-9)
+        thresholds.append(float(truth[rank - 1]) if rank else 0.0)
+    return thresholds
+
+
+def sensitivity_threshold(positives: Any, sensitivity: float, confidence: float = 0.9) -> float:
+    """The highest score that, with this ``confidence``, flags ``sensitivity`` of all positives.
+
+    ``positives`` are the scores of positive images, and the threshold is one of them: a tolerance
+    limit (Wilks, 1941). If they are too few it is 0, and flags every image.
+    """
+    check_share("sensitivity", sensitivity, 0.95)
+    check_share("confidence", confidence, 0.9)
+    scores = np.sort(np.asarray(positives, dtype=float))
+    missed = stats.binom.cdf(np.arange(len(scores)), len(scores), 1 - sensitivity)
+    allowed = scores[missed <= 1 - confidence]
+    return float(allowed[-1]) if len(allowed) else 0.0

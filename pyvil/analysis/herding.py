@@ -1,0 +1,48 @@
+"""Which images to label first, and telling such picks from a random sample."""
+
+import numpy as np
+import torch
+from scipy.stats import hypergeom
+from torch import Tensor, nn
+
+_LANDMARKS = 2000
+#: Labels count as picked if a random sample would match the picks less often than this.
+_CHANCE = 1e-5
+
+
+def herd(embeddings: Tensor, count: int) -> np.ndarray:
+    """The first ``count`` rows of an order in which every beginning stands for the whole.
+
+    This is kernel herding (Chen, Welling and Smola, 2010): each pick is the image most like the
+    site and least like the picks so far. Asking for more only extends the order.
+    """
+    unit = nn.functional.normalize((embeddings - embeddings.mean(0)).double(), dim=1)
+
+    def likeness(a: Tensor, b: Tensor) -> Tensor:
+        return (2 * (a @ b.T - 1)).exp()
+
+    landmarks = unit[:: -(-len(unit) // _LANDMARKS)]
+    typical = torch.cat([likeness(rows, landmarks).mean(1) for rows in unit.split(4096)])
+    covered, order = torch.zeros_like(typical), []
+    for step in range(min(count, len(unit))):
+        order.append(pick := int((typical - covered / (step + 1)).argmax()))
+        covered += likeness(unit, unit[pick, None])[:, 0]
+        covered[pick] = torch.inf
+    return np.array(order, dtype=int)
+
+
+def picked_length(is_labelled: np.ndarray, labelled: int, pool: int) -> int:
+    """How long a beginning of an order was labelled on purpose; 0 if chance explains the labels.
+
+    :param is_labelled: for each image of the order, whether it has a label.
+    :param labelled: how many of the ``pool`` images, from which the order was made, have one.
+    """
+    if not np.any(is_labelled):
+        return 0
+    hits, lengths = np.cumsum(is_labelled), np.arange(1, len(is_labelled) + 1)
+    # The chance of exactly these hits: unlike the tail's, its logarithm is exact and quick.
+    surprise = np.where(
+        hits * pool > lengths * labelled, -hypergeom.logpmf(hits, pool, labelled, lengths), 0
+    )
+    best = int(surprise.argmax())
+    return best + 1 if hypergeom.sf(hits[best] - 1, pool, labelled, best + 1) < _CHANCE else 0
