@@ -37,6 +37,7 @@ SITE_TRUST = 3.0
 #: Added to the site's covariance, in units of its mean variance.
 RIDGE = 2.0
 _ROUNDS, _SWEEPS, _STEPS = 8, 4, 8
+_SMOOTHING = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,15 @@ class SiteEffect:
 
     def __call__(self, classify: Callable[[Tensor], Tensor], embeddings: Tensor) -> Tensor:
         """The adapted logits. Each image's depend on that image alone."""
-        logits = classify(embeddings - self.shift)
+        return self.adjust(classify(embeddings - self.shift), embeddings)
+
+    def adjust(self, logits: Tensor, embeddings: Tensor) -> Tensor:
+        """The adapted logits, given the classifier's for ``embeddings - shift``."""
         return self.scale * logits + embeddings @ self.weight + self.bias
+
+    def to(self, device: torch.device) -> "SiteEffect":
+        """The same effect on a device."""
+        return SiteEffect(*(part.to(device) for part in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -217,13 +225,10 @@ class _Neighbours:
 
         The class effects themselves would count each of these images as a witness for itself.
         """
-        gain = self.values / (self.values.square() + DISTIL * len(opinions) * self.ridge)
+        gain = self.values / (self.values.square() + _SMOOTHING * len(opinions) * self.ridge)
         slopes = self.right.T @ (gain[:, None] * (self.left.T @ opinions))
         weight = torch.linalg.solve_triangular(self.scale_tril.T, slopes, upper=True)
         return weight, opinions.mean(0) - self.centre @ weight
-
-
-DISTIL = 0.1
 
 
 def _weigh(opinions: Tensor, mix: Tensor, trust: Tensor, offset: Tensor) -> Tensor:

@@ -6,17 +6,33 @@ from pyvil.analysis.calibration import (
     fit_temperature,
     referral_threshold,
 )
+from pyvil.analysis.findings import Adaptation
+from pyvil.analysis.guarantees import (
+    certified_referral,
+    class_thresholds,
+    sensitivity_threshold,
+    share_interval,
+)
 from pyvil.analysis.metrics import bootstrap_intervals, classification_metrics
 from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.probing import Forecast
+from pyvil.analysis.verdict import Verdict
 
 __all__ = [
+    "Adaptation",
     "Calibration",
+    "Forecast",
     "Posterior",
     "Prediction",
+    "Verdict",
     "bootstrap_intervals",
+    "certified_referral",
+    "class_thresholds",
     "classification_metrics",
     "conformal_threshold",
     "fit_temperature",
     "referral_threshold",
+    "sensitivity_threshold",
+    "share_interval",
 ]

@@ -29,11 +29,30 @@ class Calibration:
     referral_threshold: float | None = None
     #: Whether a temperature over 1 raises the mutual information, as it does in runs of format 1.
     scales_information: bool = False
+    #: An image is also referred if its novelty is above this.
+    novelty_threshold: float | None = None
+    #: If given, these replace ``set_threshold``: one for each class.
+    class_thresholds: list[float] | None = None
+    #: How sure it is that ``max_error`` and ``sensitivity`` are kept.
+    confidence: float | None = None
+    #: ``sample`` (random labels of the site), ``cross-validation``, or ``none``: see the manual.
+    guarantee: str = "none"
+    #: The labelled images that it was fitted to: their count, accuracy and its 95% interval.
+    images: int | None = None
+    accuracy: float | None = None
+    accuracy_interval: list[float] | None = None
+    #: For screening: an image is flagged if this class is at least ``flag_threshold`` probable.
+    positive: str | None = None
+    sensitivity: float | None = None
+    flag_threshold: float | None = None
+    #: The share of the other classes' images that this threshold leaves unflagged.
+    specificity: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < math.inf:
             raise PyvilError(f"the temperature is {self.temperature}, and must be positive")
-        for name in ("coverage", "set_threshold", "max_error", "referral_threshold"):
+        thresholds = [f"{kind}_threshold" for kind in ("set", "referral", "novelty", "flag")]
+        for name in ("coverage", "max_error", *thresholds):
             if not 0 <= (getattr(self, name) or 0) <= math.nextafter(1.0, 2.0):
                 raise PyvilError(f"{name} is {getattr(self, name)}; it must lie between 0 and 1")
 
@@ -60,6 +79,23 @@ def temper(
         total,
         scaled if calibration.scales_information else scaled.minimum(information),
     )
+
+
+def prediction_sets(probs: Tensor, calibration: Calibration) -> Tensor:
+    """``[images, classes]``: the top class, and those that reach their threshold."""
+    least = probs.new_tensor(calibration.class_thresholds or calibration.set_threshold)
+    return (probs >= least) | (probs == probs.amax(-1, keepdim=True))
+
+
+def referrals(probs: Tensor, novelty: Tensor | None, calibration: Calibration) -> Tensor:
+    """Whether each image is too doubtful, or too novel, to be left to the model."""
+    least = calibration.referral_threshold
+    assert least is not None
+    # In single precision, a threshold just over 1 would round to a confidence that occurs.
+    refer = probs.amax(-1) < (2.0 if least > 1 else least)
+    if novelty is None or calibration.novelty_threshold is None:
+        return refer
+    return refer | (novelty > calibration.novelty_threshold)
 
 
 def fit_temperature(
@@ -104,7 +140,10 @@ def conformal_threshold(probs: Any, labels: Any, coverage: float) -> float:
 
 
 def referral_threshold(probs: Any, labels: Any, max_error: float) -> float:
-    """The lowest confidence at which the images kept have an error rate within ``max_error``."""
+    """The lowest confidence at which the images kept have an error rate within ``max_error``.
+
+    This describes the sample. :func:`certified_referral` gives one that holds for new images.
+    """
     if not 0 <= max_error < 1:
         raise PyvilError(f"max_error is {max_error}; it must lie between 0 and 1, such as 0.05")
     probs, labels = check_probabilities(probs, labels)

@@ -8,10 +8,9 @@ import math
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import stats
 
-from pyvil.analysis.metrics import check_probabilities
+from pyvil.analysis.metrics import check_probabilities, group_codes
 from pyvil.errors import PyvilError
 
 #: A threshold that no probability reaches.
@@ -23,13 +22,6 @@ def check_share(name: str, value: float, example: float) -> None:
     """Refuse a setting that is not strictly between 0 and 1."""
     if not 0 < value < 1:
         raise PyvilError(f"{name} is {value}; it must lie between 0 and 1, such as {example}")
-
-
-def group_codes(groups: Any) -> np.ndarray:
-    """A number for each image's group. An image whose group is ``""`` is a group of its own."""
-    names = np.asarray(groups, dtype=object)
-    codes = np.where(names == "", -1 - np.arange(len(names)), pd.factorize(names)[0])
-    return pd.factorize(codes)[0]
 
 
 def one_per_group(groups: Any, seed: int = 0) -> np.ndarray:

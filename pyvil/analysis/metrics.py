@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import entr
 from scipy.stats import rankdata
 
@@ -36,16 +37,24 @@ def classification_metrics(probs: Any, labels: Any) -> dict[str, Any]:
 
 
 def bootstrap_intervals(
-    probs: Any, labels: Any, level: float = 0.95, resamples: int = 1000, seed: int = 0
+    probs: Any,
+    labels: Any,
+    level: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
+    groups: Any = None,
 ) -> dict[str, list[float]]:
-    """Percentile intervals of accuracy, NLL, Brier score and ECE, resampling images."""
+    """Percentile intervals of accuracy, NLL, Brier score and ECE, resampling images or groups."""
     probs, labels = check_probabilities(probs, labels)
     confidence, correct = probs.max(1), probs.argmax(1) == labels
     nll, brier = _proper_scores(probs, labels)
     rng = np.random.default_rng(seed)
     values: dict[str, list[float]] = {"accuracy": [], "nll": [], "brier": [], "ece": []}
+    codes = np.arange(len(labels)) if groups is None else group_codes(groups)
+    count = codes.max() + 1
     for _ in range(resamples):
-        rows = rng.integers(len(labels), size=len(labels))
+        times = np.bincount(rng.integers(count, size=count), minlength=count)
+        rows = np.repeat(np.arange(len(labels)), times[codes])
         values["accuracy"].append(correct[rows].mean())
         values["brier"].append(brier[rows].mean())
         values["ece"].append(calibration_error(confidence[rows], correct[rows]))
@@ -53,6 +62,13 @@ def bootstrap_intervals(
             values["nll"].append(np.nanmean(nll[rows]))
     tails = [(1 - level) / 2, (1 + level) / 2]
     return {name: np.quantile(draws, tails).tolist() for name, draws in values.items() if draws}
+
+
+def group_codes(groups: Any) -> np.ndarray:
+    """A number for each image's group. An image whose group is ``""`` is a group of its own."""
+    names = np.asarray(groups, dtype=object)
+    codes = np.where(names == "", -1 - np.arange(len(names)), pd.factorize(names)[0])
+    return pd.factorize(codes)[0]
 
 
 def mean_recall(correct: np.ndarray, labels: np.ndarray) -> float:

@@ -1,6 +1,6 @@
-"""Noticing a batch that looks unlike every source domain."""
+"""How far an image, or a batch, lies from what a run has seen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,13 @@ import torch
 from scipy.stats import binom
 from torch import Tensor, nn
 
-_PER_DOMAIN = 400
+from pyvil.analysis.metrics import group_codes
+
+#: An image counts as novel if its novelty is above this.
+NOVEL = 0.99
+#: Stands in ``domains`` for the site that a run was adapted to or calibrated on.
+SITE = -1
+_PER_DOMAIN, _IN_ALL, _PER_CLASS = 400, 2000, 5
 _FALSE_ALARMS = 0.05
 _SHIFTED = 0.1
 _LEAST_PAIRS = 200
@@ -16,41 +22,113 @@ _LEAST_PAIRS = 200
 
 @dataclass(frozen=True)
 class Reference:
-    """Unit-length embeddings of some source validation images.
+    """The embeddings of some images that the run has seen, in half precision.
 
-    An image is familiar if it is as close to one of them as 95% of that domain's own images are
-    to their nearest neighbour. Features that follow content more than style can find a whole new
-    domain familiar; it then shows in that its images all depart from their neighbours one way.
+    They give each new image its novelty, and stand in for the sources when the run is adapted.
+    In format 1 they have unit length, and no labels or domains.
     """
 
     embeddings: Tensor
-    #: For each, the cosine similarity that counts as close in its domain.
+    #: For each, the cosine similarity to a neighbour that 95% of its domain's images reach.
     thresholds: Tensor
+    #: Class indices; a site's images have -1.
+    labels: Tensor | None = None
+    domains: Tensor | None = None
+    #: For each, the distance to the nearest one of another group.
+    distances: Tensor | None = None
 
     @classmethod
-    def fit(cls, embeddings: Tensor, table: pd.DataFrame) -> "Reference":
-        unit = nn.functional.normalize(embeddings, dim=-1)
-        groups = pd.factorize(table["group"].mask(table["group"] == "", table["path"]))[0]
-        kept, thresholds = [], []
-        for rows in table.groupby("domain").indices.values():
-            rows = np.random.default_rng(0).permutation(rows)[:_PER_DOMAIN]
-            related = torch.from_numpy(groups[rows, None] == groups[rows])
-            nearest = (unit[rows] @ unit[rows].T).masked_fill(related, -1).amax(1)
-            kept.append(unit[rows].half())
-            thresholds.append(nearest.quantile(_FALSE_ALARMS).expand(len(rows)))
-        return cls(torch.cat(kept), torch.cat(thresholds))
+    def fit(
+        cls, embeddings: Tensor, table: pd.DataFrame, labels: Tensor | None = None
+    ) -> "Reference":
+        """Keep a few hundred images of each domain, spread evenly over its classes."""
+        order = np.random.default_rng(0).permutation(len(table))
+        turns = table.iloc[order].groupby(["domain", "label"]).cumcount().to_numpy()
+        order = order[turns.argsort(kind="stable")]
+        domains, names = pd.factorize(table["domain"])
+        most = max(min(_PER_DOMAIN, _IN_ALL // len(names)), _PER_CLASS * table["label"].nunique())
+        groups = group_codes(table["group"])
+        parts = [order[domains[order] == domain][:most] for domain in range(len(names))]
+        thresholds = torch.cat([_thresholds(embeddings[rows], groups[rows]) for rows in parts])
+        rows = np.concatenate(parts)
+        kept = embeddings[rows] if labels is not None else _unit(embeddings[rows])
+        return cls(
+            _half(kept),
+            thresholds,
+            None if labels is None else labels[rows],
+            torch.from_numpy(domains[rows]),
+            _spacings(kept, groups[rows]),
+        )
+
+    def sources(self) -> "Reference":
+        """Without the images of any site."""
+        if self.domains is None:
+            return self
+        rows = self.domains != SITE
+        return replace(self, **{n: x[rows] for n, x in vars(self).items() if x is not None})
+
+    def with_site(self, embeddings: Tensor, groups: pd.Series) -> "Reference":
+        """With some of a site's images as well, so that the site is no longer novel."""
+        rows = np.random.default_rng(0).permutation(len(embeddings))[:_PER_DOMAIN]
+        added, codes = self._placed(embeddings[rows]), group_codes(groups)[rows]
+        spacings = _spacings(added, codes).minimum(self._distance(added))
+        domains = torch.zeros(len(self.embeddings)).long() if self.domains is None else self.domains
+        marks = torch.full([len(rows)], SITE)
+        return Reference(
+            torch.cat([self.embeddings, _half(added)]),
+            torch.cat([self.thresholds, _thresholds(added, codes)]),
+            None if self.labels is None else torch.cat([self.labels, marks]),
+            torch.cat([domains, marks]),
+            torch.cat([self.familiar()[0], spacings]),
+        )
+
+    def familiar(self) -> tuple[Tensor, Tensor]:
+        """Familiar images' distances, and their weights: a site has half, the sources the rest."""
+        distances, size = self.distances, len(self.embeddings)
+        if distances is None:
+            distances = _spacings(self.embeddings.float(), np.arange(size))
+        at_site = (
+            torch.zeros(size).long() if self.domains is None else (self.domains == SITE).long()
+        )
+        weights = 1 / at_site.bincount()[at_site]
+        return distances, weights / weights.sum()
+
+    def novelty(self, embeddings: Tensor) -> Tensor:
+        """The share of familiar images that lie closer to their neighbour than each does."""
+        familiar = self.familiar()
+        return torch.cat([self.rank(chunk, *familiar) for chunk in embeddings.split(4096)])
+
+    def rank(self, embeddings: Tensor, distances: Tensor, weights: Tensor) -> Tensor:
+        """:meth:`novelty` for one batch, given :meth:`familiar`, in steps that ONNX has."""
+        # The margin keeps rounding from deciding whether an image outranks itself.
+        closer = distances * 1.001 < self._distance(self._placed(embeddings))[:, None]
+        return (closer.float() * weights).sum(1).clamp(max=1)
+
+    def _placed(self, embeddings: Tensor) -> Tensor:
+        return _unit(embeddings) if self.labels is None else embeddings
+
+    def _distance(self, embeddings: Tensor) -> Tensor:
+        """To the nearest image kept, other than the image itself."""
+        squares = _squared_distances(embeddings, self.embeddings.float())
+        nearest = squares.topk(min(2, len(self.embeddings)), dim=1, largest=False).values
+        is_itself = nearest[:, 0] < 1e-5 * embeddings.square().sum(1)
+        return torch.where(is_itself, nearest[:, -1], nearest[:, 0]).sqrt()
 
     def alarm(self, embeddings: Tensor, predicted: Tensor) -> str | None:
-        """A warning, if many of the images are unfamiliar or the batch as a whole is shifted."""
-        known, unit = self.embeddings.float(), nn.functional.normalize(embeddings, dim=-1)
+        """A warning, if many of the images are unfamiliar or the batch as a whole is shifted.
+
+        Features that follow content more than style can find a whole new domain familiar; it then
+        shows in that its images all depart from their neighbours one way.
+        """
+        known, unit = _unit(self.embeddings.float()), _unit(embeddings)
         unfamiliar, departures = 0, []
         for chunk in unit.split(4096):
             similarity = chunk @ known.T
             unfamiliar += int((similarity < self.thresholds).all(1).sum())
             neighbours = known[similarity.topk(min(5, len(known)), dim=1).indices].mean(1)
-            neighbours = nn.functional.normalize(neighbours, dim=-1)
+            neighbours = _unit(neighbours)
             departure = chunk - (chunk * neighbours).sum(1, keepdim=True) * neighbours
-            departures.append(nn.functional.normalize(departure, dim=-1))
+            departures.append(_unit(departure))
         size = len(unit)
         if unfamiliar >= size / 4 and binom.sf(unfamiliar - 1, size, _FALSE_ALARMS) < 1e-3:
             finding = f"{unfamiliar} of {size} images look unlike every source domain"
@@ -59,9 +137,41 @@ class Reference:
         else:
             return None
         return (
-            f"{finding}. Their confidence may mislead: check some by eye, or label a few and "
-            "run `pyvil calibrate`."
+            f"{finding}. Their confidence may mislead: see `pyvil check`, `pyvil adapt` and "
+            "`pyvil calibrate`."
         )
+
+
+def _unit(embeddings: Tensor) -> Tensor:
+    return nn.functional.normalize(embeddings, dim=-1)
+
+
+def _half(embeddings: Tensor) -> Tensor:
+    """Features that were not standardised may not fit."""
+    return embeddings.half() if embeddings.abs().max() < 6e4 else embeddings
+
+
+def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    centre = b.mean(0)  # For precision.
+    a, b = a - centre, b - centre
+    return (a.square().sum(1, keepdim=True) - 2 * a @ b.T + b.square().sum(1)).clamp(min=0)
+
+
+def _related(groups: np.ndarray) -> Tensor:
+    """The pairs that are no evidence of each other. In a lone group, only an image and itself."""
+    groups = groups if len(set(groups)) > 1 else np.arange(len(groups))
+    return torch.from_numpy(groups[:, None] == groups)
+
+
+def _spacings(embeddings: Tensor, groups: np.ndarray) -> Tensor:
+    squares = _squared_distances(embeddings, embeddings)
+    return squares.masked_fill(_related(groups), torch.inf).amin(1).sqrt()
+
+
+def _thresholds(embeddings: Tensor, groups: np.ndarray) -> Tensor:
+    unit = _unit(embeddings)
+    nearest = (unit @ unit.T).masked_fill(_related(groups), -1).amax(1)
+    return nearest.quantile(_FALSE_ALARMS).expand(len(unit))
 
 
 def _agreement(directions: Tensor, classes: Tensor) -> float:

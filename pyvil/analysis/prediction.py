@@ -12,7 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyvil.analysis.calibration import Calibration, temper
+from pyvil.analysis.calibration import Calibration, prediction_sets, referrals, temper
+from pyvil.analysis.guarantees import share_interval
 from pyvil.analysis.metrics import (
     bootstrap_intervals,
     check_probabilities,
@@ -43,12 +44,14 @@ class Prediction:
     skipped: Sequence[Problem] = ()
     #: ``[draws, images, classes]``: each draw's probabilities before the temperature, if kept.
     draws: Tensor | None = None
+    #: From 0 to 1: the share of familiar images that are less unusual. ``None`` if none are known.
+    novelty: Tensor | None = None
 
     @classmethod
     def from_probabilities(
         cls, probs: Any, labels: Any = None, classes: Sequence[str] | None = None
     ) -> "Prediction":
-        """From any model's ``[images, classes]`` or ``[draws, images, classes]``, and class indices.
+        """From any model's ``[images, classes]`` or ``[draws, images, classes]``, and labels.
 
         >>> Prediction.from_probabilities([[0.9, 0.1], [0.6, 0.4]], [0, 1]).metrics()["accuracy"]
         0.5
@@ -125,13 +128,29 @@ class Prediction:
     @property
     def sets(self) -> Tensor:
         """``[images, classes]``: whether a class is in the image's conformal prediction set."""
-        probs = self._exact[0]
-        return (probs >= self._threshold("set_threshold")) | (probs == probs.amax(-1, keepdim=True))
+        return prediction_sets(self._exact[0], self._with("set_threshold"))
 
     @property
     def referred(self) -> Tensor:
         """Whether an image should go to a person."""
-        return self._exact[0].amax(-1) < self._threshold("referral_threshold")
+        return referrals(self._exact[0], self.novelty, self._with("referral_threshold"))
+
+    @property
+    def flagged(self) -> Tensor:
+        """For screening: whether the positive class reaches the threshold of its sensitivity."""
+        positive, least = self.calibration.positive, self.calibration.flag_threshold
+        if positive is None or least is None:
+            raise PyvilError("this run flags no class: calibrate it with positive and sensitivity")
+        return self._exact[0][:, self.classes.index(positive)] >= least
+
+    @property
+    def groups(self) -> np.ndarray:
+        """Each image's group, such as its patient, or ``""``."""
+        return self.images.get("group", pd.Series("", self.images.index)).fillna("").to_numpy()
+
+    def accuracy_interval(self, level: float = 0.95) -> tuple[float, float]:
+        """An exact binomial interval, widened for images that share a group."""
+        return share_interval(self.correct.numpy(), self.groups, level)
 
     def metrics(self, intervals: bool = False) -> dict[str, Any]:
         """Over all these images; with ``intervals``, also 95% bootstrap intervals."""
@@ -148,14 +167,29 @@ class Prediction:
             metrics["set_size"] = self.sets.sum(-1).double().mean().item()
             metrics["referred"] = 1 - len(kept) / len(self)
             metrics["error_when_kept"] = (~kept).double().mean().item() if len(kept) else None
+        if self.calibration.positive is not None:
+            positive = labels == self.classes.index(self.calibration.positive)
+            for name, rows in [("sensitivity", positive), ("specificity", ~positive)]:
+                hits = (self.flagged == positive)[rows]
+                metrics[name] = hits.double().mean().item() if len(hits) else None
         if intervals:
-            metrics["intervals"] = bootstrap_intervals(self._exact[0], labels)
+            metrics["intervals"] = bootstrap_intervals(self._exact[0], labels, groups=self.groups)
+            if self.groups.any():  # Resampling a few groups gives an interval far too narrow.
+                metrics["intervals"]["accuracy"] = list(self.accuracy_interval())
         return metrics
 
     def metrics_by_domain(self) -> pd.DataFrame:
         """A row per domain."""
         rows = self.evaluate(intervals=False)["domains"]
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("domain")
+
+    def metrics_by_group(self) -> pd.DataFrame:
+        """A row per domain and group, such as a patient; images with no group share one."""
+        if not self.groups.any():
+            raise PyvilError("these images have no groups: list them in a CSV with a column group")
+        parts = self.images.groupby([self.images["domain"], self.groups]).indices
+        rows = {key: self.select(part).metrics() for key, part in parts.items()}
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["domain", "group"])
 
     def evaluate(self, intervals: bool = True) -> dict[str, Any]:
         """Each domain's role and metrics, and the name of the least accurate domain."""
@@ -180,11 +214,15 @@ class Prediction:
             "mutual_information": self.mutual_information.numpy(),
             **{f"p_{name}": column for name, column in zip(self.classes, self.probs.T.numpy())},
         }
+        if self.novelty is not None:
+            columns["novelty"] = self.novelty.numpy()
         if self.calibration.set_threshold is not None:
             names = np.array(self.classes, dtype=object)
             sets = (list(names[members]) for members in self.sets.numpy())
             columns["prediction_set"] = [json.dumps(each, ensure_ascii=False) for each in sets]
             columns["refer"] = self.referred.numpy()
+        if self.calibration.positive is not None:
+            columns["flag"] = self.flagged.numpy()
         columns |= {n: self.images[n].to_numpy() for n in COLUMNS[1:] if self.images[n].any()}
         return pd.DataFrame(columns)
 
@@ -197,6 +235,7 @@ class Prediction:
             raw_information=self.raw_information[rows],
             images=self.images.iloc[rows].reset_index(drop=True),
             draws=None if self.draws is None else self.draws[:, rows],
+            novelty=None if self.novelty is None else self.novelty[rows],
         )
 
     def with_calibration(self, calibration: Calibration) -> "Prediction":
@@ -207,12 +246,14 @@ class Prediction:
     def concatenate(parts: Sequence["Prediction"]) -> "Prediction":
         """The images of all parts, under the first one's calibration."""
         draws = [part.draws for part in parts if part.draws is not None]
+        novelty = [part.novelty for part in parts if part.novelty is not None]
         return replace(
             parts[0],
             raw_log_probs=torch.cat([part.raw_log_probs for part in parts]),
             raw_information=torch.cat([part.raw_information for part in parts]),
             images=pd.concat([part.images for part in parts], ignore_index=True),
             draws=torch.cat(draws, 1) if len(draws) == len(parts) else None,
+            novelty=torch.cat(novelty) if len(novelty) == len(parts) else None,
         )
 
     def __getitem__(self, domain: str) -> "Prediction":
@@ -230,7 +271,7 @@ class Prediction:
         table = self.to_frame().to_html(max_rows=8, max_cols=14, float_format="{:.3f}".format)
         return f"<p>{html.escape(repr(self))}</p>{table}"
 
-    def _threshold(self, name: str) -> float:
-        if (value := getattr(self.calibration, name)) is None:
+    def _with(self, threshold: str) -> Calibration:
+        if getattr(self.calibration, threshold) is None:
             raise PyvilError("this run has no prediction sets or referral threshold: calibrate it")
-        return value
+        return self.calibration

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from pyvil.analysis.calibration import fit_temperature
-from pyvil.analysis.guarantees import group_codes
+from pyvil.analysis.metrics import group_codes
 from pyvil.models.discriminant import Discriminant, leave_one_out
 
 _FOLDS, _MOST_FITTED, _MOST_LISTED = 5, 5000, 200
@@ -54,10 +53,10 @@ class Forecast:
 
 def doubtful_labels(
     embeddings: Tensor, labels: Tensor, domains: Tensor, groups: Any
-) -> pd.DataFrame:
+) -> list[tuple[int, int, float]]:
     """Images that a cross-validated probe firmly puts in another class, most doubtful first.
 
-    The columns are the image's ``row``, the ``likely`` class's index and its ``probability``.
+    Each is given as its row, that class's index and that class's probability.
     """
     rng, codes, classes = np.random.default_rng(0), group_codes(groups), int(labels.max()) + 1
     folds = rng.permutation(codes.max() + 1)[codes] % _FOLDS
@@ -72,4 +71,4 @@ def doubtful_labels(
     log_odds = best - log_probs[torch.arange(len(labels)), labels]
     order = log_odds.argsort(descending=True)[:_MOST_LISTED]
     order = order[log_odds[order] > np.log(_ODDS)]
-    return pd.DataFrame({"row": order, "likely": likely[order], "probability": best[order].exp()})
+    return list(zip(order.tolist(), likely[order].tolist(), best[order].exp().tolist()))

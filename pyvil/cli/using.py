@@ -6,47 +6,60 @@ from pathlib import Path
 from typing import Any
 
 import pyvil
-from pyvil.cli.common import Action, Parser, add_data, add_out, print_metrics, take_data
+from pyvil.cli.common import (
+    Action,
+    Parser,
+    add_data,
+    add_out,
+    print_metrics,
+    print_table,
+    take_data,
+)
 from pyvil.files import check_output, to_csv, write_bytes
 from pyvil.progress import say
 
 
 def evaluate(parser: Parser, argv: list[str]) -> Action:
-    _add_run(parser)
+    add_run(parser)
     add_data(parser, nargs="?")
     parser.epilog = "Without DATA, the metrics come from the predictions saved with the run."
     parser.add_argument("--domain", metavar="NAME", help="only this domain")
-    _add_skip_unreadable(parser)
+    add_skip_unreadable(parser)
     parser.add_argument("--json", action="store_true", help="all metrics, as JSON")
+    parser.add_argument("--by-group", action="store_true", help="also a row per group")
     parser.add_argument("--predictions", metavar="FILE.csv", help="also write a row per image")
 
     def action(**arguments: Any) -> None:
         options = {n: arguments[n] for n in ("domain", "skip_unreadable") if n in arguments}
-        source, run, data = arguments.get("data", ""), _take_run(arguments), take_data(arguments)
+        source, run, data = arguments.get("data", ""), take_run(arguments), take_data(arguments)
         if "predictions" in arguments:
             paths = [] if data is None else list(data.table["path"])
             check_output(arguments["predictions"], [source, *paths, *run.provenance.files()])
         prediction = run.score(data, **options)
         result = prediction.evaluate()
+        if "by_group" in arguments:
+            table = prediction.metrics_by_group().reset_index()
+            result["groups"] = json.loads(table.to_json(orient="records"))
         if "predictions" in arguments:
             _write_csv(prediction, arguments["predictions"])
         if "json" in arguments:
             print(json.dumps(result, indent=2))
         else:
             print_metrics(result["domains"])
+            _print_groups(result.get("groups", []))
 
     return action
 
 
 def predict(parser: Parser, argv: list[str]) -> Action:
-    _add_run(parser)
+    add_run(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="image files and folders")
     parser.add_argument("--out", metavar="FILE.csv", help="default: stdout")
     _add_draws(parser)
     parser.epilog = "If some files cannot be read, the rest are scored and the exit status is 1."
 
     def action(paths: list[str], out: str | None = None, **arguments: Any) -> int:
-        run = _take_run(arguments)
+        run = take_run(arguments)
         if out is not None:
             check_output(out, [*paths, *run.provenance.files()])
         prediction = run.predict(paths, **arguments)
@@ -57,10 +70,10 @@ def predict(parser: Parser, argv: list[str]) -> Action:
 
 
 def calibrate(parser: Parser, argv: list[str]) -> Action:
-    _add_run(parser)
+    add_run(parser)
     add_data(parser, nargs="?")
     add_out(parser, "RUN2")
-    _add_skip_unreadable(parser)
+    add_skip_unreadable(parser)
     parser.add_argument(
         "--on",
         choices=["validation", "domains", "site"],
@@ -70,28 +83,26 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--domain", metavar="NAME", help="take this domain as the new site")
     parser.add_argument("--images", metavar="N", type=int, help="use only N of the site's images")
     parser.add_argument("--seed", metavar="N", type=int, help="which ones (default: 0)")
-    parser.add_argument(
-        "--coverage",
-        metavar="X",
-        type=float,
-        help="how often a set should hold the truth (default: 0.9)",
-    )
-    parser.add_argument(
-        "--max-error",
-        metavar="X",
-        type=float,
-        help="error rate of images not referred (default: 0.05)",
+    add_promises(parser)
+    parser.epilog = (
+        "DATA may also be one site: a folder <class>/<image>, or a CSV with path and label."
     )
 
     def action(**arguments: Any) -> None:
-        run = pyvil.calibrate(_take_run(arguments), take_data(arguments), **arguments)
+        from pyvil.analysis.safeguards import describe_calibration
+
+        data = take_data(arguments) if "splits" in arguments else arguments.pop("data", None)
+        run = pyvil.calibrate(take_run(arguments), data, **arguments)
         fitted = run.calibration
-        print(
-            f"Temperature {fitted.temperature:.3f}. Sets hold classes of probability "
-            f"{fitted.set_threshold:.3f} or more. Confidence below {fitted.referral_threshold:.3f} "
-            "is referred.\n"
-        )
-        print_metrics(run.evaluate()["domains"])
+        print(*describe_calibration(fitted), sep="\n")
+        if fitted.fitted_on == "site" and fitted.accuracy_interval:
+            print(
+                f"On the site's {fitted.images:,} labelled images it is {fitted.accuracy:.1%} "
+                "accurate (95% interval {:.1%} to {:.1%}).".format(*fitted.accuracy_interval)
+            )
+        if run.record.scored:
+            print()
+            print_metrics(run.evaluate()["domains"])
 
     return action
 
@@ -107,19 +118,52 @@ def export(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", metavar="FILE.onnx", required=True)
     _add_draws(parser)
+    parser.add_argument(
+        "--safeguards",
+        action="store_true",
+        help="add the outputs prediction_set, refer, novelty and embedding",
+    )
     return lambda **arguments: print(pyvil.export(**arguments))
 
 
-def _add_run(parser: Parser) -> None:
+def add_run(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("--device", metavar="D", help="cpu, cuda, ... (default: auto)")
 
 
-def _take_run(arguments: dict[str, Any]) -> "pyvil.Run":
+def take_run(arguments: dict[str, Any]) -> "pyvil.Run":
     return pyvil.load(arguments.pop("run"), device=arguments.pop("device", "auto"))
 
 
-def _add_skip_unreadable(parser: Parser) -> None:
+def add_promises(parser: Parser) -> None:
+    parser.add_argument(
+        "--coverage",
+        metavar="X",
+        type=float,
+        help="how often a set should hold the truth (default: 0.9)",
+    )
+    parser.add_argument(
+        "--max-error",
+        metavar="X",
+        type=float,
+        help="error rate of images not referred (default: 0.05)",
+    )
+    parser.add_argument(
+        "--confidence",
+        metavar="X",
+        type=float,
+        help="how sure it must be that the error and the sensitivity hold (default: 0.9)",
+    )
+    parser.add_argument(
+        "--per-class", action="store_true", help="sets reach their coverage for each class"
+    )
+    parser.add_argument("--positive", metavar="CLASS", help="for screening, the class to flag")
+    parser.add_argument(
+        "--sensitivity", metavar="X", type=float, help="the share of it to flag (default: 0.95)"
+    )
+
+
+def add_skip_unreadable(parser: Parser) -> None:
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out such images")
 
 
@@ -127,6 +171,12 @@ def _add_draws(parser: Parser) -> None:
     parser.add_argument(
         "--draws", metavar="N", type=int, help="posterior draws; 0 is the mean (default: the run's)"
     )
+
+
+def _print_groups(groups: list[dict[str, Any]]) -> None:
+    if rows := [[g["domain"], g["group"], g["n"], f"{g['accuracy']:.1%}"] for g in groups]:
+        print()
+        print_table([["domain", "group", "n", "accuracy"], *rows], text_columns=2)
 
 
 def _write_csv(prediction: "pyvil.Prediction", out: str | None) -> None:

@@ -15,6 +15,7 @@ from safetensors import torch as safetensors
 from torch import Tensor, nn
 
 from pyvil.analysis.calibration import Calibration
+from pyvil.analysis.findings import Findings
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import Prediction
 from pyvil.errors import PyvilError
@@ -27,6 +28,7 @@ from pyvil.models.bayesian import weight_sites
 from pyvil.models.hub import rebuild_backbone
 from pyvil.models.layers import Dense
 from pyvil.models.priors import FamilyPrior
+from pyvil.models.sites import SiteEffect
 from pyvil.runs.migrations import check_version, manifest_from_v1
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Provenance, Record, Request
@@ -36,10 +38,13 @@ from pyvil.version import __version__
 
 FORMAT_VERSION = 2
 MANIFEST = "run.json"
-_TENSORS = "backbone head guide domain_guide_[0-9]* priors helpers reference predictions left_out"
+_TENSORS = (
+    "backbone head guide domain_guide_[0-9]* priors helpers reference site_effect "
+    "predictions left_out"
+)
 #: Globs for every file that a run may have. The manifest goes first, when they are deleted.
 RUN_FILES = (
-    *(f"{name}.json" for name in ("run", "fitted", "predictions", "left_out")),
+    *(f"{name}.json" for name in ("run", "fitted", "findings", "predictions", "left_out")),
     *(f"{name}.safetensors" for name in _TENSORS.split()),
     "history.csv",
 )
@@ -60,6 +65,7 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
         yield f"domain_guide_{index}.safetensors", _pack(guide.state_dict())
     yield "history.csv", record.history.to_csv(index=False).encode()
     yield "fitted.json", json.dumps(sorted(record.provenance.fitted)).encode()
+    yield "findings.json", json.dumps(asdict(record.findings)).encode()
     priors = {
         f"{name}/{parameter}": value
         for name, (_, site) in weight_sites(learner.model).items()
@@ -69,7 +75,8 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
     for name, tensors in {
         "priors": priors,
         "helpers": learner.helpers,
-        "reference": reference,
+        "reference": {name: value for name, value in reference.items() if value is not None},
+        "site_effect": vars(predictor.effect) if predictor.effect else {},
     }.items():
         if tensors:
             yield f"{name}.safetensors", _pack(tensors)
@@ -77,6 +84,7 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
         if each is not None:
             yield f"{name}.json", json.dumps(each.images.to_dict("list")).encode()
             tensors = {"log_probs": each.raw_log_probs, "mutual_information": each.raw_information}
+            tensors |= {} if each.novelty is None else {"novelty": each.novelty}
             yield f"{name}.safetensors", _pack(tensors)
 
 
@@ -144,6 +152,9 @@ def deserialize(
         with isolated():
             learner = _learner(manifest, tensors, backbone, classifier)
         reference = Reference(**tensors["reference"]) if "reference" in tensors else None
+        effect = SiteEffect(**tensors["site_effect"]) if "site_effect" in tensors else None
+        has_findings = "findings.json" in manifest["files"]
+        findings = Findings.from_json(read_json(folder / "findings.json") if has_findings else {})
         fitted = frozenset(read_json(folder / "fitted.json"))
         provenance = Provenance(**manifest["data"], fitted=fitted)
     except (KeyError, TypeError) as error:
@@ -152,11 +163,11 @@ def deserialize(
         raise PyvilError(f"the weights in {folder} do not fit the network: {error}") from error
     history = (folder / "history.csv").read_bytes().strip()
     table = pd.read_csv(io.BytesIO(history)) if history else pd.DataFrame()
-    predictions = [load_predictions(folder, name) for name in ("predictions", "left_out")]
-    record = Record(request, learner.digest(), provenance, table, *predictions)
+    scored, left_out = (load_predictions(folder, name) for name in ("predictions", "left_out"))
+    record = Record(request, learner.digest(), provenance, table, scored, left_out, findings)
     set_precision(learner.to(pick_device(device)), settings.precision, training_backbone=False)
     calibration = Calibration(**manifest["calibration"])
-    return Predictor(learner, manifest["classes"], settings, calibration, reference), record
+    return Predictor(learner, manifest["classes"], settings, calibration, reference, effect), record
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -197,7 +208,8 @@ def load_predictions(folder: Path, name: str = "predictions") -> Prediction | No
     tensors = _unpack(verified(folder, manifest, f"{name}.safetensors"))
     images = pd.DataFrame(read_json(verified(folder, manifest, f"{name}.json")), dtype=object)
     columns = tensors["log_probs"], tensors["mutual_information"]
-    return Prediction(*columns, manifest["classes"], images, Calibration(**manifest["calibration"]))
+    classes, calibration = manifest["classes"], Calibration(**manifest["calibration"])
+    return Prediction(*columns, classes, images, calibration, novelty=tensors.get("novelty"))
 
 
 def verified(folder: Path, manifest: dict[str, Any], name: str) -> Path:

@@ -10,7 +10,6 @@ import pandas as pd
 from torch import nn
 
 from pyvil.analysis.calibration import Calibration, fit_temperature
-from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.index import Data
 from pyvil.errors import PyvilError, listing, within_memory
@@ -22,6 +21,7 @@ from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Record, Request
 from pyvil.runs.run import Run
 from pyvil.runs.storage import load, reopen_like
+from pyvil.runs.summarising import summarise
 from pyvil.training.chains import run_chain
 from pyvil.training.checkpoints import STAGE_FILES
 from pyvil.training.config import Config
@@ -88,15 +88,17 @@ def _fit(
 
 
 def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
-    """With the predictions of validation and held-out images, and a memory of the former."""
+    """With the predictions of validation and held-out images, and a summary of the sources."""
     parts = [part for part in (data.validation, data.held_out) if len(part)]
     outputs = [predictor.infer(part, pixels=predictor.settings.cache_pixels) for part in parts]
+    # A backbone that was trained on an image embeds it as it would no new one.
+    training = None if record.request.config.trains_backbone else data.train
+    reference, findings = summarise(predictor, data.validation, outputs[0].embedding, training)
+    predictor = replace(predictor, reference=reference)
     scored = [
         predictor.prediction(*each, record.provenance.sources) for each in zip(parts, outputs)
     ]
-    reference = Reference.fit(outputs[0].embedding, data.validation.table)
-    predictor = replace(predictor, reference=reference)
-    return Run(predictor, replace(record, scored=Prediction.concatenate(scored)))
+    return Run(predictor, replace(record, scored=Prediction.concatenate(scored), findings=findings))
 
 
 def with_temperature(run: Run) -> Run:

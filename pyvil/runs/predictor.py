@@ -10,6 +10,7 @@ from pyvil.data.index import Data
 from pyvil.errors import within_memory
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones import Entry
+from pyvil.models.sites import SiteEffect
 from pyvil.settings import Settings
 from pyvil.training.feed import Feed, training_entry
 from pyvil.training.inference import Outputs, count_draws, infer
@@ -24,6 +25,8 @@ class Predictor:
     settings: Settings
     calibration: Calibration = field(default_factory=Calibration)
     reference: Reference | None = None
+    #: What adapts it to one site.
+    effect: SiteEffect | None = None
 
     def infer(
         self,
@@ -44,13 +47,18 @@ class Predictor:
                 entry = (
                     training_entry(learner, settings) if learner.backbone.trained else "features"
                 )
-            return infer(learner, Feed(learner, data, settings, entry), draws, seed, keep_draws)
+            feed = Feed(learner, data, settings, entry)
+            return infer(learner, feed, draws, seed, keep_draws, self.effect)
 
     def prediction(self, data: Data, outputs: Outputs, sources: Collection[str]) -> Prediction:
+        """The outputs for ``data``, beside what is known of each image."""
         roles = {"": ""} | dict.fromkeys(sources, "source")
         images = data.table.assign(
             role=[roles.get(domain, "held-out") for domain in data.table["domain"]],
             digest=[example.digest for example in data.examples],
         )
         images = images[[*COLUMNS, "group", "digest"]]
-        return Prediction(*outputs[:2], self.classes, images, self.calibration, draws=outputs.draws)
+        novelty = self.reference.novelty(outputs.embedding) if self.reference else None
+        return Prediction(
+            *outputs[:2], self.classes, images, self.calibration, (), outputs.draws, novelty
+        )

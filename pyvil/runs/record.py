@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyvil.analysis.findings import Findings
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
@@ -99,3 +100,4 @@ class Record:
     scored: Prediction | None = None
     #: Each source domain, as predicted by a model that was trained without it.
     left_out: Prediction | None = None
+    findings: Findings = field(default_factory=Findings)

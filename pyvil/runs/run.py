@@ -12,8 +12,10 @@ import pandas as pd
 from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration
+from pyvil.analysis.findings import Adaptation
 from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.probing import Forecast
 from pyvil.data.audit import find_unreadable, require_readable
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data, load_inputs
@@ -27,7 +29,7 @@ from pyvil.runs.record import Provenance, Record
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """A trained model. It is immutable: refining or calibrating it gives a new run.
+    """A trained model. It is immutable: refining, calibrating or adapting it gives a new run.
 
     >>> run = pyvil.train(data, "erm", holdout="d", steps=20)
     >>> run.predict(data["d"])
@@ -43,7 +45,10 @@ class Run:
 
     @property
     def model(self) -> Classifier:
-        """A Pyro model of ``uint8`` images ``[n, 3, size, size]``, or of floats in [0, 1]."""
+        """A Pyro model of ``uint8`` images ``[n, 3, size, size]``, or of floats in [0, 1].
+
+        A site's effect is no part of it: that is ``predictor.effect``.
+        """
         return self.predictor.learner.model
 
     @property
@@ -92,8 +97,29 @@ class Run:
         return list(self.provenance.holdout)
 
     @property
+    def forecast(self) -> Forecast | None:
+        """The accuracy to expect at a new site, before adapting; ``None`` with only one source."""
+        if (left_out := self.record.left_out) is None:
+            return self.record.findings.forecast
+        scores = {name: left_out[name].correct.double().mean().item() for name in left_out.domains}
+        return Forecast(scores, "retraining")
+
+    @property
+    def doubtful_labels(self) -> pd.DataFrame:
+        """Source images whose label is probably wrong, the most doubtful first."""
+        columns = ["path", "domain", "label", "likely", "probability"]
+        return pd.DataFrame(self.record.findings.doubts, columns=columns, dtype=object)
+
+    @property
+    def adaptation(self) -> Adaptation | None:
+        """What :func:`pyvil.adapt` was given and found, if it made this run."""
+        return self.record.findings.adaptation
+
+    @property
     def predictions(self) -> Prediction:
         """Of the source domains' validation images and of the held-out domains."""
+        if self.record.scored is None and self.adaptation:
+            raise PyvilError("the site gave no labels that can score this run: pass it some data")
         if self.record.scored is None:
             raise PyvilError("this run has no saved predictions: pass it some data")
         if self.predictor.learner.digest() != self.record.weights:
@@ -178,9 +204,10 @@ class Run:
 
     def __repr__(self) -> str:
         holdout = f", holding out {', '.join(self.holdout)}" if self.holdout else ""
+        adapted = f", adapted to {self.adaptation.site}" if self.adaptation else ""
         return (
             f"Run of {self.config['method']} on {self.config['backbone'] or 'feature vectors'}: "
-            f"{len(self.classes)} classes, {len(self.sources)} source domains{holdout}"
+            f"{len(self.classes)} classes, {len(self.sources)} source domains{holdout}{adapted}"
         )
 
     def _repr_html_(self) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyvil.errors import PyvilError
 from pyvil.methods.learner import Learner
 from pyvil.models.acceleration import for_inference
+from pyvil.models.sites import SiteEffect
 from pyvil.progress import progress
 from pyvil.training.feed import Feed, probe_image
 
@@ -42,11 +43,17 @@ def count_draws(learner: Learner, draws: int | None) -> int:
 
 @torch.no_grad()
 def infer(
-    learner: Learner, feed: Feed, draws: int, seed: int = 0, keep_draws: bool = False
+    learner: Learner,
+    feed: Feed,
+    draws: int,
+    seed: int = 0,
+    keep_draws: bool = False,
+    effect: SiteEffect | None = None,
 ) -> Outputs:
     """A backbone with point weights runs once, however many draws the head takes."""
     passes, each_draw = max(draws, 1), []
     run_once = feed.entry == "features" or not learner.has_bayesian_backbone
+    effect = effect and effect.to(learner.device)
     with progress("Predicting", len(feed) * (1 if run_once else passes)) as advance:
 
         def embed(network: Any) -> Iterator[Tensor]:
@@ -63,8 +70,9 @@ def infer(
                 embeddings = torch.cat(list(embed(network.eval()))).split(4096)
             columns: list[tuple[Tensor, ...]] = []
             for embedding in embeddings:
-                z = network.represent(embedding)
-                log_p = network.classify(z).log_softmax(-1)
+                z = network.represent(embedding - effect.shift if effect else embedding)
+                logits = network.classify(z)
+                log_p = (effect.adjust(logits, embedding) if effect else logits).log_softmax(-1)
                 columns.append((log_p,) if index else (log_p, embedding, z))
             log_p, *first_draw = map(torch.cat, zip(*columns))
             each_draw += [log_p.exp().cpu()] if keep_draws else []

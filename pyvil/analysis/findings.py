@@ -1,0 +1,73 @@
+"""What a run has found out about its sources and about a site, as values that JSON can hold."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pyvil.analysis.probing import Forecast
+from pyvil.errors import listing
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """What a site gave to :func:`pyvil.adapt`, and what came of it."""
+
+    site: str
+    images: int
+    labels: int
+    #: How many of the labels were of images that :func:`pyvil.suggest` had picked.
+    picked: int
+    #: Each class's share of the site: as stated if ``mix_given``, and otherwise as predicted.
+    mix: dict[str, float]
+    mix_given: bool
+    #: From 0, the unadapted model, to 1.
+    strength: float
+    #: The share of the site's images whose predicted class changed.
+    changed: float
+    #: Cross-validated on the labels that were not picked: ``n``, ``accuracy``, ``low``, ``high``
+    #: and the ``unadapted`` accuracy.
+    score: dict[str, float] | None = None
+    #: Where it held back, and why.
+    notes: list[str] = field(default_factory=list)
+    #: The digests of the labelled images and of the others in their groups.
+    used: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def given(self) -> str:
+        """What the site gave, in words."""
+        labels = f"{self.labels:,} of them labelled" if self.labels else "none of them labelled"
+        return f"{self.images:,} images, {labels}" + ", and their class mix" * self.mix_given
+
+    def __str__(self) -> str:
+        shares = sorted(self.mix.items(), key=lambda item: -item[1])
+        mix = listing([f"{name} {share:.0%}" for name, share in shares], 8)
+        lines = [
+            f"Adapted to {self.given}. {self.changed:.0%} of their predictions changed.",
+            f"{'Stated' if self.mix_given else 'Predicted'} class mix: {mix}.",
+        ]
+        if self.score:
+            lines.append(
+                "Cross-validated accuracy on {n:,} labels: {accuracy:.1%} (95% interval {low:.1%} "
+                "to {high:.1%}), against {unadapted:.1%} before.".format(**self.score)
+            )
+        elif not self.labels:
+            lines.append("Without labels the accuracy is unknown, and the confidence may mislead.")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Findings:
+    forecast: Forecast | None = None
+    #: Rows of :attr:`pyvil.Run.doubtful_labels`.
+    doubts: list[dict[str, Any]] = field(default_factory=list)
+    adaptation: Adaptation | None = None
+    #: Of the digests that the run was fitted to, those that belong to a site and not to a source.
+    spent: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Findings":
+        kinds = {"forecast": Forecast, "adaptation": Adaptation}
+        return cls(**values | {n: kind(**values[n]) for n, kind in kinds.items() if values.get(n)})
+
+    def spending(self, digests: Iterable[str]) -> "Findings":
+        return replace(self, spent=sorted({*self.spent, *digests}))
