@@ -56,7 +56,8 @@ class Discriminant:
     def __call__(self, embeddings: Tensor) -> Tensor:
         """Logits; a class that had no image is never the highest."""
         weight, bias = self.linear()
-        return (embeddings @ weight + bias).masked_fill(~self.known, -1e4)
+        logits = embeddings @ weight + bias
+        return torch.where(self.known, logits, logits[:, self.known].amin(1, keepdim=True) - 1)
 
 
 def leave_one_out(

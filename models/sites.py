@@ -10,8 +10,9 @@ other images. :func:`site_model` weighs them, and :func:`infer_site` alternates 
 model and collapsed variational updates of the unknown labels (Teh, Newman and Welling, 2006).
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import pyro
@@ -36,7 +37,7 @@ INFERRED = 2.5
 SITE_TRUST = 3.0
 #: Added to the site's covariance, in units of its mean variance.
 RIDGE = 2.0
-_ROUNDS, _SWEEPS, _STEPS = 8, 4, 8
+_ROUNDS, _SWEEPS, _STEPS, _REHEARSALS = 8, 4, 8, 3
 _SMOOTHING = 0.1
 
 
@@ -71,7 +72,7 @@ class SitePrior:
     match: float
     #: The factor that calibrates a left-out source's logits, once its shift is removed.
     trust: float
-    #: How many random labels tell as much about a left-out source's mix as its votes do.
+    #: How many random labels tell as much about the mix as the worst left-out source's votes.
     votes: float
 
     @classmethod
@@ -92,7 +93,7 @@ class SitePrior:
             losses.append(torch.stack([cross_entropy(s * centred, y) for s in scales]))
         if not losses:  # One source says nothing of how sites differ, so assume that they do.
             return cls(probe, match.item(), 0.3, VOTES[0])
-        votes = (1 - 1 / classes) / torch.stack(errors).mean()
+        votes = (1 - 1 / classes) / max(errors)
         trust = scales[torch.stack(losses).mean(0).argmin()]
         return cls(probe, match.item(), trust.item(), votes.clamp(*VOTES).item())
 
@@ -198,6 +199,22 @@ def infer_site(
         a * sources.bias + b * own_bias + point["mix"].log() + point["offset"],
     )
     return SitePosterior(effect, point["mix"], strength)
+
+
+def rehearse(
+    prior: SitePrior, embeddings: Tensor, labels: Tensor, domains: Tensor, size: int, has_mix: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The logits and labels of a few sources, each left out and adapted to as if it were a site.
+
+    They show how overconfident adapting to ``size`` unlabelled images makes a classifier.
+    """
+    classes = len(prior.probe.means)
+    for rows, probe in islice(leave_one_out(embeddings, labels, domains, classes), _REHEARSALS):
+        x, y = embeddings[rows], labels[rows]
+        shown = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))[:size]
+        mix = y.bincount(minlength=classes) / len(y) if has_mix else None
+        site = infer_site(replace(prior, probe=probe, match=1.0), probe, x[shown], mix=mix)
+        yield site.effect(probe, x), y
 
 
 class _Neighbours:

@@ -115,7 +115,13 @@ class Reference:
         return torch.where(is_itself, nearest[:, -1], nearest[:, 0]).sqrt()
 
     def alarm(self, embeddings: Tensor, predicted: Tensor) -> str | None:
-        """A warning, if many of the images are unfamiliar or the batch as a whole is shifted.
+        """A warning, if there is a :meth:`finding`."""
+        finding = self.finding(embeddings, predicted)
+        advice = "see `pyvil check`, `pyvil adapt` and `pyvil calibrate`"
+        return finding and f"{finding}. Their confidence may mislead: {advice}."
+
+    def finding(self, embeddings: Tensor, predicted: Tensor) -> str | None:
+        """In words, that many of the images are unfamiliar or the batch as a whole is shifted.
 
         Features that follow content more than style can find a whole new domain familiar; it then
         shows in that its images all depart from their neighbours one way.
@@ -131,15 +137,10 @@ class Reference:
             departures.append(_unit(departure))
         size = len(unit)
         if unfamiliar >= size / 4 and binom.sf(unfamiliar - 1, size, _FALSE_ALARMS) < 1e-3:
-            finding = f"{unfamiliar} of {size} images look unlike every source domain"
-        elif _agreement(torch.cat(departures), predicted) > _SHIFTED:
-            finding = f"these {size} images share a look that is unlike every source domain"
-        else:
-            return None
-        return (
-            f"{finding}. Their confidence may mislead: see `pyvil check`, `pyvil adapt` and "
-            "`pyvil calibrate`."
-        )
+            return f"{unfamiliar} of {size} images look unlike every source domain"
+        if _agreement(torch.cat(departures), predicted) > _SHIFTED:
+            return f"these {size} images share a look that is unlike every source domain"
+        return None
 
 
 def _unit(embeddings: Tensor) -> Tensor:

@@ -4,9 +4,8 @@ import copy
 import math
 import os
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
-from pyvil.models.sites import SitePosterior, SitePrior, infer_site
+from pyvil.models.sites import SitePosterior, SitePrior, infer_site, rehearse
 from pyvil.progress import progress, say
 from pyvil.runs.picks import find_picks
 from pyvil.runs.predictor import Predictor
@@ -102,7 +101,7 @@ def adapt(
     base = replace(run.predictor, calibration=Calibration(), reference=sources, effect=None)
     say(f"Adapting to {len(found):,} images")
     before = base.infer(found)
-    fit = _fitter(base, before.embedding, mix, seed)
+    fit = _Fitter(base, before.embedding, mix, seed)
     codes = torch.from_numpy(found.codes("label", run.classes))
     posterior = fit(np.ones(len(found), bool), codes)
     reference = sources.with_site(before.embedding, found.table["group"])
@@ -122,7 +121,9 @@ def adapt(
         temperature = fit_temperature(validated.raw_log_probs, validated.labels, spread=0.5)
         guarantee = "cross-validation" if sample else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
-        predictor = replace(predictor, calibration=calibration)
+    else:
+        calibration = fit.rehearsed()
+    predictor = replace(predictor, calibration=calibration)
 
     predicted = after.raw_log_probs.argmax(1)
     shares = predicted.bincount(minlength=len(run.classes)) / len(found) if mix is None else mix
@@ -203,31 +204,41 @@ def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
     return Run(replace(run.predictor, reference=reference), replace(run.record, findings=findings))
 
 
-def _fitter(
-    base: Predictor, embeddings: Tensor, mix: Tensor | None, seed: int
-) -> Callable[[np.ndarray, Tensor], SitePosterior]:
-    """A function from a mask of the site's images, and their labels, to the site's posterior."""
-    known = base.reference
-    assert known is not None and known.labels is not None and known.domains is not None
-    with torch.no_grad():
-        network = base.learner.model.eval().at(next(iter(base.learner.guide.gaussian().draws(0))))
-        head = copy.deepcopy(torch.nn.Sequential(*list(network)[2:])).cpu().eval()
-        sources = known.embeddings.float()
-        prior = SitePrior.fit(sources, known.labels, known.domains, head(sources))
-    infer = partial(infer_site, prior, head, mix=mix, seed=seed)
+class _Fitter:
+    """Fits the model of a site to any part of one site's images."""
 
-    def fit(rows: np.ndarray, labels: Tensor) -> SitePosterior:
+    def __init__(self, base: Predictor, embeddings: Tensor, mix: Tensor | None, seed: int) -> None:
+        known, learner = base.reference, base.learner
+        assert known is not None and known.labels is not None and known.domains is not None
+        self.embeddings, self.mix, self.seed = embeddings.float(), mix, seed
+        self.sources = known.embeddings.float(), known.labels, known.domains
+        with torch.no_grad():
+            network = learner.model.at(next(iter(learner.guide.gaussian().draws(0))))
+            self.head = copy.deepcopy(torch.nn.Sequential(*list(network)[2:])).cpu().eval()
+            self.prior = SitePrior.fit(*self.sources, self.head(self.sources[0]))
+
+    def __call__(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
         # The site is in the order of its digests, so its first images are a random sample.
         unlabelled = labels.numpy() < 0
         rows = rows & (~unlabelled | (unlabelled.cumsum() <= _MOST_UNLABELLED))
         with isolated():
-            return infer(embeddings[rows].float(), labels[rows])
+            x = self.embeddings[rows]
+            return infer_site(self.prior, self.head, x, labels[rows], self.mix, self.seed)
 
-    return fit
+    def rehearsed(self) -> Calibration:
+        """For a site with no labels: the temperature that the sources would have needed."""
+        with isolated():
+            parts = list(
+                rehearse(self.prior, *self.sources, len(self.embeddings), self.mix is not None)
+            )
+        if not parts:
+            return Calibration()
+        # Adapting feeds on its own predictions, so it is never the sources' place to sharpen them.
+        return Calibration(max(1.0, fit_temperature(*map(torch.cat, zip(*parts)))), "domains")
 
 
 def _cross_validate(
-    predictor: Predictor, site: Data, fit: Callable[[np.ndarray, Tensor], SitePosterior], seed: int
+    predictor: Predictor, site: Data, fit: _Fitter, seed: int
 ) -> Prediction:
     """Each labelled image, predicted by a fit that met neither it nor its group."""
     labelled, groups = is_labelled(site), group_codes(site.table["group"])

@@ -66,6 +66,9 @@ def check(
             f"{novel:.0%} of the site's {len(found):,} images are novel, against "
             f"{1 - NOVEL:.0%} of familiar ones."
         )
+    reference, predicted = run.predictor.reference, outputs.log_probs.argmax(-1)
+    if reference and (finding := reference.finding(outputs.embedding, predicted)):
+        reasons.append(f"As a batch, {finding}.")
     if verdict.verdict == "not-ready" and not run.adaptation:
         reasons.append("`pyvil adapt` fits the run to this site, with or without labels.")
     return replace(verdict, reasons=reasons, novel=novel, images=len(found))
