@@ -1,23 +1,34 @@
 """The whole job in about a minute, on data that ships with scikit-learn."""
 
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
+import pandas as pd
+from PIL import ImageOps
 
 from pyvil import plots
-from pyvil.data.loading import load_data
+from pyvil.data.index import Data
+from pyvil.data.loading import load_data, load_site
 from pyvil.data.rotated import HELD_OUT_ANGLES, rotated_digits
+from pyvil.errors import PyvilWarning
 from pyvil.files import to_csv, write_bytes
 from pyvil.reports import report
+from pyvil.runs.adapting import adapt
+from pyvil.runs.checking import check
 from pyvil.runs.run import Run
 from pyvil.runs.starting import train
+from pyvil.runs.suggesting import suggest
 
 
 def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[str, Run]:
     """Train ERM and VIL on digits rotated by 15 to 75 degrees, and score 0 and 90 degrees.
 
     ``out`` gets the images (``digits/manifest.csv``), the runs ``erm`` and ``vil``, VIL's report
-    and ``reliability.png``.
+    and ``reliability.png``. VIL then goes to a new site, whose scanner fades the digits: ``site``
+    has its images, ``adapted`` the run for it, and ``site.csv`` the accuracy after each step.
     """
     out = Path(out)
     data = load_data(_write_digits(out / "digits"))
@@ -43,7 +54,30 @@ def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[st
     figure.savefig(out / "reliability.png", dpi=150)
     plt.close(figure)
     report(runs["vil"], data=data)
+    steps = pd.DataFrame(_visit_site(runs["vil"], data["0"], out, overwrite))
+    write_bytes(out / "site.csv", to_csv(steps).encode())
     return runs
+
+
+def _visit_site(run: Run, digits: Data, out: Path, overwrite: bool) -> Iterator[dict[str, Any]]:
+    """Check the run at the site, then adapt it without labels and with 30 suggested ones."""
+    images, rows = out / "site", []
+    images.mkdir(exist_ok=True)
+    for row in digits.table.itertuples():
+        path = (images / f"{row.group}.png").absolute()
+        if not path.exists():
+            ImageOps.colorize(row.example.content().convert("L"), "#505050", "#c8c8c8").save(path)
+        rows.append({"path": str(path), "label": row.label})
+    truth = pd.DataFrame(rows)
+    picks = truth[truth["path"].isin(suggest(run, images, images=30)["path"])]
+    others = load_site(truth.drop(picks.index))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PyvilWarning)  # That 30 picks guarantee nothing.
+        labelled = adapt(run, images, picks, out=out / "adapted", overwrite=overwrite)
+    steps = {"nothing": run, "its images": adapt(run, images), "30 suggested labels": labelled}
+    for given, each in steps.items():
+        verdict = check(each, others, min_accuracy=0.8)
+        yield {"given": given, "accuracy": verdict.accuracy["estimate"], "verdict": verdict.verdict}
 
 
 def _write_digits(folder: Path) -> Path:

@@ -61,9 +61,10 @@ def test_an_install_claims_only_pyvil_and_runs_the_demo_outside_the_checkout(tmp
     }
     imported = run(sys.executable, "-c", "import pyvil; print(pyvil.__file__)", **options)
     assert imported.startswith(str(site))
-    rows = [
-        line.split() for line in run(site / "bin" / "pyvil", "demo", **options).splitlines()[1:]
-    ]
+    methods, new_site = run(site / "bin" / "pyvil", "demo", **options).split("\n\n")
+    shipped, *_, adapted = (float(line.split()[-1][:-1]) for line in new_site.splitlines()[2:])
+    assert adapted > shipped + 10
+    rows = [line.split() for line in methods.splitlines()[1:]]
     assert [row[0] for row in rows] == ["ERM", "ERM", "VIL", "VIL"]
     assert all(float(row[3][:-1]) > 70 for row in rows)
     for name in ("reliability.png", "erm/run.json", "vil/run.json", "vil/report.html"):

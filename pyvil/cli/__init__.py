@@ -16,7 +16,7 @@ __all__ = ["main"]
 
 #: Each command's module and summary. Only the chosen one is imported, which keeps --help instant.
 _COMMANDS = {
-    "demo": ("learning", "Compare ERM and VIL on rotated digits, offline, in about a minute"),
+    "demo": ("learning", "Train on rotated digits and adapt to a new site, offline, in a minute"),
     "data": ("datasets", "Count images by domain and class, and find what is wrong with them"),
     "train": ("learning", "Train on every domain but the held-out one, then score that one"),
     "refine": ("learning", "Refine a trained run with PTG or PTG-Lite"),

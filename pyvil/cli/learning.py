@@ -1,5 +1,7 @@
 """``pyvil demo``, ``train`` and ``refine``."""
 
+import csv
+from pathlib import Path
 from typing import Any
 
 import pyvil
@@ -30,7 +32,11 @@ def demo(parser: Parser, argv: list[str]) -> Action:
                 scores = [f"{m['accuracy']:.1%}", f"{m['nll']:.3f}", f"{m['ece']:.1%}"]
                 rows.append([method.upper(), f"{angle} degrees", *scores])
         print_table(rows, text_columns=2)
-        say(f"\nSaved both runs in {out}. See {out}/reliability.png and {out}/vil/report.html.")
+        print("\nVIL at a new site, whose scanner fades the digits. Is it 80% accurate there?")
+        steps = csv.DictReader(Path(out, "site.csv").read_text().splitlines())
+        rows = [[s["given"], s["verdict"], f"{float(s['accuracy']):.1%}"] for s in steps]
+        print_table([["the site gives", "check says", "accuracy"], *rows], text_columns=2)
+        say(f"\nSaved the runs in {out}. See {out}/reliability.png and {out}/vil/report.html.")
 
     return action
 

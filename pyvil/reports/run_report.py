@@ -9,43 +9,70 @@ from typing import Any
 from pyvil import plots
 from pyvil.analysis.metrics import risk_coverage
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.safeguards import describe_calibration
 from pyvil.data.audit import find_unreadable
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
+from pyvil.plots.adaptation import forecast_range
 from pyvil.reports.page import Figure, figure, render
 from pyvil.runs.run import Run
 
 
 def run_page(run: Run, data: Any = None) -> str:
-    everything = run.predictions
     if data is None:
         with suppress(PyvilError):  # The data has moved; the page says what it lacks.
             data = run.provenance.reload()
     data = None if data is None else find_unreadable(load_data(data))[0]
-    is_held_out = everything.images["role"] == "held-out"
-    focus = everything.select(is_held_out) if is_held_out.any() else everything
-    sources = everything.select(~is_held_out)
-    _, risk = risk_coverage(focus.confidence.numpy(), focus.correct.numpy())
     has_posterior = bool(run.guide.sites)
-    sections = {
-        "Can its confidence be trusted?": list(_confidence_figures(everything, has_posterior)),
-        "Where does it fail?": list(_failure_figures(focus, data)),
-        "What has it learnt?": list(_model_figures(run, data)),
-    }
+    # A site that gave no labels leaves an adapted run with nothing to be scored on.
+    scores = None if run.adaptation and run.record.scored is None else _scores(run, data)
+    sections = scores.pop("sections") if scores else {}
+    sections["What has it learnt?"] = list(_model_figures(run, data))
     return render(
         "run.html",
         run=run,
-        held_out=focus.domains if is_held_out.any() else [],
-        focus=focus.metrics(intervals=True),
-        confidence=focus.confidence.mean().item(),
-        source_accuracy=sources.metrics()["accuracy"] if len(sources) else None,
-        accuracy_when_sure=1 - risk[max(0, int(0.8 * len(risk)) - 1)],
-        evaluation=everything.evaluate(),
+        scores=scores,
         sections=sections,
+        site_figures=list(_site_figures(run, data)),
+        safeguards=describe_calibration(run.calibration),
+        doubts=run.doubtful_labels.to_dict("records"),
         has_data=data is not None,
         posterior=run.posterior().summary() if has_posterior else None,
     )
+
+
+def _scores(run: Run, data: Data | None) -> dict[str, Any]:
+    everything = run.predictions
+    is_new = everything.images["role"] != "source"
+    focus = everything.select(is_new) if is_new.any() else everything
+    sources = everything.select(~is_new)
+    _, risk = risk_coverage(focus.confidence.numpy(), focus.correct.numpy())
+    figures = _confidence_figures(everything, bool(run.guide.sites))
+    return {
+        "held_out": focus.domains if is_new.any() else [],
+        "role": focus.role,
+        "focus": focus.metrics(intervals=True),
+        "confidence": focus.confidence.mean().item(),
+        "source_accuracy": sources.metrics()["accuracy"] if len(sources) else None,
+        "accuracy_when_sure": 1 - risk[max(0, int(0.8 * len(risk)) - 1)],
+        "evaluation": everything.evaluate(),
+        "sections": {
+            "Can its confidence be trusted?": list(figures),
+            "Where does it fail?": list(_failure_figures(focus, data)),
+        },
+    }
+
+
+def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:
+    if run.forecast and not run.adaptation:
+        metrics = run.predictions.evaluate(intervals=False)["domains"]
+        held_out = {name: m["accuracy"] for name, m in metrics.items() if m["role"] == "held-out"}
+        caption = "Each source, scored without training on it. The band is their range."
+        yield figure("Forecast", caption, forecast_range, run.forecast, held_out)
+    if data is not None and len(data) and not data.is_features:
+        caption = "Images of each domain and class, as the model is shown them."
+        yield figure("The data", caption, plots.contact_sheet, data, run.config["image_size"])
 
 
 def _confidence_figures(prediction: Prediction, has_posterior: bool) -> Iterator[Figure]:
