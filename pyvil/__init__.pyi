@@ -11,12 +11,15 @@ from .data.cache import clear_cache as clear_cache
 from .data.downloads import download as download
 from .data.index import Data as Data
 from .data.loading import load_data as load_data
+from .data.loading import load_site as load_site
 from .demo import run_demo as run_demo
 from .errors import PyvilError as PyvilError
 from .errors import PyvilWarning as PyvilWarning
 from .progress import quiet as quiet
 from .reports import report as report
+from .runs.adapting import adapt as adapt
 from .runs.calibrating import calibrate as calibrate
+from .runs.checking import check as check
 from .runs.exporting import export as export
 from .runs.importing import from_modules as from_modules
 from .runs.importing import from_pyro as from_pyro
@@ -25,6 +28,7 @@ from .runs.run import Run as Run
 from .runs.specificity import domain_specificity as domain_specificity
 from .runs.starting import train as train
 from .runs.storage import load as load
+from .runs.suggesting import suggest as suggest
 from .sweeps.launch import sweep as sweep
 from .sweeps.results import Sweep as Sweep
 from .sweeps.results import load_sweep as load_sweep

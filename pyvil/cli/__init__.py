@@ -16,13 +16,16 @@ __all__ = ["main"]
 
 #: Each command's module and summary. Only the chosen one is imported, which keeps --help instant.
 _COMMANDS = {
-    "demo": ("learning", "Compare ERM and VIL on rotated digits, offline, in about a minute"),
+    "demo": ("learning", "Train on rotated digits and adapt to a new site, offline, in a minute"),
     "data": ("datasets", "Count images by domain and class, and find what is wrong with them"),
     "train": ("learning", "Train on every domain but the held-out one, then score that one"),
     "refine": ("learning", "Refine a trained run with PTG or PTG-Lite"),
     "evaluate": ("using", "Show a run's metrics by domain"),
     "predict": ("using", "Score image files and folders, as CSV"),
     "calibrate": ("using", "Fit a temperature, prediction sets and a referral threshold"),
+    "check": ("shipping", "Say whether to trust a run at a new site, and why"),
+    "suggest": ("shipping", "Pick which of a site's images to label next, as CSV"),
+    "adapt": ("shipping", "Fit a run to one new site, with or without labels"),
     "report": ("using", "Write report.html for a run or a sweep"),
     "export": ("using", "Write an ONNX model that runs without Pyro or torch"),
     "sweep": ("sweeping", "Compare methods, holding out each domain in turn"),
