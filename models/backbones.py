@@ -1,12 +1,13 @@
 """Networks that turn pixels into a feature vector, behind one interface."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from .pooling import pool, pool_stage
 from .sharing import replaced, twin
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -39,7 +40,9 @@ class Backbone(nn.Module):
 
     That is ``tail(trunk(pixels))``, cut before the last stage. No call changes the module.
 
-    :param spec: JSON from which ``rebuild_backbone`` makes the same architecture.
+    :param spec: JSON from which ``rebuild_backbone`` makes the same architecture. Its ``pooling``
+        names the rule that makes a vector of the output. With ``depths`` above 1, the pooled
+        outputs of earlier stages, evenly spaced, follow that vector.
     """
 
     mean: Tensor
@@ -64,18 +67,23 @@ class Backbone(nn.Module):
         # Fixed now, since weights that turn Bayesian no longer count as parameters.
         paths = {module: path for path, module in body.named_modules()}
         self._earlier, self._last = ([paths[m] for m in part] for part in _split_stages(body))
+        self._tapped = self._spaced_stages(spec.get("depths", 1))
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The features ``[images, width]``."""
-        if self.entry == "pixels":
+        if self.entry != "pixels":
+            return self.tail(inputs) if self.entry == "last_stage" else inputs
+        if not self._tapped:
             return self._run(self.body, self._normalize(inputs))
-        return self.tail(inputs) if self.entry == "last_stage" else inputs
+        taps = [_PoolingTap(self.body.get_submodule(path)) for path in self._tapped]
+        top = self._run(replaced(self.body, {t.stage: t for t in taps}), self._normalize(inputs))
+        return torch.cat([top, *(tap.seen[0] for tap in taps)], dim=1)
 
     def trunk(self, pixels: Tensor) -> Tensor:
         """The input of the last stage."""
         tap = _Tap(self.body.get_submodule(self._last[0]))
         self._run(replaced(self.body, {tap.stage: tap}), self._normalize(pixels))
-        return tap.inputs[0].float()
+        return tap.seen[0].float()
 
     def tail(self, activations: Tensor) -> Tensor:
         """The features, from the input of the last stage."""
@@ -134,23 +142,69 @@ class Backbone(nn.Module):
     @torch.no_grad()
     def can_enter_last_stage(self, pixels: Tensor) -> bool:
         """Whether the stages form a plain chain, so that :meth:`trunk` may be cached."""
+        if self._tapped:
+            return False
         expected = self(pixels)
         try:
             return torch.allclose(self.tail(self.trunk(pixels)), expected, atol=1e-4)
         except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             return False
 
+    @torch.enable_grad()
+    def require_gradients(self, pixels: Tensor) -> None:
+        """Raise a ``ValueError`` if the features do not depend on what is to be fine-tuned."""
+        if not self.trained:
+            return
+        weights = [weight for weight in self.trained[0].parameters() if weight.requires_grad]
+        features = self(pixels)
+        if weights and features.requires_grad:
+            gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
+            if any(gradient is not None for gradient in gradients):
+                return
+        part = self._last[0] if self.finetune == "last" else ""
+        raise ValueError(
+            f"finetune is '{self.finetune}', but no gradient reaches "
+            f"{f'the last stage ({part})' if part else 'the backbone'}. Choose another finetune."
+        )
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """The state dict, in a layout that other versions of the body's library can read."""
+        return self.state_dict()
+
+    def load_stored_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Load :meth:`stored_weights`, or a plain state dict, written under any such version."""
+        self.load_state_dict(weights)
+
+    def stored_name(self, name: str) -> str:
+        """A site such as ``backbone.body.conv.weight``, or a key that extends one, as stored."""
+        return name
+
+    def live_name(self, name: str) -> str:
+        """The inverse of :meth:`stored_name`."""
+        return name
+
     def _normalize(self, pixels: Tensor) -> Tensor:
-        return ((pixels / 255 if pixels.dtype == torch.uint8 else pixels) - self.mean) / self.std
+        pixels = pixels / 255 if pixels.dtype == torch.uint8 else pixels
+        return ((pixels.flip(1) if self.spec.get("bgr") else pixels) - self.mean) / self.std
 
     def _run(self, body: nn.Module, inputs: Tensor) -> Tensor:
         if inputs.dim() == 4 and self.spec["kind"] != "module":  # A user's module may call .view.
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         if self.autocast is None:
-            return _pool(body(inputs))
+            return pool(self._call(body, inputs), self.spec)
         with torch.autocast(inputs.device.type, self.autocast):
-            output = body(inputs)
-        return _pool(output).float()  # The head, its KLs and the aggregation stay in fp32.
+            output = self._call(body, inputs)
+        return pool(output, self.spec).float()  # The head, its KLs and the aggregation stay fp32.
+
+    def _call(self, body: nn.Module, inputs: Tensor) -> Any:
+        return body(inputs)
+
+    def _spaced_stages(self, depths: int) -> list[str]:
+        kind = type(self.body.get_submodule(self._last[0]))
+        stages = [path for path in self._earlier if type(self.body.get_submodule(path)) is kind]
+        if not 1 <= depths <= len(stages) + 1:
+            raise ValueError(f"depths is {depths}, and this backbone offers 1 to {len(stages) + 1}")
+        return [stages[(len(stages) + 1) * index // depths - 1] for index in range(1, depths)]
 
     def _frozen_batchnorm(self) -> list[nn.Module]:
         norms: list[nn.Module] = [m for m in self.body.modules() if isinstance(m, BatchNorm)]
@@ -168,34 +222,49 @@ class _Tap(nn.Module):
     def __init__(self, stage: nn.Module) -> None:
         super().__init__()
         self.stage = stage
-        self.inputs: list[Tensor] = []
+        self.seen: list[Tensor] = []
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.inputs.append(inputs.clone())  # The stage may work in place.
+        self.seen.append(inputs.clone())  # The stage may work in place.
         return self.stage(inputs, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """The stage's parent may read its attributes."""
+        stage = self._modules["stage"]
+        return stage if name == "stage" else getattr(stage, name)
 
-def _pool(output: Any) -> Tensor:
-    hidden = output if isinstance(output, Tensor) else output.last_hidden_state
-    if hidden.dim() == 4:
-        return hidden.mean((2, 3))
-    if hidden.dim() == 3:  # The class token beside the mean of the others.
-        return torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], dim=-1)
-    return hidden
+
+class _PoolingTap(_Tap):
+    """Keeps the mean of what came out of the stage instead."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.stage(*args, **kwargs)
+        self.seen.append(pool_stage(output))
+        return output
+
+
+def probe_pixels(size: int) -> Tensor:
+    """A batch of one fixed pattern, to learn what a backbone does."""
+    return torch.arange(3 * size**2).view(1, 3, size, size).sin().abs()
 
 
 def _split_stages(network: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
     """The modules before the last stage or block, and those from it on.
 
-    The last stage is the last child with a real share of the weights. A child with nearly all of
-    them, or with a list of blocks as a transformer's encoder has, is searched in turn.
+    The last stage is the last child with a real share of the weights, other than attention
+    pooling. A child with nearly all of them, or with a list of blocks as a transformer's encoder
+    has, is searched in turn.
     """
 
     def size(module: nn.Module) -> int:
         return sum(weight.numel() for weight in module.parameters())
 
     total, children = size(network), list(network.children())
-    heavy = [index for index, child in enumerate(children) if size(child) > 0.02 * total]
+    heavy = [
+        index
+        for index, child in enumerate(children)
+        if size(child) > 0.02 * total and "AttentionPool" not in type(child).__name__
+    ]
     if not heavy:
         return [], [network]
     before, (stage, *after) = children[: heavy[-1]], children[heavy[-1] :]

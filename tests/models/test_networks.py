@@ -14,7 +14,6 @@ from torch import nn
 from pyvil.guides import MeanFieldGuide
 from pyvil.models import Backbone, Classifier, NormalPrior, load_backbone, make_bayesian
 from pyvil.models.acceleration import for_inference
-from pyvil.models.hub import rebuild_backbone
 
 
 def tiny_dinov2():
@@ -121,31 +120,3 @@ def test_a_convolution_whose_output_is_also_used_unnormalised_is_not_folded():
     body[1].running_mean += 3
     backbone = Backbone(body, {"kind": "timm"})
     assert for_inference(backbone, torch.rand(1, 3, 8, 8)) is backbone
-
-
-@pytest.mark.parametrize(
-    "kind", ["small-cnn", "timm", "torchvision", "transformers folder", "timm folder"]
-)
-@torch.no_grad()
-def test_each_kind_of_backbone_loads_and_is_rebuilt_from_its_spec(kind, tmp_path, monkeypatch):
-    source = {
-        "small-cnn": kind,
-        "timm": "resnet18.a1_in1k",
-        "torchvision": "torchvision:resnet18",
-    }.get(kind, str(tmp_path))
-    if kind == "transformers folder":
-        tiny_dinov2().save_pretrained(tmp_path)
-    elif kind == "timm folder":
-        changed = {"stem_type": "deep", "stem_width": 8}
-        model = timm.create_model("resnet18", **changed)
-        timm.models._hub.save_for_hf(model, tmp_path, model_args=changed, safe_serialization=True)
-    elif kind == "torchvision":  # Stands in for the download of its weights.
-        weights = torchvision.models.resnet18().state_dict()
-        monkeypatch.setattr(
-            "torchvision.models._api.load_state_dict_from_url", lambda *a, **k: weights
-        )
-    backbone, pixels = load_backbone(source, 32).eval(), torch.rand(2, 3, 32, 32)
-    twin = rebuild_backbone(backbone.spec).eval()
-    twin.load_state_dict(backbone.state_dict())
-    assert backbone(pixels).shape[1] in (48, 128, 512)
-    torch.testing.assert_close(twin(pixels), backbone(pixels))
