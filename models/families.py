@@ -30,6 +30,8 @@ _POOLING = {
 #: Their last normalisation layer belongs to the classifier, so we load that with no classes.
 _NORMED_IN_CLASSIFIER = ("cvt", "poolformer", "swiftformer")
 
+#: Some versions keep CLIP's and SigLIP's image tower one level down. We store it without.
+_WRAPPER = "vision_model."
 _WEIGHT_NAME = re.compile(r"(?<=body\.).+\.(weight|bias|in_proj_weight|in_proj_bias)")
 
 
@@ -53,9 +55,13 @@ class TransformersBackbone(Backbone):
     def load_stored_weights(self, weights: Mapping[str, Tensor]) -> None:
         if weights.keys() != self.state_dict().keys():
             plain, priors = _split_priors(weights)
+            if hasattr(self.body, "vision_model"):
+                plain = {f"{_WRAPPER}{name}": weight for name, weight in plain.items()}
             body, missing = _pretrained(None, _config(self.spec), self.spec, state_dict=plain)
-            wanted = self.body.state_dict().keys() - missing
-            weights = {f"body.{n}": w for n, w in body.state_dict().items() if n in wanted}
+            own, found = self.body.state_dict(), body.state_dict()
+            # Some versions store tables of indices, and others compute them.
+            weights = {f"body.{n}": w for n, w in own.items() if not w.is_floating_point()}
+            weights |= {f"body.{name}": found[name] for name in own.keys() & found.keys() - missing}
             weights |= {self.live_name(name): loc for name, loc in priors.items()}
         self.load_state_dict(weights)
 
@@ -178,7 +184,8 @@ def _pretrained(
 def _as_published(body: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
-    return revert_weight_conversion(body, dict(weights))
+    published = revert_weight_conversion(body, dict(weights))
+    return {name.removeprefix(_WRAPPER): weight for name, weight in published.items()}
 
 
 def _split_priors(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -222,13 +222,13 @@ def test_stored_weights_with_one_missing_are_refused(tmp_path):
         backbone.load_stored_weights(weights)
 
 
-@pytest.mark.parametrize("family", ["dinov2", "siglip", "resnet"])
+@pytest.mark.parametrize("family", ["dinov2", "vit", "resnet"])
 @torch.no_grad()
 def test_depths_add_the_mean_of_earlier_hidden_states(family, tmp_path):
     model, _ = publish(family, tmp_path)
     plain, deep = (load_backbone(str(tmp_path), SIZE, depths=depths) for depths in (1, 2))
-    pixels, tower = torch.rand(2, 3, SIZE, SIZE), getattr(model, "vision_model", model)
-    hidden = tower((pixels - plain.mean) / plain.std, output_hidden_states=True).hidden_states[1]
+    pixels = torch.rand(2, 3, SIZE, SIZE)
+    hidden = model((pixels - plain.mean) / plain.std, output_hidden_states=True).hidden_states[1]
     inner = hidden.mean(1 if hidden.dim() == 3 else (2, 3))
     torch.testing.assert_close(reloaded(deep)(pixels), torch.cat([plain(pixels), inner], 1))
     with pytest.raises(ValueError, match="offers 1 to 2"):
