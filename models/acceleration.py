@@ -1,4 +1,4 @@
-"""A faster equivalent of a backbone that does not train."""
+"""Faster equivalents of a backbone that does not train."""
 
 import copy
 
@@ -6,6 +6,27 @@ import torch
 from torch import Tensor, nn
 
 from .backbones import Backbone
+from .sharing import twin
+
+#: A smaller network gains nothing from bf16.
+_MANY_WEIGHTS = 5_000_000
+_LEAST_COSINE = 0.999
+
+
+def cpu_has_bf16() -> bool:
+    """Whether this processor has bf16 instructions. Emulated, it is far slower than fp32."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@torch.no_grad()
+def suits_bf16(backbone: Backbone, pixels: Tensor) -> bool:
+    """Whether it is a large library model whose features of ``pixels`` hardly change in bf16."""
+    size = sum(weight.numel() for weight in backbone.parameters())
+    if backbone.spec["kind"] == "module" or size < _MANY_WEIGHTS:
+        return False
+    full, half = twin(backbone), twin(backbone)
+    full.autocast, half.autocast = None, torch.bfloat16
+    return bool(torch.cosine_similarity(full(pixels), half(pixels)).min() >= _LEAST_COSINE)
 
 
 @torch.no_grad()

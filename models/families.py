@@ -30,6 +30,7 @@ _POOLING = {
 #: Their last normalisation layer belongs to the classifier, so we load that with no classes.
 _NORMED_IN_CLASSIFIER = ("cvt", "poolformer", "swiftformer")
 
+_WITH_TEXT = ("clip", "siglip")
 #: Some versions keep CLIP's and SigLIP's image tower one level down. We store it without.
 _WRAPPER = "vision_model."
 _WEIGHT_NAME = re.compile(r"(?<=body\.).+\.(weight|bias|in_proj_weight|in_proj_bias)")
@@ -94,7 +95,9 @@ def load_transformers(
     if pooling == "logits" or (not pooling and was_classifier and family in _NORMED_IN_CLASSIFIER):
         pooling, config.num_labels = "logits", 0
     spec: dict[str, Any] = {"kind": "transformers", "pooling": pooling or _POOLING.get(family)}
-    body, missing = _pretrained(repository.name, config, spec, revision=repository.revision)
+    # Given a name, the library would ask the hub for optional files even if all is cached.
+    source = str(repository.folder) if repository.file("model.safetensors") else repository.name
+    body, missing = _pretrained(source, config, spec, revision=repository.revision)
     if body.main_input_name != "pixel_values":
         raise OSError("it is not an image model")
 
@@ -105,6 +108,7 @@ def load_transformers(
         spec["call"]["interpolate_pos_encoding"] = True
     spec["registers"] = getattr(config, "num_register_tokens", 0)
     spec["pooling"] = spec["pooling"] or _own_pooling(body, spec["call"], image_size)
+    spec["has_text"] = repository.config()["model_type"] in _WITH_TEXT and pooling is None
     _drop_unused_pooler(body, spec)
     if untrained := sorted(missing & dict(body.named_parameters()).keys()):
         raise OSError(f"its checkpoint lacks {len(untrained)} weights, such as {untrained[0]}")
@@ -143,7 +147,7 @@ def _image_config(repository: Repository, options: Mapping[str, Any]) -> Any:
     from transformers import AutoConfig
 
     with quiet_transformers():
-        config = AutoConfig.from_pretrained(repository.file("config.json"), trust_remote_code=False)
+        config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     if config.model_type == "vit_mae":
         config.mask_ratio = 0.0

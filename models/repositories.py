@@ -51,11 +51,20 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
 
-    def config(self) -> dict[str, Any]:
-        """The content of ``config.json``."""
+    @property
+    def folder(self) -> Path:
+        """Where the files that have been fetched so far lie."""
         if (path := self.file("config.json")) is None:
             raise OSError("it has no config.json")
-        return json.loads(path.read_bytes())
+        return path.parent
+
+    def has_tokenizer(self) -> bool:
+        """Whether it has one that needs no further library. It is fetched."""
+        return all(map(self.file, ("tokenizer.json", "tokenizer_config.json")))
+
+    def config(self) -> dict[str, Any]:
+        """The content of ``config.json``."""
+        return json.loads((self.folder / "config.json").read_bytes())
 
 
 def _require_access(name: str, revision: str) -> None:

@@ -20,13 +20,10 @@ def zero_shot_weights(repository: Repository, texts: Sequence[str], features: Te
     """
     from transformers import AutoModel, PreTrainedTokenizerFast
 
-    if repository.file("tokenizer.json") is None:
-        raise OSError("it has no tokenizer.json")
-    name, revision = repository.name, repository.revision
     with quiet_transformers():
         # SigLIP's own tokenizer class would need sentencepiece, and gives the same tokens.
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(name, revision=revision)
-        model = AutoModel.from_pretrained(name, revision=revision, dtype=torch.float32)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(repository.folder)
+        model = AutoModel.from_pretrained(repository.folder, dtype=torch.float32)
     length = model.config.text_config.max_position_embeddings
     # SigLIP reads its last position, so it must be padded as in its training.
     tokens = tokenizer(list(texts), padding="max_length", max_length=length, truncation=True)

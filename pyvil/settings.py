@@ -1,8 +1,11 @@
 """The settings that all methods share. A method's own settings extend these, in its file."""
 
+import json
+import tomllib
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
 #: No prior or posterior scale may leave this range, whose squares float32 can hold.
 SCALE = {"ge": 1e-12, "le": 1e6}
@@ -28,6 +31,18 @@ class Settings(BaseModel):
         "facebook/dinov2-small",
         "small-cnn, a timm name, torchvision:NAME, a Hugging Face id or a local folder",
     )
+    backbone_options: dict[str, JsonValue] | None = setting(
+        None, "keyword arguments of the backbone, as JSON or a FILE.toml"
+    )
+    depths: int = setting(1, "take features from this many of its stages or blocks", ge=1)
+    class_prior: Literal["auto", "names", "none"] = setting(
+        "auto",
+        "centre a linear classifier on the class names; auto does with CLIP and SigLIP",
+        before="none",
+    )
+    descriptions: dict[str, str] | None = setting(
+        None, "for that prior, your own words for some classes, as JSON or a FILE.toml"
+    )
     finetune: Literal["none", "last", "all"] = setting(
         "none", "how much of the backbone trains: nothing, its last stage or block, or all"
     )
@@ -35,7 +50,7 @@ class Settings(BaseModel):
     freeze_batchnorm: bool = setting(True, "keep BatchNorm's statistics and weights as they are")
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto",
-        "of the backbone: auto is bf16 when fine-tuning on CUDA, and fp32 otherwise",
+        "of the backbone: auto is bf16 to fine-tune on CUDA, or frozen on a CPU that has it",
     )
 
     standardize: bool = setting(True, "scale the backbone's features by source statistics")
@@ -83,6 +98,18 @@ class Settings(BaseModel):
     cache_pixels: bool = setting(True, "keep decoded images on disk while fine-tuning")
     checkpoint_seconds: float = setting(3.0, "the least time between checkpoints", ge=0)
 
+    @field_validator("backbone_options", "descriptions", mode="before")
+    @classmethod
+    def _read_table(cls, value: Any) -> Any:
+        if not isinstance(value, str | Path):
+            return value
+        try:
+            if Path(value).suffix == ".toml":
+                return tomllib.loads(Path(value).read_text("utf-8-sig"))
+            return json.loads(str(value))
+        except (OSError, ValueError) as error:
+            raise ValueError(f'give a FILE.toml, or JSON: {{"name": "value"}} ({error})') from error
+
     @classmethod
     def owner(cls, name: str) -> type | None:
         """The class that declares a setting. Two stages share it only if that is the same."""
@@ -102,7 +129,8 @@ RUNTIME = frozenset({"device", "cache_pixels", "checkpoint_seconds"})
 AFTERWARDS = frozenset({"draws", "temperature"})
 #: A trained network has these built in.
 FIXED = frozenset({"backbone", "finetune", "image_size", "standardize", "dropout"}).union(
-    {"feature_dim", "classifier_hidden", "extra_layer"}
+    {"feature_dim", "classifier_hidden", "extra_layer"},
+    {"backbone_options", "depths", "class_prior", "descriptions"},
 )
 #: No stage has its own value of these.
 WHOLE_RUN = RUNTIME | AFTERWARDS | FIXED | {"seed", "val_fraction", "precision", "skip_unreadable"}

@@ -3,7 +3,7 @@
 import copy
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -51,17 +51,19 @@ _LIBRARIES = ("torch", "pyro-ppl", "torchvision", "timm", "transformers", "numpy
 def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes]]:
     """Each file of the run but its manifest."""
     learner = predictor.learner
-    state = learner.model.state_dict()
-    in_backbone = {name: state.pop(name) for name in list(state) if name.startswith("backbone.")}
+    backbone, state = learner.backbone, learner.model.state_dict()
+    in_backbone = {f"backbone.{name}": x for name, x in backbone.stored_weights().items()}
+    state = {name: x for name, x in state.items() if not name.startswith("backbone.")}
     yield "backbone.safetensors", _pack(in_backbone)
     yield "head.safetensors", _pack(state)
-    yield "guide.safetensors", _pack(learner.guide.state_dict())
+    yield "guide.safetensors", _pack(_renamed(learner.guide.state_dict(), backbone.stored_name))
     for index, guide in enumerate(learner.domain_guides.values()):
-        yield f"domain_guide_{index}.safetensors", _pack(guide.state_dict())
+        weights = _renamed(guide.state_dict(), backbone.stored_name)
+        yield f"domain_guide_{index}.safetensors", _pack(weights)
     yield "history.csv", record.history.to_csv(index=False).encode()
     yield "fitted.json", json.dumps(sorted(record.provenance.fitted)).encode()
     priors = {
-        f"{name}/{parameter}": value
+        f"{backbone.stored_name(name)}/{parameter}": value
         for name, (_, site) in weight_sites(learner.model).items()
         for parameter, value in getattr(site.prior, "parameters", {}).items()
     }
@@ -104,7 +106,7 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
                 name: {"kind": kinds[type(p)]} | asdict(p)
                 if type(p) in kinds
                 else {"kind": p.family}
-                for name, p in priors.items()
+                for name, p in _renamed(priors, learner.backbone.stored_name).items()
             },
             "domain_guides": list(learner.domain_guides),
         },
@@ -225,7 +227,12 @@ def _learner(
         if classifier is None:
             raise PyvilError("the classifier is a module of your own: pass classifier=YourModule()")
         model.classifier = copy.deepcopy(classifier)
-    for site, fields in network["priors"].items():
+    # Sites are named after weights, which the backbone's library may have renamed since.
+    tensors = {
+        file: content if file == "backbone" else _renamed(content, backbone.live_name)
+        for file, content in tensors.items()
+    }
+    for site, fields in _renamed(network["priors"], backbone.live_name).items():
         if (kind := fields.pop("kind")) in _PRIORS:
             make_bayesian(model, _PRIORS[kind](**fields), [site])
         else:
@@ -235,7 +242,8 @@ def _learner(
                 if k.startswith(f"{site}/")
             }
             make_bayesian(model, FamilyPrior(kind, own), [site])
-    model.load_state_dict(tensors["backbone"] | tensors["head"])
+    backbone.load_stored_weights(_renamed(tensors["backbone"], lambda n: n.partition(".")[2]))
+    model.load_state_dict(backbone.state_dict(prefix="backbone.") | tensors["head"])
     sites = list(weight_sites(model))
     domain_guides = {
         domain: _guide(tensors[f"domain_guide_{index}"], sites, f"guide{index}")
@@ -254,6 +262,10 @@ def _guide(state: dict[str, Tensor], order: list[str], name: str) -> GaussianGui
     guide = guide_for(Gaussian(loc, {site: x.exp() for site, x in rho.items()}, factor), name)
     guide.load_state_dict(state)  # For the very rho that was saved.
     return guide
+
+
+def _renamed(entries: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    return {rename(name): value for name, value in entries.items()}
 
 
 def _pack(tensors: Mapping[str, Tensor]) -> bytes:

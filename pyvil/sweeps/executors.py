@@ -142,10 +142,13 @@ class _Local:
 
 class _Slurm:
     poll_seconds = 5.0
+    #: NFS may take a minute to show this machine a file that a job wrote as it ended.
+    grace_seconds = 90.0
 
     def __init__(self, worker: Worker, resources: Resources) -> None:
         import submitit
 
+        self.left_at: dict[str, float] = {}
         r, self.refusal = resources, submitit.core.utils.FailedJobError
         self.worker = replace(worker, threads=r.cpus or (4 if r.gpus else 1))
         self.executor = submitit.SlurmExecutor(worker.layout.root / "logs" / "submitit")
@@ -176,12 +179,31 @@ class _Slurm:
 
     def ended(self, tasks: list[_Task]) -> list[_Task]:
         # submitit asks sacct, which clusters without an accounting database lack.
-        command = ["squeue", "--noheader", "--array", "--me", "--format=%i"]
-        queue = subprocess.run(command, capture_output=True, text=True, check=False)
+        command = [
+            "squeue",
+            "--noheader",
+            "--array",
+            "--all",
+            f"--user={os.getuid()}",
+            "--format=%i",
+        ]
+        # A profile's SQUEUE_PARTITION or SQUEUE_STATES would hide jobs.
+        unfiltered = {n: v for n, v in os.environ.items() if not n.startswith("SQUEUE_")}
+        queue = subprocess.run(command, capture_output=True, text=True, check=False, env=unfiltered)
         if queue.returncode:  # A busy controller says nothing about the jobs.
             return []
-        queued = set(queue.stdout.split())
-        return [task for task in tasks if task[0].job_id not in queued]
+        now, queued = time.monotonic(), set(queue.stdout.split())
+        gone = {job.job_id for job, *_ in tasks} - queued
+        self.left_at = {job: self.left_at.get(job, now) for job in gone}
+        return [
+            (job, runs, gpu)
+            for job, runs, gpu in tasks
+            if job.job_id in gone
+            and (
+                now - self.left_at[job.job_id] >= self.grace_seconds
+                or all(self.worker.layout.is_settled(spec.name) for spec in runs)
+            )
+        ]
 
     def release(self, job: Any, cancel: bool = False) -> Path:
         if cancel:

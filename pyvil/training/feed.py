@@ -13,7 +13,7 @@ from pyvil.errors import PyvilError
 from pyvil.files import fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models.acceleration import for_inference
-from pyvil.models.backbones import Entry
+from pyvil.models.backbones import Entry, probe_pixels
 from pyvil.progress import progress
 from pyvil.settings import Settings
 
@@ -147,8 +147,7 @@ def training_entry(learner: Learner, settings: Settings) -> Entry:
 
 def probe_image(settings: Settings, device: torch.device) -> Tensor:
     """A batch of one fixed pattern, to learn what a backbone does."""
-    size = settings.image_size
-    return torch.arange(3 * size**2, device=device).view(1, 3, size, size).sin().abs()
+    return probe_pixels(settings.image_size).to(device)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

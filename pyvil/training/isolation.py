@@ -1,7 +1,7 @@
 """Keeping pyvil's work out of the global state of torch and Pyro."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pyro
 import torch
@@ -16,6 +16,7 @@ def isolated() -> Iterator[None]:
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with (
         torch.random.fork_rng(gpus, device_type="cuda"),
+        torch.random.fork_rng([0], device_type="mps") if _has_mps() else nullcontext(),
         pyro.get_param_store().scope(),
         pyro.settings.context(
             module_local_params=False,
@@ -33,7 +34,13 @@ def reseed(*key: object) -> int:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
+    if _has_mps():
+        torch.mps.manual_seed(seed)
     return seed
+
+
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available()
 
 
 def pick_device(name: str) -> torch.device:

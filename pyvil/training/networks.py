@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyvil.data.decoding import decode
 from pyvil.data.index import Data
 from pyvil.errors import PyvilError, is_out_of_memory
 from pyvil.files import file_sha256, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models import Backbone, Classifier, load_backbone
+from pyvil.models.acceleration import cpu_has_bf16, suits_bf16
+from pyvil.models.backbones import probe_pixels
 from pyvil.settings import Settings
 from pyvil.training.config import Config
-from pyvil.training.feed import probe_image
 from pyvil.training.isolation import isolated, pick_device, reseed
+from pyvil.training.naming import text_tower
 
 
 def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Learner:
@@ -25,15 +28,28 @@ def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Lear
         reseed(settings.seed, "backbone")
         try:
             backbone = load_backbone(
-                settings.backbone if module is None else module, settings.image_size
+                settings.backbone if module is None else module,
+                settings.image_size,
+                depths=settings.depths,
+                # A module that was lent by a run already has its options built in.
+                options=None if isinstance(module, Backbone) else settings.backbone_options,
             )
+            backbone.set_finetune(settings.finetune, not settings.freeze_batchnorm)
+            if sources.is_features:
+                width = len(sources.examples[0].content())
+            else:
+                width = feature_width(backbone, settings)
+                backbone.require_gradients(probe_pixels(settings.image_size))
         except ValueError as error:
             raise PyvilError(str(error)) from error
-        backbone.set_finetune(settings.finetune, not settings.freeze_batchnorm)
-        if sources.is_features:
-            width = len(sources.examples[0].content())
-        else:
-            width = feature_width(backbone, settings)
+        text_tower(backbone, settings, sources.classes)  # To fail, or download, before any work.
+        is_frozen_on_cpu = device.type == "cpu" and not (
+            config.trains_backbone or sources.is_features
+        )
+        if settings.precision == "auto" and is_frozen_on_cpu and cpu_has_bf16():
+            pixels = next(decode(sources.examples[:4], settings.image_size, 4))
+            if suits_bf16(backbone, torch.from_numpy(pixels)):
+                backbone.spec["suits_bf16"] = True
         # Reseeded, so that the head is the same however the backbone was made.
         reseed(settings.seed, "head")
         model = new_network(backbone, width, len(sources.classes), config.to_dict())
@@ -57,7 +73,7 @@ def new_network(backbone: Backbone, width: int, classes: int, config: dict[str, 
 @torch.no_grad()
 def feature_width(backbone: Backbone, settings: Settings) -> int:
     try:
-        return backbone.cpu().eval()(probe_image(settings, torch.device("cpu"))).shape[1]
+        return backbone.cpu().eval()(probe_pixels(settings.image_size)).shape[1]
     except (AssertionError, RuntimeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
@@ -68,10 +84,13 @@ def feature_width(backbone: Backbone, settings: Settings) -> int:
 
 
 def set_precision(learner: Learner, precision: str, training_backbone: bool) -> None:
-    on_gpu = learner.device.type == "cuda"
-    if precision == "auto" and on_gpu and training_backbone and torch.cuda.is_bf16_supported(False):
-        precision = "bf16"
-    learner.backbone.autocast = torch.bfloat16 if precision == "bf16" else None
+    """``auto`` is bf16 to fine-tune on CUDA, and for a frozen backbone that suits it."""
+    backbone, device, use_bf16 = learner.backbone, learner.device.type, precision == "bf16"
+    if precision == "auto" and training_backbone:
+        use_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(False)
+    elif precision == "auto" and device == "cpu" and not backbone.trained:
+        use_bf16 = backbone.spec.get("suits_bf16", False) and cpu_has_bf16()
+    backbone.autocast = torch.bfloat16 if use_bf16 else None
 
 
 def own_weights(backbone: str | None, module: nn.Module | None = None) -> str | None:

@@ -1,5 +1,7 @@
 """Named bundles of settings, and the defaults that depend on the kind of backbone."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 # Invariance pays when it can reshape the backbone; over frozen features it mostly discards signal.
@@ -31,6 +33,9 @@ FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
     "lr": 3e-3,
 }
 
+# Class names can only centre a classifier that reads the backbone's features directly.
+VISION_LANGUAGE: dict[str, Any] = {"feature_dim": 0, "bayesian_features": False, "views": 0}
+
 _PAPERS = {
     "backbone": "torchvision:resnet18",
     "finetune": "all",
@@ -41,6 +46,8 @@ _PAPERS = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
+    "best": {"backbone": "google/siglip-base-patch16-224"},
+    "fast": {"image_size": 112, "views": 0},
     "vil-paper": _PAPERS
     | {
         "method": "vil",
@@ -83,4 +90,20 @@ def defaults_for(values: dict[str, Any]) -> dict[str, Any]:
     """Those that differ for the kind of backbone that these settings name."""
     if values.get("backbone") == "small-cnn":
         return FROM_SCRATCH
-    return FINETUNING if values.get("finetune", "none") != "none" else {}
+    defaults = FINETUNING if values.get("finetune", "none") != "none" else {}
+    return defaults | VISION_LANGUAGE if _wants_class_names(values) else defaults
+
+
+def _wants_class_names(values: dict[str, Any]) -> bool:
+    """Judged by the backbone's name, since settings are resolved before anything is fetched."""
+    if str(values.get("feature_dim", 0)) != "0":
+        return False
+    if values.get("class_prior") == "names" or values.get("descriptions"):
+        return True
+    # The other methods act on the feature layer, and would do nothing without one.
+    if not set(str(values.get("method", "vil")).lower().split("+")) <= {"erm", "vil", "laplace"}:
+        return False
+    name = str(values.get("backbone"))
+    if (config := Path(name, "config.json")).is_file():
+        return b'"text_config"' in config.read_bytes()
+    return bool(re.match(r"(?!(hf.hub:)?timm/).+/.*(clip|siglip)", name.lower()))
