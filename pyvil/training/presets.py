@@ -46,7 +46,7 @@ _PAPERS = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "best": {"backbone": "google/siglip-base-patch16-224"},
+    "best": {"backbone": "google/siglip-base-patch16-224", "temperature": "none"},
     "fast": {"image_size": 112, "views": 0},
     "vil-paper": _PAPERS
     | {
