@@ -17,6 +17,8 @@ from .errors import PyvilWarning as PyvilWarning
 from .progress import quiet as quiet
 from .reports import report as report
 from .runs.calibrating import calibrate as calibrate
+from .runs.ensembles import Ensemble as Ensemble
+from .runs.ensembles import ensemble as ensemble
 from .runs.exporting import export as export
 from .runs.importing import from_modules as from_modules
 from .runs.refining import refine as refine

@@ -19,18 +19,16 @@ _Images = tuple[np.ndarray, np.ndarray]  # uint8 images and their labels
 
 def rotated_domains(sources: _Images, held_out: _Images) -> Data:
     """One domain per angle. Rotations of one image share a group, and so a side of the split."""
-
-    def rows(images: _Images, angles: Sequence[int], prefix: str) -> Iterator[Row]:
-        for angle in angles:
-            for index, (image, label) in enumerate(zip(*images)):
-                rotated = Image.fromarray(image).rotate(angle, Image.Resampling.BILINEAR)
-                name = f"{prefix}{index}"
-                example = InMemory(np.asarray(rotated))
-                yield Row(example, f"{angle}/{label}/{name}.png", str(label), str(angle), name)
-
     return Data.from_rows(
-        [*rows(sources, SOURCE_ANGLES, "s"), *rows(held_out, HELD_OUT_ANGLES, "t")]
+        [*_rows(sources, SOURCE_ANGLES, "s"), *_rows(held_out, HELD_OUT_ANGLES, "t")]
     )
+
+
+def at_source_angles(data: Data) -> Data:
+    """VIL Table 5's in-distribution test: the held-out images, turned as the sources are."""
+    upright = data["0"]
+    images = np.stack([example.content() for example in upright.examples])
+    return Data.from_rows([*_rows((images, upright.table["label"].to_numpy()), SOURCE_ANGLES, "t")])
 
 
 def rotated_idx(folder: Path, count: int) -> Data:
@@ -60,6 +58,15 @@ def rotated_digits() -> Data:
     return rotated_domains(
         (images[~held], digits.target[~held]), (images[held], digits.target[held])
     )
+
+
+def _rows(images: _Images, angles: Sequence[int], prefix: str) -> Iterator[Row]:
+    for angle in angles:
+        for index, (image, label) in enumerate(zip(*images)):
+            rotated = Image.fromarray(image).rotate(angle, Image.Resampling.BILINEAR)
+            name = f"{prefix}{index}"
+            example = InMemory(np.asarray(rotated))
+            yield Row(example, f"{angle}/{label}/{name}.png", str(label), str(angle), name)
 
 
 def _read_pair(folder: Path, part: str) -> _Images:

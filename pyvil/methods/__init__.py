@@ -1,6 +1,27 @@
 """The training methods, one to a file. Importing a method's file registers it."""
 
-from pyvil.methods import coral, erm, fish, moped, ptg, ptg_lite, selfreg, vil  # noqa: F401
+from pyvil.methods import (  # noqa: F401
+    arm,
+    bayes_irm,
+    cad,
+    coral,
+    erm,
+    fish,
+    fishr,
+    groupdro,
+    irm,
+    laplace,
+    mixup,
+    mmd,
+    moped,
+    ptg,
+    ptg_lite,
+    sagnet,
+    sd,
+    selfreg,
+    vil,
+    vrex,
+)
 from pyvil.methods.base import Method
 from pyvil.methods.learner import Batch
 from pyvil.methods.search import Around, Choice, LogUniform

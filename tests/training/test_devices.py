@@ -1,0 +1,86 @@
+"""The whole life of a run on a simulated second device, where a misplaced tensor is an error."""
+
+import pytest
+import torch
+from helpers import TINY, feature_data, needs_cuda
+from simulated import DEVICE, MisplacedTensor, Remote, simulated_device
+
+import pyvil
+from pyvil.methods.base import METHODS
+from pyvil.training import loop
+
+STEPS = {"steps": 2, "batch_size": 8, "feature_dim": 4, "validations": 1, "draws": 2}
+ON_DEVICE = STEPS | {"device": str(DEVICE), "refine_steps": 1}
+BUILT_IN = [name for name, method in METHODS.items() if not method.code]
+pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+
+
+def is_on_device(run):
+    modules = [run.model, run.guide, *run.domain_guides.values()]
+    return all(isinstance(x, Remote) for m in modules for x in [*m.parameters(), *m.buffers()])
+
+
+@pytest.mark.parametrize("options", [{"augment": "standard"}, {"finetune": "last"}], ids=str)
+def test_a_run_is_trained_refined_calibrated_and_used(tree, tmp_path, options):
+    data = pyvil.load_data(tree)
+    with simulated_device():
+        run = pyvil.train(data, "vil", "sketch", **TINY | ON_DEVICE | options)
+        run = pyvil.refine(run, data, "ptg", steps=1, device=str(DEVICE))
+        run = pyvil.calibrate(run, data["sketch"].sample(20), out=tmp_path)
+        loaded = pyvil.load(tmp_path, device=str(DEVICE))
+        assert is_on_device(run) and is_on_device(loaded)
+        prediction = loaded.predict(tree / "sketch")
+        assert len(loaded.posterior().summary()) == len(run.guide.sites)
+    on_host = pyvil.load(tmp_path, device="cpu").predict(tree / "sketch")
+    torch.testing.assert_close(prediction.probs, on_host.probs)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_no_method_misplaces_a_tensor_or_waits_for_the_device_in_a_step(name, monkeypatch):
+    step, waits = METHODS[name].step, []
+
+    def watched(self, batch, progress):
+        device.waits.clear()
+        terms = step(self, batch, progress)
+        waits.append(list(device.waits))
+        return terms
+
+    monkeypatch.setattr(METHODS[name], "step", watched)
+    with simulated_device() as device:
+        assert is_on_device(pyvil.train(feature_data(12), name, "d", **ON_DEVICE))
+    assert waits and not any(waits)
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_method_trains_on_cuda_and_predicts_alike_on_the_cpu(name, tree, tmp_path):
+    run = pyvil.train(tree, name, "sketch", out=tmp_path, **TINY, refine_steps=2, precision="fp32")
+    assert all(weight.is_cuda for weight in [*run.model.parameters(), *run.guide.parameters()])
+    on_host = pyvil.load(tmp_path, device="cpu").predict(pyvil.load_data(tree)["sketch"])
+    torch.testing.assert_close(on_host.probs, run.predictions["sketch"].probs, atol=1e-2, rtol=0)
+
+
+def test_one_misplaced_tensor_is_found(monkeypatch):
+    def forgetful(array, device):  # The labels and the domains stay on the host.
+        return torch.from_numpy(array)
+
+    monkeypatch.setattr(loop, "to_device", forgetful)
+    with simulated_device(), pytest.raises(MisplacedTensor, match="on the host"):
+        pyvil.train(feature_data(12), "erm", **ON_DEVICE)
+
+
+def test_the_simulation_has_the_rules_of_a_gpu():
+    with simulated_device() as device:
+        here, there = torch.ones(3), torch.tensor([1.0, 2.0, 3.0], device=DEVICE)
+        assert (there[[0, 2]] * torch.tensor(2.0)).tolist() == [2, 6]
+        assert there.sum().item() == 6
+        assert len(device.waits) == 2
+        for mistake in [
+            lambda: here + there,
+            lambda: here[there.long() - 1],
+            lambda: torch.randn(2, device=DEVICE, generator=torch.Generator()),
+        ]:
+            with pytest.raises(MisplacedTensor):
+                mistake()
+        with pytest.raises((TypeError, RuntimeError)):
+            there.numpy()
