@@ -80,7 +80,7 @@ class Operations(TorchDispatchMode):
 
 
 class Literals(TorchFunctionMode):
-    """torch turns Python values into ``meta`` tensors without an operation, and drops the values."""
+    """torch turns Python values into ``meta`` tensors without an operation, losing them."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}

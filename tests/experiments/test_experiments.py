@@ -1,14 +1,20 @@
 """The scripts, notebooks and configs in experiments/."""
 
 import importlib
+import runpy
+import subprocess
 import tomllib
+from types import SimpleNamespace
 
 import nbformat
+import numpy as np
 import pytest
-from helpers import ROOT, TINY
+import torch
+from helpers import ROOT, TINY, feature_data
 from nbclient import NotebookClient
 
 import pyvil
+from pyvil.data.rotated import at_source_angles, rotated_domains
 from pyvil.runs.fitting import produce
 from pyvil.runs.partition import Partition
 from pyvil.sweeps.plan import plan
@@ -55,9 +61,64 @@ def test_each_config_loads_at_every_budget_and_a_tiny_version_runs(path, own_tre
         "temperature": "none",
         "draws": 2,
     }
+    for variant in options.get("variants", {}).values():  # A variant's own sizes would win.
+        variant |= {name: tiny[name] for name in variant.keys() & tiny.keys()}
     _, jobs, runs = plan(data, options | tiny | {"seeds": 1, "trials": 1, "holdouts": ["cartoon"]})
     last_of_each_variant = {job.variant: job.run for job in jobs}.values()
     for spec in [spec for spec in runs if spec.name in last_of_each_variant]:
         partition = Partition.of(data, spec.holdout, spec.config)
         run = produce(partition.request(spec.config), partition, None, None)
         assert run.predictions["cartoon"].probs.isfinite().all()
+
+
+def script(name):
+    return SimpleNamespace(**runpy.run_path(str(EXPERIMENTS / f"{name}.py")))
+
+
+@pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+def test_table_5_and_figure_6_score_test_images_at_both_kinds_of_angle(tmp_path, inline_workers):
+    images, labels = np.random.default_rng(0).integers(255, size=(2, 10, 8, 8), dtype="u1"), [0, 1]
+    rotated = script("papers/rotated")
+    data = rotated_domains((images[0], labels * 5), (images[1], labels * 5))
+    data = rotated.with_test_images(data, 4)
+    familiar = at_source_angles(data)
+    assert (len(data), familiar.domains) == (58, ["15", "30", "45", "60", "75"])
+    expected = rotated_domains((images[1][:4], labels * 2), (images[1][:0], []))
+    assert np.array_equal(*([e.content() for e in d.examples] for d in (familiar, expected)))
+    options = TINY | {"steps": 2, "methods": "erm", "seeds": 1, "holdouts": [["0", "90"]]}
+    sweep = pyvil.sweep(data, tmp_path, **options)
+    assert f"| {100 * sweep.scores()['accuracy'].mean():.1f} |" in rotated.table(
+        rotated.accuracies(sweep, data)
+    )
+    legend = script("papers/figures").draw(6, sweep, data).legends[0]
+    assert "in-distribution" in [text.get_text() for text in legend.get_texts()]
+
+
+@pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+def test_figure_3_and_the_table_across_data_sets_show_the_sweeps_figures(tmp_path, inline_workers):
+    names = ["lambda_phi", "lambda_psi", "prior_pi"]
+    variants = {name: {"method": "vil", "grid": {name: [0.5]}} for name in names}
+    sweep = pyvil.sweep(
+        feature_data(), tmp_path, variants=variants, seeds=1, holdouts=["d"], steps=2
+    )
+    first = 100 * sweep.scores().iloc[0][["val_accuracy", "accuracy"]]
+    lines = script("papers/figures").draw(3, sweep, None).axes[0].containers
+    assert [line[0].get_ydata()[0] for line in lines] == pytest.approx(list(first))
+    assert (
+        script("papers/across").table({"A": sweep, "B": sweep}).count(f"{first.iloc[1]:.1f}") >= 3
+    )
+
+
+def test_the_gpu_check_reports_a_failure_and_goes_on(tree, tmp_path, monkeypatch):
+    def run(command, **_):
+        return SimpleNamespace(returncode=int("pytest" in command), stdout="said", stderr="why")
+
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("platform.platform", str)
+    main, arguments = script("gpu").main, [str(tree), "--out", str(tmp_path / "report.md")]
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert main([*arguments, "--rehearse"]) == 1
+    report = (tmp_path / "report.md").read_text()
+    assert (report.count("FAILED"), report.count("passed"), "NO GPU" in report) == (1, 3, True)
