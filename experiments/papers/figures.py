@@ -12,7 +12,7 @@ import pandas as pd
 
 import pyvil
 from pyvil.data.rotated import at_source_angles
-from pyvil.plots.style import ACCENT, COLOURS, axes
+from pyvil.plots.style import ACCENT, COLOURS, GREY, axes
 
 ROWS = [f"({letter})" for letter in "abcdefgh"]
 SYMBOLS = {"lambda_phi": "λφ", "lambda_psi": "λψ", "prior_pi": "π"}
@@ -29,6 +29,7 @@ def grid(sweep, data, variants, holdout, **view):
             raise SystemExit(f"{sweep.path} has no run of {variant} that holds out {holdout}")
         pyvil.plots.tsne(pyvil.load(sweep.runs[jobs[0].run]), data, ax=ax, **view)
         ax.set_title(variant)
+        ax.spines[:].set(visible=True, color=GREY)
         ax.get_legend().remove()
     figure.legend(*ax.get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure

@@ -31,8 +31,8 @@ class IRM(Delayed, name="irm"):
 def squared_slope(logits: Tensor, labels: Tensor, slices: list[Any], scales: Tensor) -> Tensor:
     """``(∂R_d(w·logits)/∂w)²``, averaged over the domains and over each w of ``scales``.
 
-    Two halves of a domain's images give a slope each, whose product is unbiased (§3.2), and so
-    may be negative.
+    Two halves of a domain's images give a slope each, whose product is unbiased, and so may
+    be negative.
     """
     probs = (scales[:, None, None] * logits).softmax(-1)
     slopes = ((probs * logits).sum(-1) - logits.gather(1, labels[:, None])[:, 0]).T
