@@ -38,6 +38,15 @@ class Problem:
     reason: str
 
 
+@dataclass(frozen=True)
+class FileCount:
+    """How many files of one kind, such as ``.txt``, a folder holds."""
+
+    folder: str
+    kind: str
+    count: int
+
+
 class Data:
     """Labelled examples from several domains, as :func:`pyvil.load_data` returns them.
 
@@ -50,11 +59,18 @@ class Data:
         table: pd.DataFrame,
         origin: dict[str, Any] | None = None,
         left_out: Sequence[Problem] = (),
+        passed_over: Sequence[FileCount] = (),
+        barren: Sequence[Problem] = (),
     ) -> None:
         self.table = table.reset_index(drop=True)
         #: The arguments that make ``load_data`` read this again, if it came from disk.
         self.origin = origin
+        #: Images that lie in no class folder.
         self.left_out = list(left_out)
+        #: The files that are not images.
+        self.passed_over = list(passed_over)
+        #: Domain and class folders that yield no image.
+        self.barren = list(barren)
 
     @classmethod
     def from_rows(cls, rows: Iterable[Row], left_out: Sequence[Problem] = ()) -> "Data":
@@ -68,6 +84,13 @@ class Data:
             table[column] = table[column].map(names).astype(object)
         if len({example.is_features for example in table["example"]}) > 1:
             raise PyvilError("the data mixes images and feature vectors")
+        if table["example"][0].is_features:
+            widths = table["example"].map(lambda example: len(example.content()))
+            if len(odd := table["path"][widths != widths[0]]):
+                raise PyvilError(
+                    f"feature vectors differ in length: row {table['path'][0]} has {widths[0]} "
+                    f"values, and row {odd.iloc[0]} has {widths[odd.index[0]]}"
+                )
         return cls(table, left_out=left_out)
 
     @property
@@ -81,6 +104,11 @@ class Data:
     @property
     def examples(self) -> list[Example]:
         return list(self.table["example"])
+
+    @property
+    def rows(self) -> list[Row]:
+        """The table, as :meth:`from_rows` takes it."""
+        return list(map(Row._make, self.table[list(Row._fields)].to_numpy()))
 
     @property
     def is_features(self) -> bool:
@@ -103,6 +131,16 @@ class Data:
         """The examples picked by a boolean mask or by positions."""
         return Data(self.table.iloc[np.asarray(rows)])
 
+    def with_examples(self, examples: Sequence[Example]) -> "Data":
+        """A copy in which each row has another example."""
+        table = self.table.assign(example=pd.Series(examples, dtype=object))
+        return Data(table, self.origin, self.left_out, self.passed_over, self.barren)
+
+    def in_content_order(self) -> "Data":
+        """Sorted by digest, so that the order in which rows and files came leaves no trace."""
+        keys = [(r.example.digest, r.example.exact_digest, *r[2:], r.path) for r in self.rows]
+        return self.select(np.array(sorted(range(len(keys)), key=keys.__getitem__), dtype=int))
+
     def sample(self, count: int, seed: int = 0) -> "Data":
         """At most ``count`` examples of each domain, drawn at random."""
         shuffled = self.table.sample(frac=1, random_state=seed)
@@ -114,7 +152,7 @@ class Data:
 
     def counts(self) -> pd.DataFrame:
         """Examples by domain and class."""
-        counts = pd.crosstab(self.table["domain"], self.table["label"])
+        counts = self.table.groupby(["domain", "label"]).size().unstack(fill_value=0)
         return counts.reindex(index=self.domains, columns=self.classes, fill_value=0)
 
     def fingerprints(self) -> dict[str, str]:
@@ -147,13 +185,19 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
+def whole_number(name: str) -> str:
+    """``1.0`` is ``1``. Any other name, such as ``01`` or ``1.10``, is itself."""
+    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", name)
+
+
 def _check_spelling(names: set[str], kind: str) -> None:
     seen: dict[str, str] = {}
     for name in sorted(names):
         words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split()
-        other = seen.setdefault(" ".join(words), name)
+        other = seen.setdefault(whole_number(" ".join(words)), name)
         if other != name:
             raise PyvilError(
-                f"the {kind} '{other}' and '{name}' differ only in case, spacing or a full stop. "
-                "Give them one spelling if they are the same, or clearly different names if not."
+                f"the {kind} '{other}' and '{name}' differ only in case, spacing, a full stop or "
+                "a decimal zero. Give them one spelling if they are the same, or clearly different "
+                "names if not."
             )
