@@ -23,7 +23,9 @@ def run_page(run: Run, data: Any = None) -> str:
     if data is None:
         with suppress(PyvilError):  # The data has moved; the page says what it lacks.
             data = run.provenance.reload()
-    data = None if data is None else find_unreadable(load_data(data))[0]
+    data = (
+        None if data is None else find_unreadable(run.predictor.reading.apply(load_data(data)))[0]
+    )
     has_posterior = bool(run.guide.sites)
     # A site that gave no labels leaves an adapted run with nothing to be scored on.
     scores = None if run.adaptation and run.record.scored is None else _scores(run, data)

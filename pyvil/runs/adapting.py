@@ -192,7 +192,9 @@ def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
             f"this run keeps no summary of its sources, so adapting it needs them: {error}"
         ) from error
     data = data[run.sources or [name for name in data.domains if name != rehearsed]]
-    data = require_readable(data.select(data.table["label"].isin(run.classes)), skip=True)
+    data = require_readable(
+        run.predictor.read(data.select(data.table["label"].isin(run.classes))), skip=True
+    )
     if len(data.classes) < 2:
         raise PyvilError(f"the data lacks the run's classes: {listing(run.classes)}")
     if run.record.request.config.trains_backbone:
@@ -237,9 +239,7 @@ class _Fitter:
         return Calibration(max(1.0, fit_temperature(*map(torch.cat, zip(*parts)))), "domains")
 
 
-def _cross_validate(
-    predictor: Predictor, site: Data, fit: _Fitter, seed: int
-) -> Prediction:
+def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -> Prediction:
     """Each labelled image, predicted by a fit that met neither it nor its group."""
     labelled, groups = is_labelled(site), group_codes(site.table["group"])
     codes = torch.from_numpy(site.codes("label", predictor.classes))

@@ -6,9 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from pyvil.data.audit import gaps, require_readable
+from pyvil.data.audit import gaps, prepare
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
+from pyvil.data.reading import Reading
 from pyvil.data.splits import split_sources
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.runs.record import Provenance, Request
@@ -25,9 +26,12 @@ class Partition:
     validation: Data
     held_out: Data
     provenance: Provenance
+    reading: Reading
 
     @classmethod
-    def of(cls, data: Data, holdout: Sequence[str], config: Config) -> "Partition":
+    def of(
+        cls, data: Data, holdout: Sequence[str], config: Config, reading: Reading | None = None
+    ) -> "Partition":
         settings = config.settings
         pick_device(settings.device)  # Before the images are read, which takes a while.
         holdout = sorted({data.domain_named(name) for name in holdout})
@@ -35,7 +39,10 @@ class Partition:
         if data.left_out:
             paths = listing([problem.path for problem in data.left_out], 3)
             warn(f"{len(data.left_out)} images are in no class folder and are left out: {paths}")
-        data = require_readable(data, settings.skip_unreadable)
+        if reading is None and "intensity" not in config.stages[0].values:
+            reading = Reading()  # Begun by a release that had no other.
+        options = settings.model_dump(include={"intensity", "bands", "frame", "skip_unreadable"})
+        data, reading = prepare(data, holdout, reading=reading, **options)
         is_held_out = data.table["domain"].isin(holdout)
         sources, held_out = data.select(~is_held_out), data.select(is_held_out)
         check_sources(sources.domains, config)
@@ -54,7 +61,7 @@ class Partition:
         _warn_of_leaks(sources, held_out)
         fitted = frozenset(example.digest for example in train.examples)
         provenance = Provenance(sources.domains, holdout, data.fingerprints(), data.origin, fitted)
-        return cls(train, validation, held_out, provenance)
+        return cls(train, validation, held_out, provenance, reading)
 
     def request(self, config: Config, **facts: Any) -> Request:
         seen = self.provenance
@@ -79,14 +86,17 @@ def repartition(run: Run, data: Any, config: Config, holdout: Sequence[str] = ()
             f"the data's classes differ from the run's in {listing(differing)}. "
             f"The run has {listing(run.classes, 12)}."
         )
-    partition = Partition.of(data, holdout, config)
+    # A network from elsewhere has met no data yet, and so has no reading of its own.
+    partition = Partition.of(data, holdout, config, run.predictor.reading if run.sources else None)
     validation = partition.validation
     seen_before = run.provenance.was_fitted(validation)
     if seen_before.all():
         raise PyvilError("the run was trained on all of this split's validation images")
     train = Data(pd.concat([partition.train.table, validation.table[seen_before]]))
     provenance = replace(partition.provenance, holdout=sorted({*run.holdout, *holdout}))
-    return Partition(train, validation.select(~seen_before), partition.held_out, provenance)
+    return Partition(
+        train, validation.select(~seen_before), partition.held_out, provenance, partition.reading
+    )
 
 
 def check_sources(domains: list[str], config: Config, leaving_one_out: bool = False) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pyvil.data.audit import require_readable
+from pyvil.data.audit import prepare
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.data.views import views_of
@@ -73,7 +73,10 @@ def sweep(
         raise PyvilError(f"the jobs cannot import '{own[0]}': give its file as plugin")
     if not isinstance(options.get("backbone"), str | os.PathLike | None):
         raise PyvilError("a sweep takes a backbone by name or folder, not as a module")
-    readable = require_readable(data, all(each.skip_unreadable for each in settings))
+    # Each run fits its own intensity mapping; this one only serves to find unreadable files.
+    reading = settings[0].model_dump(include={"intensity", "bands", "frame"})
+    skip = all(each.skip_unreadable for each in settings)
+    readable, _ = prepare(data, skip_unreadable=skip, **reading)
     planned = Sweep(layout.root, jobs, design.selection, readable.fingerprints())
     if (content := _other_content(planned, old)) and not overwrite:
         raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
