@@ -58,17 +58,26 @@ class Gaussian:
                 values[name] = pyro.sample(name, q.to_event(loc.dim()))
         return values
 
-    def draws(self, count: int, seed: int = 0) -> Iterator[Weights]:
-        """Seeded draws, one at a time and the same on every device; 0 gives the mean alone."""
+    def draws(self, count: int, seed: int = 0, mirrored: bool = False) -> Iterator[Weights]:
+        """Seeded draws, one at a time and the same on every device; 0 gives the mean alone.
+
+        :param mirrored: every second draw reflects the one before it in the mean, which spares a
+            linear model most of the noise in their average.
+        """
         if not count:
             yield self.loc
         generator = torch.Generator().manual_seed(seed)
-        for _ in range(count):
+        draw: Weights = {}
+        for index in range(count):
+            if mirrored and index % 2:
+                yield {name: 2 * loc - draw[name] for name, loc in self.loc.items()}
+                continue
             centres = self._given_u(generator)
-            yield centres | {
+            draw = centres | {
                 name: centres[name].addcmul(scale, _noise(scale.shape, scale, generator))
                 for name, scale in sorted(self.scale.items())
             }
+            yield draw
 
     def shared_entropy(self) -> Tensor:
         """H(w) − H(w | u), which the densities of :meth:`sample` leave out of the KL."""

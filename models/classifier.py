@@ -6,6 +6,7 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
+import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ class Classifier(PyroModule):
     :param backbone: maps a batch to ``[images, in_features]``; ``None`` for feature vectors.
     :param feature_dim: units of φ; 0 leaves the layer out.
     :param extra_layer: add φ' (VIL Table 2).
+    :param linear: leave out the ReLU, give φ a unit per class, and start ψ at the identity.
     :param classifier_hidden: hidden units of ψ, as in the PTG paper; 0 makes it linear.
     :param bayesian: the layers that get ``prior``, of ``extra``, ``features`` and ``classifier``.
     :param dataset_size: the number of training images, if ``SVI`` gets minibatches of them. The
@@ -41,6 +43,7 @@ class Classifier(PyroModule):
         *,
         feature_dim: int = 512,
         extra_layer: bool = False,
+        linear: bool = False,
         classifier_hidden: int = 0,
         dropout: float = 0.0,
         bayesian: Sequence[str] = ("extra", "features", "classifier"),
@@ -50,8 +53,10 @@ class Classifier(PyroModule):
         super().__init__()
         if extra_layer and not feature_dim:
             raise ValueError("extra_layer needs a feature layer: set feature_dim above 0")
-        width = feature_dim or in_features
-        self.dataset_size = dataset_size
+        if linear and (extra_layer or classifier_hidden or not feature_dim):
+            raise ValueError("a linear head has a feature layer, and no other hidden layer")
+        width = num_classes if linear else feature_dim or in_features
+        self.dataset_size, self.linear = dataset_size, linear
         self.backbone = nn.Identity() if backbone is None else backbone
         self.standardize = Standardize(in_features)
         self.extra = Dense(in_features, width) if extra_layer else None
@@ -65,6 +70,10 @@ class Classifier(PyroModule):
                 nn.Dropout(dropout),
                 Dense(classifier_hidden, num_classes),
             )
+        if linear:
+            identity = {"weight": torch.eye(width), "bias": torch.zeros(width)}
+            self.classifier.load_state_dict(identity)
+            nn.init.zeros_(self.get_parameter("features.weight"))
         make_bayesian(self, prior or ScaleMixturePrior(), self.layer_weights(*bayesian))
 
     def layer_weights(self, *layers: str) -> list[str]:
@@ -85,7 +94,7 @@ class Classifier(PyroModule):
         for name, layer in [("extra", self.extra), ("features", self.features)]:
             if layer is not None:
                 layer_inputs[name] = z
-                z = layer(z).relu()
+                z = layer(z) if self.linear else layer(z).relu()
         return z, layer_inputs
 
     @pyro.nn.pyro_method
@@ -112,7 +121,12 @@ class Classifier(PyroModule):
             for n, part in self._modules.items()
             if part is not None
         }
-        hidden = [m for n in ("extra", "features") if n in parts for m in (parts[n], nn.ReLU())]
+        hidden = [
+            m
+            for n in ("extra", "features")
+            if n in parts
+            for m in [parts[n]] + [nn.ReLU()] * (not self.linear)
+        ]
         return nn.Sequential(
             OrderedDict(
                 backbone=parts["backbone"],

@@ -69,6 +69,15 @@ def bernoulli_invariance(logits: Tensor, pairs: Pairs) -> Tensor:
     return pairs.source_mean((p * (p.log() - pairs.target_mean(p.log()))).sum(-1))
 
 
+def view_invariance(logits: Tensor, shifted: Tensor) -> Tensor:
+    """The variance over classes of what a view changes in the logits, averaged.
+
+    Around a uniform prediction it is about twice I(ψ) between an image and its view. Unlike that
+    KL, it does not vanish where the model is sure, which is where a new site does harm.
+    """
+    return (logits - shifted).var(-1).mean()
+
+
 def gaussian_invariance(mean: Tensor, variance: Tensor, pairs: Pairs) -> Tensor:
     """I(φ) of Eq. 11: the KL between activations ``[*draws, images, units]``, per unit."""
     # A shift common to a class changes no KL, and spares the expanded square from cancelling.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pyro
 import pyro.distributions as dist
+import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
@@ -20,6 +21,7 @@ from .invariance import (
     categorical_invariance,
     class_mean_invariance,
     gaussian_invariance,
+    view_invariance,
 )
 from .layers import activation_moments
 
@@ -71,8 +73,21 @@ class Objective:
             "classifier": classifier_draws if "classifier" in parts else 1,
         }
 
-    def model(self, inputs: Tensor, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
-        """``sources=n`` scores only the first n images; the rest are meta-targets (VIL App. B)."""
+    def model(
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        domains: Tensor,
+        *,
+        views: Tensor | None = None,
+        view_weight: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        """``sources=n`` scores only the first n images; the rest are meta-targets (VIL App. B).
+
+        ``views`` pairs each input with another view of it, and adds the factor ``view_invariance``.
+        """
+        inputs = inputs if views is None else torch.cat([inputs, views])
         plates = self._plates()
         with _RequireOwnGuide(self.sites):
             with self._drawing("backbone", plates):
@@ -81,6 +96,12 @@ class Objective:
                 z, layer_inputs = self.network.represent(embedding)
             with self._drawing("classifier", plates):
                 logits = self.network.classify(z)
+
+        if views is not None:
+            logits, shifted = logits.chunk(2, dim=-2)
+            pyro.factor("view_invariance", -view_weight * view_invariance(logits, shifted))
+            z = z.chunk(2, dim=-2)[0]
+            layer_inputs = {name: x.chunk(2, dim=-2)[0] for name, x in layer_inputs.items()}
 
         scored = labels[: kwargs.get("sources")]
         count = len(scored) * self.draws["features"] * self.draws["classifier"]

@@ -55,6 +55,10 @@ class Settings(BaseModel):
 
     standardize: bool = setting(True, "scale the backbone's features by source statistics")
     feature_dim: int = setting(256, "units of the feature layer; 0 leaves it out", ge=0, le=2**16)
+    head: Literal["relu", "linear"] = setting(
+        "relu",
+        "linear has a feature unit per class and no ReLU; vil takes it over wide, frozen features",
+    )
     classifier_hidden: int = setting(
         0, "hidden units of the classifier; 0 is linear", ge=0, le=2**16
     )
@@ -68,15 +72,12 @@ class Settings(BaseModel):
         "standard is crop, flip, colour jitter and greyscale; none lets activations be cached",
     )
     views: int = setting(
-        1,
-        "augmented views of each training image that a frozen backbone caches",
-        before=0,
+        0,
+        "augmented views of a training image that a frozen backbone caches (1 for vil)",
         ge=0,
         le=64,
     )
-    view_strength: float = setting(
-        2.5, "how many times a view's shift of the features is added", gt=0
-    )
+    view_weight: float = setting(3.0, "weight of the variance that views cause in the logits", ge=0)
     lr: float = setting(1e-3, "Adam's learning rate", gt=0)
     head_lr_factor: float = setting(1.0, "the layers after the backbone learn at this x lr", gt=0)
     scale_lr_factor: float = setting(
@@ -159,7 +160,15 @@ RUNTIME = frozenset({"device", "cache_pixels", "checkpoint_seconds"})
 AFTERWARDS = frozenset({"draws", "temperature"})
 #: A trained network has these built in.
 FIXED = frozenset({"backbone", "finetune", "image_size", "standardize", "dropout"}).union(
-    {"feature_dim", "classifier_hidden", "extra_layer", "intensity", "bands", "frame"},
+    {
+        "feature_dim",
+        "classifier_hidden",
+        "extra_layer",
+        "head",
+        "intensity",
+        "bands",
+        "frame",
+    },
     {"backbone_options", "depths", "class_prior", "descriptions"},
 )
 #: No stage has its own value of these.

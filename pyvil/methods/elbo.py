@@ -29,6 +29,8 @@ def trace_guide(objective: Objective) -> Trace:
 def trace_model(objective: Objective, guide_trace: Trace, batch: Batch, **kwargs: Any) -> Trace:
     model = poutine.trace(poutine.replay(objective.model, guide_trace))
     kwargs.setdefault("domain_slices", batch.domain_slices())
+    if batch.views is not None:
+        kwargs |= {"views": batch.views, "view_weight": batch.view_weight}
     return model.get_trace(batch.inputs, batch.labels, batch.domains, **kwargs)
 
 

@@ -66,7 +66,13 @@ class Laplace(Method, name="laplace"):
 
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
         steps = math.ceil(len(task.labels) / settings.batch_size)
-        once = {"augment": "none", "select": "last", "validations": 1, "average_from": None}
+        once = {
+            "augment": "none",
+            "views": 0,
+            "select": "last",
+            "validations": 1,
+            "average_from": None,
+        }
         super().__init__(learner, settings.model_copy(update=once | {"steps": steps}), task)
 
     def prepare(self) -> None:

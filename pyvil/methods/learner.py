@@ -1,8 +1,8 @@
 """What a method trains, and what it trains on."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -46,6 +46,10 @@ class Learner:
         for module in [self.model, self.guide, *self.domain_guides.values()]:
             module.to(device)
         return self
+
+    def draws(self, count: int, seed: int = 0) -> Iterator[dict[str, Tensor]]:
+        """The weights that a prediction averages over."""
+        return self.guide.gaussian().draws(count, seed, mirrored=self.model.linear)
 
     def digest(self) -> str:
         return tensor_digest(self.model.state_dict() | self.guide.state_dict(prefix="guide."))
@@ -114,6 +118,9 @@ class Batch:
     domains: Tensor
     #: The same as ``domains``, on the host, so that splitting never waits for the device.
     host_domains: np.ndarray
+    #: The inputs as cached views would shift them, if there are any, and what that weighs.
+    views: Tensor | None = None
+    view_weight: float = 0.0
 
     def __len__(self) -> int:
         return len(self.host_domains)
@@ -125,8 +132,11 @@ class Batch:
 
     def by_domain(self) -> list["Batch"]:
         """A batch for each domain."""
+        names = ["inputs", "labels", "domains", "host_domains"] + ["views"] * (
+            self.views is not None
+        )
         return [
-            Batch(self.inputs[rows], self.labels[rows], self.domains[rows], self.host_domains[rows])
+            replace(self, **{name: getattr(self, name)[rows] for name in names})
             for rows in self.domain_slices()
         ]
 

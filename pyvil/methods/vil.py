@@ -22,6 +22,7 @@ from pyvil.settings import SCALE, setting
 
 _TERMS = ("classifier_invariance", "features_invariance", "extra_invariance")
 _MEASURE_EVERY, _MEMORY = 5, 0.8
+_NEAR_IDENTITY = 0.01
 
 
 class VILSettings(PosteriorSettings):
@@ -92,8 +93,16 @@ class VILMethod(Method, name="vil"):
             return
         layers = ["extra"] + ["features"] * s.bayesian_features
         layers += ["classifier"] * s.bayesian_classifier
-        prior = models.ScaleMixturePrior(s.prior_sigma1, s.prior_sigma2, s.prior_pi)
-        weights = self.learner.make_bayesian(model.layer_weights(*layers), prior)
+        # A classifier that starts from trusted class names is drawn back to them, not to zero.
+        centred = bool(self.learner.helpers.get("name_trust", False))
+        prior = models.ScaleMixturePrior(s.prior_sigma1, s.prior_sigma2, s.prior_pi, centred)
+        names = model.layer_weights(*layers)
+        # Left free, a linear ψ would shrink to escape φ's noise, and take the signal with it.
+        held = [name for name in names if model.linear and name.startswith("classifier.")]
+        weights = self.learner.make_bayesian([name for name in names if name not in held], prior)
+        weights |= self.learner.make_bayesian(
+            held, models.NormalPrior(_NEAR_IDENTITY, centred=True)
+        )
         self.learner.add_sites(new_guide({n: self._initial(w) for n, w in weights.items()}, s))
         self.learner.kl_weight |= {"features": s.kl_features, "classifier": s.kl_classifier}
 

@@ -124,7 +124,7 @@ class _Graph(nn.Module):
     def __init__(self, run: Run, draws: int, safeguards: bool) -> None:
         super().__init__()
         with torch.no_grad():
-            samples = list(run.guide.gaussian().draws(draws))
+            samples = list(run.predictor.learner.draws(draws))
         if not run.predictor.learner.has_bayesian_backbone:  # One pass, then all draws at once.
             samples = [{n: torch.stack([s[n] for s in samples]).unsqueeze(1) for n in samples[0]}]
         self.members = nn.ModuleList(_Member(run, sample) for sample in samples)

@@ -13,7 +13,6 @@ from pydantic import ValidationError
 from pyvil.data.audit import prepare
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
-from pyvil.data.views import views_of
 from pyvil.errors import PyvilError, explain, listing, unknown, warn
 from pyvil.files import is_manifest, locked, read_json, remove, write_bytes, write_json
 from pyvil.progress import say
@@ -195,7 +194,7 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
     prepared = set()
     for spec in runs:
         config, s = spec.config, spec.config.settings
-        key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment, s.views])
+        key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment])
         if key not in prepared:
             prepared.add(key)
             is_local = resources.cluster == "local"
@@ -204,6 +203,4 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
             )
             if is_local and not config.trains_backbone and s.augment == "none":
                 set_precision(learner, s.precision, training_backbone=False)
-                views = [views_of(data, number, s.image_size) for number in range(s.views)]
-                for each in [data] if data.is_features else [data, *views]:
-                    Feed(learner, each, s, "features")
+                Feed(learner, data, s, "features")

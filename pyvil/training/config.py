@@ -55,8 +55,11 @@ class Config:
     runtime: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def resolve(cls, options: Mapping[str, Any]) -> "Config":
-        """Defaults, then those of the backbone's kind, then the preset, then ``options``."""
+    def resolve(cls, options: Mapping[str, Any], width: int | None = None) -> "Config":
+        """Defaults, then those of the backbone's kind, then the preset, then ``options``.
+
+        :param width: of the data's feature vectors, if it holds those.
+        """
         asked = dict(options)
         preset = asked.pop("preset", None)
         if preset is not None and preset not in PRESETS:
@@ -64,7 +67,7 @@ class Config:
         given = PRESETS.get(preset, {}) | asked
         asked.pop("method", None)
         empty = cls(given.get("method", DEFAULT_METHOD), [], preset)
-        return empty._extend(empty.method, asked, defaults_for(given) | given)
+        return empty._extend(empty.method, asked, defaults_for(given, width) | given)
 
     def then(self, method: str, options: Mapping[str, Any]) -> "Config":
         """This chain with more stages. They inherit its settings, and never change them."""
@@ -158,6 +161,9 @@ class Config:
         s, new = self.settings, self.stages[self.done :]
         if s.backbone is None and (s.finetune != "none" or s.augment != "none"):
             raise PyvilError("feature vectors have no backbone to fine-tune or images to augment")
+        shape = s.classifier_hidden, self.stages[0].values.get("extra_layer", "none")
+        if s.head == "linear" and (not s.feature_dim or shape != (0, "none")):
+            raise PyvilError("a linear head has a feature layer, and no other hidden layer")
         for name in asked:
             meanings = {stage.method.settings_type.owner(name): stage.name for stage in new}
             if len(users := [f"{v}.{name}" for k, v in meanings.items() if k]) > 1:

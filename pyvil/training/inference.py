@@ -64,7 +64,7 @@ def infer(
                 yield network.standardize(backbone(batch))
                 advance(len(batch))
 
-        for index, weights in enumerate(learner.guide.gaussian().draws(draws, seed)):
+        for index, weights in enumerate(learner.draws(draws, seed)):
             network = learner.model.at(weights)
             if index == 0 or not run_once:
                 embeddings = torch.cat(list(embed(network.eval()))).split(4096)

@@ -111,10 +111,11 @@ def draw_batch(
     inputs, domains = feed[positions], method.task.domains[positions]
     if method.settings.augment != "none":
         inputs = augment(inputs, method.settings.augment)
-    if shifts:
-        inputs = inputs + method.settings.view_strength * shifts.draw(positions, rng)
+    views = inputs + shifts.draw(len(inputs), rng) if shifts else None
     labels = to_device(method.task.labels[positions], device)
-    return Batch(inputs, labels, to_device(domains, device), domains)
+    return Batch(
+        inputs, labels, to_device(domains, device), domains, views, method.settings.view_weight
+    )
 
 
 def rate_factor(schedule: str, step: int, steps: int) -> float:

@@ -68,7 +68,7 @@ def resolve(options: Mapping[str, Any], data: Data) -> Config:
         options["backbone"] = type(backbone).__name__
     elif isinstance(backbone, os.PathLike):
         options["backbone"] = os.fspath(backbone)
-    return Config.resolve(options)
+    return Config.resolve(options, len(data.examples[0].content()) if data.is_features else None)
 
 
 def warn_of_unused(options: Mapping[str, Any], configs: Sequence[Config]) -> None:

@@ -17,7 +17,6 @@ _TRAINABLE: dict[str, Any] = {
     "kl_classifier": 0.03,
     "init_scale": 0.01,
     "scale_lr_factor": 1.0,
-    "views": 0,
 }
 
 FINETUNING: dict[str, Any] = _TRAINABLE | {
@@ -36,6 +35,22 @@ FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
     "batch_size": 100,
     "lr": 3e-3,
 }
+
+# A ReLU layer learns to switch itself off for the views that it has seen, and not to ignore them.
+# And a posterior over one layer of weights, unlike two, can take the full KL on little data.
+LINEAR: dict[str, Any] = {
+    "head": "linear",
+    "dropout": 0.0,
+    "lr": 2e-3,
+    "kl_features": 1.0,
+    "kl_classifier": 1.0,
+    "feature_draws": 4,
+    "classifier_draws": 1,
+    "select": "last",
+}
+
+#: Feature vectors this long are taken for embeddings, which a linear head suits.
+_WIDE = 64
 
 # Class names can only centre a classifier that reads the backbone's features directly.
 VISION_LANGUAGE: dict[str, Any] = {"feature_dim": 0, "bayesian_features": False, "views": 0}
@@ -90,12 +105,22 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def defaults_for(values: dict[str, Any]) -> dict[str, Any]:
+def defaults_for(values: dict[str, Any], width: int | None = None) -> dict[str, Any]:
     """Those that differ for the kind of backbone that these settings name."""
     if values.get("backbone") == "small-cnn":
         return FROM_SCRATCH
     defaults = FINETUNING if values.get("finetune", "none") != "none" else {}
-    return defaults | VISION_LANGUAGE if _wants_class_names(values) else defaults
+    if _wants_class_names(values):
+        return defaults | VISION_LANGUAGE
+    if defaults:
+        return defaults
+    is_vil = str(values.get("method", "vil")).lower().partition("+")[0].strip() == "vil"
+    has_cache = width is None and values.get("augment", "none") == "none"
+    wants_views = has_cache and str(values.get("views", 0)) != "0"
+    is_shaped = values.keys() & {"feature_dim", "classifier_hidden", "extra_layer"}
+    suits = (is_vil or wants_views) and not is_shaped and (width or _WIDE) >= _WIDE
+    is_linear = values.get("head", "linear" if suits else "relu") == "linear"
+    return LINEAR | {"views": int(has_cache and is_vil)} if is_linear else {}
 
 
 def _wants_class_names(values: dict[str, Any]) -> bool:
