@@ -39,15 +39,17 @@ def unstable_directions(
     noise = x - means[cell]
     covariance = noise.T @ noise / len(x)
     ridge = (_RIDGE * x.shape[1] / len(x) + 1e-6) * covariance.diagonal().mean()
-    root = torch.linalg.cholesky(covariance + (ridge + 1e-12) * torch.eye(x.shape[1]))
-    whiten = root.inverse().T
-    _, strength, directions = torch.linalg.svd(residual @ means @ whiten, full_matrices=False)
+    variances, axes = (each.flip(-1) for each in torch.linalg.eigh(covariance))
+    spreads = (variances + ridge + 1e-12).sqrt()
+    whiten, root = axes / spreads, axes * spreads
+    chance = freedom * variances / spreads.square()
+    interaction = _denoised(residual @ means @ whiten, chance)
+    _, strength, directions = torch.linalg.svd(interaction, full_matrices=False)
 
     white, generator = noise @ whiten, torch.Generator().manual_seed(0)
     shuffles = (cell[torch.randperm(len(x), generator=generator)] for _ in range(permutations))
-    null = torch.stack(
-        [torch.linalg.matrix_norm(residual @ cell_means(white, s), 2) for s in shuffles]
-    )
+    shuffled = torch.stack([_denoised(residual @ cell_means(white, s), chance) for s in shuffles])
+    null = torch.linalg.matrix_norm(shuffled, 2)
     count = int((strength > null.quantile(0.95)).sum())
     read = whiten @ directions[:count].T
 
@@ -58,3 +60,14 @@ def unstable_directions(
     excess = (strength[:count].square() - null.square().mean()) * (1 + (classes - 1) / freedom)
     share = (excess / (tolerance**2 * signal)).clamp(0, 1)
     return read.to(features), (root @ directions[:count].T * share).to(features)
+
+
+def _denoised(interaction: Tensor, chance: Tensor) -> Tensor:
+    """James-Stein shrinkage of the columns, in blocks of 1, 1, 2, 4, ... principal axes.
+
+    A spurious feature varies within classes too, and so lies along a few leading axes. The noise of
+    all the others would otherwise tilt its direction, and leave enough of it for a network to find.
+    """
+    block = torch.arange(1, len(chance) + 1).log2().ceil().long()
+    found, expected = (block.bincount(x) for x in (interaction.square().sum(0), chance))
+    return interaction * (1 - expected / found.clamp(min=1e-30)).clamp(min=0)[block]

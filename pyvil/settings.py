@@ -77,7 +77,9 @@ class Settings(BaseModel):
         ge=0,
         le=64,
     )
-    view_weight: float = setting(3.0, "weight of the variance that views cause in the logits", ge=0)
+    view_weight: float | None = setting(
+        None, "of the variance that views cause in the logits; by default the sources choose", ge=0
+    )
     lr: float = setting(1e-3, "Adam's learning rate", gt=0)
     head_lr_factor: float = setting(1.0, "the layers after the backbone learn at this x lr", gt=0)
     scale_lr_factor: float = setting(

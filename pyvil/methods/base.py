@@ -117,6 +117,7 @@ class Method:
         backbone, head = ({"params": [], "lr": lr} for lr in (s.lr, head_lr))
         # A scale lies orders of magnitude from where it starts, and decay would be a second prior.
         scales = {"params": [], "lr": head_lr * s.scale_lr_factor, "weight_decay": 0.0}
+        scales["betas"] = (0.9, 0.9)  # Its gradient falls as far, so Adam must forget quickly.
         for name, weight in (item for m in modules for item in m.named_parameters()):
             is_scale = name.endswith(".rho") and s.scale_lr_factor != 1
             group: Any = backbone if name.startswith("backbone.") else scales if is_scale else head

@@ -11,6 +11,7 @@ import torch
 from pyvil.methods.continuing import Continue, RefineSettings
 from pyvil.methods.search import Choice, Space
 from pyvil.models.disagreement import unstable_directions
+from pyvil.models.layers import Dense
 from pyvil.progress import say
 from pyvil.settings import setting
 
@@ -45,5 +46,9 @@ class Shrink(Continue, name="shrink"):
         )
         if removed:
             self.learner.model.standardize.shrink(read, write)
+            for layer in self.learner.model.modules():
+                # What it learnt beside a feature that gave the answer away is mostly noise.
+                if type(layer) is Dense and not self.learner.model.linear:
+                    layer.reset_parameters()
         else:
             self.settings = self.settings.model_copy(update={"steps": 0})

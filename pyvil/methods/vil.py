@@ -36,13 +36,14 @@ class VILSettings(PosteriorSettings):
     phi_share: float | None = setting(
         0.01, "weigh I(φ) so that its gradient is this share of the likelihood's", ge=0
     )
-    psi_share: float | None = setting(0.1, "the same for I(ψ)", ge=0)
+    psi_share: float | None = setting(0.3, "the same for I(ψ)", ge=0)
     lambda_phi: float | None = setting(None, "a fixed weight of I(φ), in place of its share", ge=0)
     lambda_psi: float | None = setting(None, "a fixed weight of I(ψ), in place of its share", ge=0)
     ramp: float = setting(0.5, "share of the steps over which both λ rise from 0", ge=0, le=1)
-    classifier_kl: Literal["categorical", "class-means", "bernoulli"] = setting(
-        "categorical",
-        "the form of I(ψ): between images, between the domains' class means, or the authors' own",
+    classifier_kl: Literal["auto", "categorical", "class-means", "bernoulli"] = setting(
+        "auto",
+        "I(ψ) between images, between the domains' class means, or as the authors' code has it; "
+        "auto is categorical under a fixed lambda_psi, and class-means otherwise",
     )
     kl_features: float = setting(0.3, "weight of φ's KL to the prior, as a multiple of 1/N", ge=0)
     kl_classifier: float = setting(0.3, "the same for ψ", ge=0)
@@ -95,7 +96,9 @@ class VILMethod(Method, name="vil"):
         layers += ["classifier"] * s.bayesian_classifier
         # A classifier that starts from trusted class names is drawn back to them, not to zero.
         centred = bool(self.learner.helpers.get("name_trust", False))
-        prior = models.ScaleMixturePrior(s.prior_sigma1, s.prior_sigma2, s.prior_pi, centred)
+        prior: Any = models.ScaleMixturePrior(s.prior_sigma1, s.prior_sigma2, s.prior_pi, centred)
+        if model.linear and s.prior_pi == 1:  # The same, with a KL in closed form.
+            prior = models.NormalPrior(s.prior_sigma1)
         names = model.layer_weights(*layers)
         # Left free, a linear ψ would shrink to escape φ's noise, and take the signal with it.
         held = [name for name in names if model.linear and name.startswith("classifier.")]
@@ -122,6 +125,7 @@ class VILMethod(Method, name="vil"):
     @cached_property
     def objective(self) -> models.Objective:
         s, sites = self.settings, self.learner.guide.gaussian().scale
+        form: Any = "class-means" if s.lambda_psi is None else "categorical"
         psi, phi, _ = (self._weight(name)[0] for name in _TERMS)
         # An earlier stage may have left point weights, which have no I(φ).
         invariant = s.bayesian_features and s.invariant_features is not False
@@ -134,7 +138,7 @@ class VILMethod(Method, name="vil"):
             lambda_psi=psi * s.invariant_classifier,
             lambda_phi=phi * (invariant and "features.weight" in sites),
             lambda_extra=phi * (s.extra_layer == "invariant" and "extra.weight" in sites),
-            classifier_kl=s.classifier_kl,
+            classifier_kl=form if s.classifier_kl == "auto" else s.classifier_kl,
             penalty=self._penalty,
         )
 

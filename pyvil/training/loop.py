@@ -72,7 +72,7 @@ def _train(
     if s.standardize and not method.refines and not state.history:
         _fit_standardization(feed)
     has_views = s.views and entry == "features" and not split[0].is_features
-    shifts = Shifts(feed, split[0], method.task.labels) if has_views else None
+    shifts = Shifts(feed, split[0], method.task) if has_views else None
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []

@@ -44,6 +44,7 @@ LINEAR: dict[str, Any] = {
     "lr": 2e-3,
     "kl_features": 1.0,
     "kl_classifier": 1.0,
+    "prior_pi": 1.0,  # The mixture has a second optimum, in which scales that start wide stay.
     "feature_draws": 4,
     "classifier_draws": 1,
     "select": "last",
@@ -120,7 +121,11 @@ def defaults_for(values: dict[str, Any], width: int | None = None) -> dict[str, 
     is_shaped = values.keys() & {"feature_dim", "classifier_hidden", "extra_layer"}
     suits = (is_vil or wants_views) and not is_shaped and (width or _WIDE) >= _WIDE
     is_linear = values.get("head", "linear" if suits else "relu") == "linear"
-    return LINEAR | {"views": int(has_cache and is_vil)} if is_linear else {}
+    if not is_linear:
+        return {}
+    # Without views, the prior alone must hold the weights back.
+    has_views = has_cache and str(values.get("views", int(is_vil))) != "0"
+    return LINEAR | {"views": int(has_views), "prior_sigma1": 0.1 if has_views else 0.05}
 
 
 def _wants_class_names(values: dict[str, Any]) -> bool:
