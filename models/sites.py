@@ -20,25 +20,26 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
-from pyro.infer.autoguide import AutoNormal, init_to_value
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from .discriminant import Discriminant, leave_one_out
 
 #: Priors, each as the number of images that it is worth: an even mix, no shift, no class effect.
-EVEN_MIX, NO_SHIFT, NO_CLASS_EFFECT = 4.0, 30.0, 35.0
+EVEN_MIX, NO_SHIFT, NO_CLASS_EFFECT = 6.0, 30.0, 35.0
 #: The least and the most that the unadapted model's votes are worth as evidence of the mix.
 VOTES = (4.0, 200.0)
 #: The inferred labels are worth this many times as much.
-INFERRED = 2.5
+INFERRED = 5.0
 #: The prior median of the weight on the site's own opinion. It is above 1 because the covariance
 #: that stands in for the noise's also holds the differences between classes.
 SITE_TRUST = 3.0
 #: Added to the site's covariance, in units of its mean variance.
 RIDGE = 2.0
-_ROUNDS, _SWEEPS, _STEPS, _REHEARSALS = 8, 4, 8, 3
+_ROUNDS, _SWEEPS, _STEPS, _REHEARSALS = 8, 4, 5, 3
 _SMOOTHING = 0.1
+#: The prior scale of the offsets, and of the logarithms of the weights.
+_SPREAD = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class SiteEffect:
 
 
 @dataclass(frozen=True)
-class SitePrior:
+class SourcePrior:
     """What the source domains say of a site that has yet to be seen."""
 
     probe: Discriminant
@@ -78,7 +79,7 @@ class SitePrior:
     @classmethod
     def fit(
         cls, embeddings: Tensor, labels: Tensor, domains: Tensor, logits: Tensor
-    ) -> "SitePrior":
+    ) -> "SourcePrior":
         """From labelled source embeddings, and the classifier's ``logits`` for them."""
         classes = logits.shape[1]
         probe = Discriminant.fit(embeddings, labels, domains, classes)
@@ -118,16 +119,47 @@ def site_model(opinions: Tensor, labels: Tensor, counts: Tensor, trust: Tensor) 
     classes = len(counts)
     mix = pyro.sample("mix", dist.Dirichlet(torch.full([classes], EVEN_MIX / classes)))
     pyro.factor("counts", (counts * mix.log()).sum(-1))
-    if len(labels):  # Nothing else bears on these two, which otherwise stay at their medians.
-        weights = pyro.sample("trust", dist.LogNormal(trust.log(), 0.5).to_event(1))
-        offset = pyro.sample("offset", dist.Normal(torch.zeros(classes), 0.5).to_event(1))
+    weights = pyro.sample("trust", dist.LogNormal(trust.log(), _SPREAD).to_event(1))
+    offset = pyro.sample("offset", dist.Normal(torch.zeros(classes), _SPREAD).to_event(1))
+    if len(labels):
         with pyro.plate("labelled", len(labels)):
             logits = _weigh(opinions, mix, weights, offset)
             pyro.sample("label", dist.Categorical(logits=logits), obs=labels)
 
 
+class SiteGuide(nn.Module):
+    """A guide for :func:`site_model`. It starts at the exact posterior of a site with no labels."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.tilt = nn.Parameter(torch.zeros(classes))
+        # Two weights, as logarithms relative to their prior medians, then the offsets.
+        self.loc = nn.Parameter(torch.zeros(2 + classes))
+        self.log_scale = nn.Parameter(torch.full([2 + classes], _SPREAD).log())
+
+    def posterior(self, counts: Tensor, trust: Tensor) -> dict[str, dist.TorchDistribution]:
+        """The distribution of each latent site."""
+        loc, scale = self.loc, self.log_scale.exp()
+        return {
+            "mix": dist.Dirichlet((EVEN_MIX / len(counts) + counts) * self.tilt.exp()),
+            "trust": dist.LogNormal(trust.log() + loc[:2], scale[:2]).to_event(1),
+            "offset": dist.Normal(loc[2:], scale[2:]).to_event(1),
+        }
+
+    @torch.no_grad()
+    def centre(self, counts: Tensor, trust: Tensor) -> dict[str, Tensor]:
+        """The mean of the mix, and the medians of the rest."""
+        mix = self.posterior(counts, trust)["mix"].mean
+        return {"mix": mix, "trust": trust * self.loc[:2].exp(), "offset": self.loc[2:].clone()}
+
+    def forward(self, opinions: Tensor, labels: Tensor, counts: Tensor, trust: Tensor) -> None:
+        pyro.module("site", self)
+        for name, distribution in self.posterior(counts, trust).items():
+            pyro.sample(name, distribution)
+
+
 def infer_site(
-    prior: SitePrior,
+    prior: SourcePrior,
     classify: Callable[[Tensor], Tensor],
     embeddings: Tensor,
     labels: Tensor | None = None,
@@ -158,16 +190,16 @@ def infer_site(
         return worth * (votes + INFERRED * beliefs.mean(0)) + truth.sum(0)
 
     trust = torch.tensor([prior.trust, SITE_TRUST * strength])
-    start = counts() + EVEN_MIX / classes
-    point = {"mix": start / start.sum(), "trust": trust, "offset": torch.zeros(classes)}
     known = {} if mix is None else {"mix": (mix + 1e-3) / (mix + 1e-3).sum()}
-    point |= known
-    model = poutine.condition(site_model, data=known)
-    guide = AutoNormal(model, init_loc_fn=init_to_value(values=point), init_scale=0.3)
-    elbo = Trace_ELBO(num_particles=16, vectorize_particles=True, max_plate_nesting=1)
-    optimizer = pyro.optim.ClippedAdam({"lr": 0.15, "lrd": 0.15 ** (1 / (_ROUNDS * _STEPS))})
-    svi = pyro.infer.SVI(model, guide, optimizer, elbo)
+    guide = SiteGuide(classes)
+    svi = pyro.infer.SVI(
+        poutine.condition(site_model, data=known),
+        poutine.block(guide, hide=list(known)) if known else guide,
+        pyro.optim.ClippedAdam({"lr": 0.15, "lrd": 0.15 ** (1 / (_ROUNDS * _STEPS))}),
+        Trace_ELBO(num_particles=32, vectorize_particles=True, max_plate_nesting=1),
+    )
 
+    point = guide.centre(counts(), trust) | known
     own = torch.zeros(size, classes)
     with torch.random.fork_rng([]), pyro.get_param_store().scope(), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
@@ -183,13 +215,9 @@ def infer_site(
                 beliefs[given] = truth
                 own = neighbours.opinions(beliefs)
             evidence = torch.stack([theirs, own], -1)[given], labels[given], counts(), trust
-            if known and not given.any():
-                continue  # No latent variable is left for SVI.
-            for _ in range(_STEPS):
+            for _ in range(_STEPS if given.any() else 0):
                 svi.step(*evidence)
-            with torch.no_grad(), pyro.plate("draws", 512, dim=-2):
-                draws = guide(*evidence)
-            point |= {name: value.flatten(0, -2).mean(0) for name, value in draws.items()}
+            point = guide.centre(counts(), trust) | known
 
     (a, b), (own_weight, own_bias) = point["trust"], neighbours.linear(own)
     effect = SiteEffect(
@@ -202,7 +230,7 @@ def infer_site(
 
 
 def rehearse(
-    prior: SitePrior, embeddings: Tensor, labels: Tensor, domains: Tensor, size: int, has_mix: bool
+    prior: SourcePrior, embeddings: Tensor, labels: Tensor, domains: Tensor, size: int, has_mix: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The logits and labels of a few sources, each left out and adapted to as if it were a site.
 

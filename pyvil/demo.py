@@ -66,7 +66,7 @@ def _visit_site(run: Run, digits: Data, out: Path, overwrite: bool) -> Iterator[
     for row in digits.table.itertuples():
         path = (images / f"{row.group}.png").absolute()
         if not path.exists():
-            ImageOps.colorize(row.example.content().convert("L"), "#505050", "#c8c8c8").save(path)
+            ImageOps.colorize(row.example.content().convert("L"), "#686868", "#c8c8c8").save(path)
         rows.append({"path": str(path), "label": row.label})
     truth = pd.DataFrame(rows)
     picks = truth[truth["path"].isin(suggest(run, images, images=30)["path"])]

@@ -23,7 +23,7 @@ from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
-from pyvil.models.sites import SitePosterior, SitePrior, infer_site, rehearse
+from pyvil.models.sites import SitePosterior, SourcePrior, infer_site, rehearse
 from pyvil.progress import progress, say
 from pyvil.runs.picks import find_picks
 from pyvil.runs.predictor import Predictor
@@ -215,7 +215,7 @@ class _Fitter:
         with torch.no_grad():
             network = learner.model.at(next(iter(learner.guide.gaussian().draws(0))))
             self.head = copy.deepcopy(torch.nn.Sequential(*list(network)[2:])).cpu().eval()
-            self.prior = SitePrior.fit(*self.sources, self.head(self.sources[0]))
+            self.prior = SourcePrior.fit(*self.sources, self.head(self.sources[0]))
 
     def __call__(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
         # The site is in the order of its digests, so its first images are a random sample.

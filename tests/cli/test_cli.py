@@ -15,7 +15,8 @@ from pyvil.training.config import setting_names
 
 
 def test_the_commands_in_the_order_a_user_runs_them(tree, tmp_path, cli):
-    assert json.loads(cli("data", tree, "--json").out) == {
+    audit = json.loads(cli("data", tree, "--json").out)
+    assert {name: audit[name] for name in ("images", "classes", "counts", "problems")} == {
         "images": 120,
         "classes": list(CLASSES),
         "counts": dict.fromkeys(DOMAINS, dict.fromkeys(CLASSES, 10)),
@@ -24,6 +25,7 @@ def test_the_commands_in_the_order_a_user_runs_them(tree, tmp_path, cli):
     first, second, third = (tmp_path / name for name in "abc")
     trained = cli("train", tree, "--out", first, "--holdout", "sketch", *flags(**TINY))
     assert trained.out.splitlines()[1].split()[:3] == ["sketch", "held-out", "30"]
+    assert "Forecast for a new site" in trained.out.splitlines()[-1]
     assert "Training" in trained.err
     assert cli("refine", first, "--out", second, "--method", "ptg-lite", "--steps", 2).status == 0
     assert "Temperature" in cli("calibrate", second, "--out", third, "--coverage", 0.8).out

@@ -17,7 +17,7 @@ def world():
     y, d = torch.arange(1200) % 3, torch.arange(1200) // 300
     x = means[y] + shifts[d] + torch.randn(1200, 12, generator=generator)
     probe = Discriminant.fit(x[:900], y[:900], d[:900], 3)
-    prior = sites.SitePrior.fit(x[:900], y[:900], d[:900], probe(x[:900]))
+    prior = sites.SourcePrior.fit(x[:900], y[:900], d[:900], probe(x[:900]))
     return prior, probe, x[900:], y[900:]
 
 
@@ -48,6 +48,14 @@ def test_the_sites_opinion_of_an_image_leaves_that_image_out(world):
     effects = others.T @ z[1:] / (others.sum(0)[:, None] + sites.NO_CLASS_EFFECT)
     wanted = torch.distributions.Normal(effects, 1).log_prob(z[0]).sum(1)
     torch.testing.assert_close(neighbours.opinions(beliefs)[0], wanted - wanted.mean())
+
+
+def test_without_labels_the_guide_starts_at_the_exact_posterior():
+    evidence = torch.zeros(0, 3, 2), torch.zeros(0).long(), torch.tensor([9.0, 2, 0]), torch.ones(2)
+    guide = sites.SiteGuide(3)
+    # Only at the exact posterior is log p - log q the same for every draw.
+    losses = [pyro.infer.Trace_ELBO().loss(sites.site_model, guide, *evidence) for _ in range(5)]
+    assert max(losses) - min(losses) < 1e-4
 
 
 def test_unlabelled_images_undo_a_shift_and_leave_no_trace_in_global_state(world):

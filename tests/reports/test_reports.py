@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import TINY, chromium, feature_data, write_tree
 
@@ -44,7 +45,13 @@ class Page(HTMLParser):
 @pytest.mark.parametrize("name", [name for name in plots.__all__ if name != "sensitivity"])
 def test_each_plot_draws_on_the_axes_given_whatever_the_names(hostile, name):
     run, root = hostile
-    arguments = {"tsne": (run, pyvil.load_data(root)), "losses": (run,)}.get(name)
+    arguments = {
+        "tsne": (run, pyvil.load_data(root)),
+        "losses": (run,),
+        "contact_sheet": (root,),
+        "forecast_range": (run.forecast,),
+        "label_curve": (pd.DataFrame({"variant": "$a$", "labels": [0, 9], "accuracy": 0.5}),),
+    }.get(name)
     arguments = arguments or (
         (run.posterior(),) if re.search("posterior|specificity", name) else (run.predictions,)
     )
@@ -90,7 +97,7 @@ def test_the_report_is_one_offline_file_that_opens_with_the_verdict_and_keeps_na
         for key, value in attributes.items()
         if key in ("src", "href")
     ]
-    assert len(links) == 13
+    assert len(links) == 15
     assert all(link.startswith("data:") for link in links)
     assert "script" not in dict(page.tags)
     for shown in (run, run.predictions, pyvil.load_data(root)):

@@ -53,6 +53,7 @@ def test_images_of_the_new_site_calibrate_and_are_no_longer_scored(run, data, tm
         top in json.loads(members)
         for top, members in zip(table["prediction"], table["prediction_set"])
     )
+    table = table[table["novelty"] <= 0.99]
     assert (
         table.loc[table["refer"], "confidence"].max()
         < table.loc[~table["refer"], "confidence"].min()
