@@ -22,7 +22,9 @@ class Discriminant:
     known: Tensor
 
     @classmethod
-    def fit(cls, embeddings: Tensor, labels: Tensor, domains: Tensor, classes: int) -> "Discriminant":
+    def fit(
+        cls, embeddings: Tensor, labels: Tensor, domains: Tensor, classes: int
+    ) -> "Discriminant":
         """Every domain weighs the same, and so does every class within it."""
         domains = domains.unique(return_inverse=True)[1]
         cells, cell, sizes = (domains * classes + labels).unique(

@@ -230,7 +230,12 @@ def infer_site(
 
 
 def rehearse(
-    prior: SourcePrior, embeddings: Tensor, labels: Tensor, domains: Tensor, size: int, has_mix: bool
+    prior: SourcePrior,
+    embeddings: Tensor,
+    labels: Tensor,
+    domains: Tensor,
+    size: int,
+    has_mix: bool,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The logits and labels of a few sources, each left out and adapted to as if it were a site.
 

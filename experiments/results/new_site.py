@@ -16,7 +16,7 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import pyvil
-from pyvil.analysis import Calibration, Verdict, classification_metrics, fit_temperature
+from pyvil.analysis import Calibration, classification_metrics, fit_temperature
 from pyvil.analysis.safeguards import Promises
 from pyvil.plots.adaptation import label_curve
 
@@ -62,22 +62,24 @@ def baselines(run, site, data, rng):
     y, truth = (d.codes("label", run.classes) for d in (sources, site))
 
     def scored(x, y, new, truth, weights=None):
-        model = LogisticRegression(C=0.01, max_iter=1000).fit(x, y, weights)
-        probs = np.full((len(new), len(run.classes)), 1e-6)
-        probs[:, model.classes_] = model.predict_proba(new)
-        return classification_metrics(probs, truth)
+        balance = "balanced" if weights is None else None
+        model = LogisticRegression(C=0.01, class_weight=balance, tol=1e-3).fit(x, y, weights)
+        return classification_metrics(model.predict_proba(new), truth)
 
     yield row("scikit-learn", scored(x, y, new, truth))
-    centred = new - new.mean(0) + x.mean(0)
-    yield row("scikit-learn, site centred", scored(x, y, centred, truth))
+    # Each source loses its class-balanced mean, and the site its plain mean.
+    domains = sources.codes("domain", sources.domains)
+    means = pd.DataFrame(x).groupby([domains, y]).mean().groupby(level=0).mean().to_numpy()
+    aligned, centred = x - means[domains], new - new.mean(0)
+    yield row("scikit-learn, site centred", scored(aligned, y, centred, truth))
     sides = np.r_[np.ones(len(x), int), -np.ones(len(new), int)]
-    aligned = CORALAdapter().fit_transform(np.r_[x, new], sample_domain=sides)
-    yield row("skada's CORAL", scored(aligned[: len(x)], y, aligned[len(x) :], truth))
+    mapped = CORALAdapter().fit_transform(np.r_[x, new], sample_domain=sides)
+    yield row("skada's CORAL", scored(mapped[: len(x)], y, mapped[len(x) :], truth))
     for count in COUNTS:
         known = picks(run, site, count).to_numpy()
         # The site's labels together weigh as much as the sources'.
         weights = np.r_[np.ones(len(x)), np.full(count, len(x) / count)]
-        pooled = np.r_[x, centred[known]], np.r_[y, truth[known]], centred[~known], truth[~known]
+        pooled = np.r_[aligned, centred[known]], np.r_[y, truth[known]], centred[~known], truth[~known]
         yield row("scikit-learn, sources and site", scored(*pooled, weights), count)
 
 
@@ -98,20 +100,23 @@ def guarantees(run, site, data, rng):
     adapted = pyvil.adapt(run, hidden(site))
     whole, shipped = adapted.score(site), run.score(site)
     accuracy, positive = shipped.metrics()["accuracy"], site.table["label"].mode()[0]
+    wrong, is_positive = ~whole.correct.numpy(), (whole.images["label"] == positive).to_numpy()
     results = []
     for _ in range(DRAWS):
         rows = rng.integers(len(whole), size=SAMPLE)
-        interval = Verdict.from_labels(shipped.select(rows), 0.9).accuracy
-        result = {"interval missed": not interval["low"] <= accuracy <= interval["high"]}
+        interval = shipped.select(rows).accuracy_interval()
+        result = {"interval missed": not interval[0] <= accuracy <= interval[1]}
         sample = whole.select(rows)
         tempered = Calibration(fit_temperature(sample.raw_log_probs, sample.labels))
         for limit in (0.05, 0.2):
             promises = Promises(max_error=limit, positive=positive, sensitivity=0.9)
-            m = whole.with_calibration(promises.fit(sample, tempered, "sample")).metrics()
-            result[f"{limit:.0%} limit broken"] = (m["error_when_kept"] or 0) > limit
-            result[f"{limit:.0%} limit: referred"] = m["referred"]
-        result["90% sensitivity broken"] = m["sensitivity"] < 0.9
-        results.append(result | {"specificity": m["specificity"], "coverage": m["set_coverage"]})
+            judged = whole.with_calibration(promises.fit(sample, tempered, "sample"))
+            kept = ~judged.referred.numpy()
+            result[f"{limit:.0%} limit broken"] = (wrong & kept).sum() > limit * kept.sum()
+            result[f"{limit:.0%} limit: referred"] = 1 - kept.mean()
+        flagged = judged.flagged.numpy()
+        result["90% sensitivity broken"] = flagged[is_positive].mean() < 0.9
+        results.append(result | {"its specificity": 1 - flagged[~is_positive].mean()})
     yield {
         "variant": "guarantees",
         "ready without labels": is_ready,
@@ -130,9 +135,11 @@ def measure(sweep, parts):
         site = data[domain]
         site = site.select(~pd.Series([example.digest for example in site.examples]).duplicated())
         for part in parts:
+            start = time.process_time()
             for each in PARTS[part](run, site, data, np.random.default_rng(job.seed)):
                 yield {"seed": job.seed, "domain": domain} | each
-        print(f"{domain}, seed {job.seed}", file=sys.stderr)
+            seconds = time.process_time() - start
+            print(f"{domain}, seed {job.seed}, {part}: {seconds:.0f} s", file=sys.stderr)
 
 
 def tables(results, plot):

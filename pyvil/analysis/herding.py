@@ -31,6 +31,13 @@ def herd(embeddings: Tensor, count: int) -> np.ndarray:
     return np.array(order, dtype=int)
 
 
+def stands_for(embeddings: Tensor, rows: np.ndarray) -> np.ndarray:
+    """How many images have each of these as their nearest: weights that undo their being picked."""
+    unit = nn.functional.normalize(embeddings - embeddings.mean(0), dim=1)
+    nearest = (unit @ unit[rows].T).argmax(1)
+    return nearest.bincount(minlength=len(unit[rows])).numpy()
+
+
 def picked_length(is_labelled: np.ndarray, labelled: int, pool: int) -> int:
     """How long a beginning of an order was labelled on purpose; 0 if chance explains the labels.
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.findings import Adaptation
+from pyvil.analysis.herding import stands_for
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises
@@ -118,7 +119,8 @@ def adapt(
             sample = validated.select(random)
             right = (before.log_probs.argmax(1) == codes)[labelled & ~picked]
             score = _score(sample, right)
-        temperature = fit_temperature(validated.raw_log_probs, validated.labels, spread=0.5)
+        weights = stands_for(before.embedding, labelled) if picked.any() else None
+        temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, 0.75)
         guarantee = "cross-validation" if sample else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
     else:
@@ -237,9 +239,7 @@ class _Fitter:
         return Calibration(max(1.0, fit_temperature(*map(torch.cat, zip(*parts)))), "domains")
 
 
-def _cross_validate(
-    predictor: Predictor, site: Data, fit: _Fitter, seed: int
-) -> Prediction:
+def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -> Prediction:
     """Each labelled image, predicted by a fit that met neither it nor its group."""
     labelled, groups = is_labelled(site), group_codes(site.table["group"])
     codes = torch.from_numpy(site.codes("label", predictor.classes))
