@@ -194,7 +194,9 @@ def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
             f"this run keeps no summary of its sources, so adapting it needs them: {error}"
         ) from error
     data = data[run.sources or [name for name in data.domains if name != rehearsed]]
-    data = require_readable(data.select(data.table["label"].isin(run.classes)), skip=True)
+    data = require_readable(
+        run.predictor.read(data.select(data.table["label"].isin(run.classes))), skip=True
+    )
     if len(data.classes) < 2:
         raise PyvilError(f"the data lacks the run's classes: {listing(run.classes)}")
     if run.record.request.config.trains_backbone:

@@ -18,6 +18,7 @@ from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.findings import Findings
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import Prediction
+from pyvil.data.reading import Reading
 from pyvil.errors import PyvilError
 from pyvil.files import file_sha256, read_json
 from pyvil.guides import Gaussian, GaussianGuide
@@ -131,6 +132,7 @@ def preprocessing(predictor: Predictor) -> dict[str, Any] | None:
     return {
         "image_size": predictor.settings.image_size,
         "decode": "apply the EXIF orientation, convert to sRGB, lay transparency on white",
+        "reading": predictor.reading.to_dict(),
         "resize": "the whole image to a square, with Pillow's bicubic filter; no crop",
         "mean": spec["mean"],
         "std": spec["std"],
@@ -155,6 +157,7 @@ def deserialize(
             learner = _learner(manifest, tensors, backbone, classifier)
         reference = Reference(**tensors["reference"]) if "reference" in tensors else None
         effect = SiteEffect(**tensors["site_effect"]) if "site_effect" in tensors else None
+        reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
         has_findings = "findings.json" in manifest["files"]
         findings = Findings.from_json(read_json(folder / "findings.json") if has_findings else {})
         fitted = frozenset(read_json(folder / "fitted.json"))
@@ -169,7 +172,8 @@ def deserialize(
     record = Record(request, learner.digest(), provenance, table, scored, left_out, findings)
     set_precision(learner.to(pick_device(device)), settings.precision, training_backbone=False)
     calibration = Calibration(**manifest["calibration"])
-    return Predictor(learner, manifest["classes"], settings, calibration, reference, effect), record
+    parts = calibration, reference, effect, reading
+    return Predictor(learner, manifest["classes"], settings, *parts), record
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import COLUMNS, Prediction
 from pyvil.data.index import Data
+from pyvil.data.loading import load_inputs
+from pyvil.data.reading import Reading
 from pyvil.errors import within_memory
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones import Entry
@@ -27,6 +30,18 @@ class Predictor:
     reference: Reference | None = None
     #: What adapts it to one site.
     effect: SiteEffect | None = None
+    reading: Reading = field(default_factory=Reading)
+
+    @property
+    def takes_vectors(self) -> bool:
+        """Whether its inputs are feature vectors, and not images."""
+        return self.learner.backbone.spec["kind"] == "none"
+
+    def read(self, inputs: Any) -> Data:
+        """Whatever names images, as the network is to see them."""
+        data = self.reading.apply(load_inputs(inputs, vectors=self.takes_vectors))
+        self.reading.warn_of_outliers(data)
+        return data
 
     def infer(
         self,
@@ -47,7 +62,7 @@ class Predictor:
                 entry = (
                     training_entry(learner, settings) if learner.backbone.trained else "features"
                 )
-            feed = Feed(learner, data, settings, entry)
+            feed = Feed(learner, self.reading.apply(data), settings, entry)
             return infer(learner, feed, draws, seed, keep_draws, self.effect)
 
     def prediction(self, data: Data, outputs: Outputs, sources: Collection[str]) -> Prediction:

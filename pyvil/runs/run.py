@@ -18,7 +18,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.probing import Forecast
 from pyvil.data.audit import find_unreadable, require_readable
 from pyvil.data.index import Data
-from pyvil.data.loading import load_data, load_inputs
+from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.guides import GaussianGuide
 from pyvil.models import Classifier
@@ -132,7 +132,7 @@ class Run:
     def predict(
         self, inputs: Any, *, draws: int | None = None, seed: int = 0, keep_draws: bool = False
     ) -> Prediction:
-        """Predict :class:`Data`, or unlabelled files, folders, PIL images or a batch as an array.
+        """Predict :class:`Data`, or any files, folders, CSV of paths, PIL images or arrays.
 
         A file that cannot be read is left out with a warning and listed in the result's
         ``skipped``. Only ``Data`` goes through the feature cache. Threads may call this at once.
@@ -141,7 +141,7 @@ class Run:
         :param keep_draws: give the result each draw's probabilities, as ``draws``.
         """
         is_indexed = isinstance(inputs, Data)
-        data, skipped = find_unreadable(inputs if is_indexed else load_inputs(inputs), is_indexed)
+        data, skipped = find_unreadable(self.predictor.read(inputs), is_indexed)
         faults = listing([f"{problem.path}: {problem.reason}" for problem in skipped], 20, "\n  ")
         if not len(data):
             raise PyvilError(f"there are no images to predict\n  {faults}".strip())
@@ -155,9 +155,9 @@ class Run:
             warn(alarm)
         return replace(self.predictor.prediction(data, outputs, self.sources), skipped=skipped)
 
-    def embed(self, data: Data) -> Tensor:
+    def embed(self, data: Any) -> Tensor:
         """The classifier's input z for each image, at the posterior mean."""
-        return self.predictor.infer(data, draws=0).z
+        return self.predictor.infer(self.predictor.read(data), isinstance(data, Data), draws=0).z
 
     def score(
         self, data: Any = None, domain: str | None = None, *, skip_unreadable: bool = False
@@ -166,7 +166,7 @@ class Run:
         if data is None:
             return self.predictions if domain is None else self.predictions[domain]
         data, skip = load_data(data), skip_unreadable or self.predictor.settings.skip_unreadable
-        data = require_readable(data[domain] if domain else data, skip)
+        data = require_readable(self.predictor.read(data[domain] if domain else data), skip)
         data = data.select(~self.provenance.was_fitted(data))
         if not len(data):
             raise PyvilError("there is nothing to score: the run was fitted to all these images")

@@ -18,6 +18,7 @@ from pyvil.training.feed import Feed, training_entry
 from pyvil.training.inference import infer
 from pyvil.training.isolation import isolated
 from pyvil.training.loop import Rows, run_stage
+from pyvil.training.naming import centre_on_names
 from pyvil.training.networks import set_precision
 
 
@@ -43,6 +44,8 @@ def run_chain(
     set_precision(learner, config.settings.precision, config.trains_backbone)
     if config.trains_backbone:
         learner.backbone.set_memory_format(torch.channels_last)
+    if not config.done:
+        centre_on_names(learner, config.settings, train, classes)
     for index, stage in enumerate(config.stages):
         names = stage.method.settings_type.model_fields.keys() - AFTERWARDS
         values = {name: value for name, value in stage.values.items() if name in names}
