@@ -22,7 +22,8 @@ class Forecast:
     """The accuracy to expect at a new site: that on each source when it was left out."""
 
     accuracies: dict[str, float]
-    #: ``probe``, or ``retraining`` if the whole model was trained again without each source.
+    #: ``probe``; ``fine-tuned``, if its backbone had seen every source; or ``retraining``,
+    #: if the whole model was trained again without each source.
     basis: str = "probe"
 
     @classmethod
@@ -44,10 +45,13 @@ class Forecast:
 
     def __str__(self) -> str:
         low, _, high = self.range.values()
-        scorer = "a linear probe" if self.basis == "probe" else "the model"
+        scorer = "the model" if self.basis == "retraining" else "a linear probe"
+        caveat = "A new site may fall outside that range."
+        if self.basis == "fine-tuned":
+            caveat = "Expect less at a new site, since the backbone was trained on every source."
         return (
             f"With each source left out in turn, {scorer} scored {low:.0%} to {high:.0%} on it. "
-            "A new site may fall outside that range."
+            f"{caveat}"
         )
 
 

@@ -69,7 +69,11 @@ class Promises:
 
     def _referral(self, sample: Prediction, unit: str) -> float:
         # The limit concerns the images that are kept, and novel ones never are.
-        familiar = np.ones(len(sample), bool) if sample.novelty is None else sample.novelty <= NOVEL
+        familiar = (
+            np.ones(len(sample), bool)
+            if sample.novelty is None
+            else (sample.novelty <= NOVEL).numpy()
+        )
         probs, labels = sample._exact[0][familiar], sample.labels[familiar]
         if len(labels):
             threshold = guarantees.certified_referral(

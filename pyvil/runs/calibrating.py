@@ -20,7 +20,7 @@ from pyvil.runs import fitting
 from pyvil.runs.partition import check_sources, repartition
 from pyvil.runs.picks import find_picks
 from pyvil.runs.run import Run, warn_of_unknown_classes
-from pyvil.runs.site_images import digests, is_labelled, takes_vectors, unseen, with_relatives
+from pyvil.runs.site_images import digests, is_labelled, unseen, with_relatives
 from pyvil.runs.storage import as_run, folder_for, store
 
 #: This much less accurate than in the sources, a model is wrong rather than overconfident.
@@ -113,7 +113,7 @@ def _load(run: Run, data: Any) -> Data:
         return load_data(data)
     except PyvilError as error:
         sources = data if isinstance(data, list) else [data]
-        site = load_site(*sources, classes=run.classes, vectors=takes_vectors(run))
+        site = load_site(*sources, classes=run.classes, vectors=run.predictor.takes_vectors)
         if not is_labelled(site).any():
             raise PyvilError(f"no image has a label, and calibrating needs some. {error}") from None
         return site

@@ -34,7 +34,7 @@ def open_site(
         if whole.domains[0] in run.sources:
             raise PyvilError(f"'{domain}' is a source domain, which the run was trained on")
         sources = [_without_copies(whole)]
-    site = load_site(*sources, classes=run.classes, vectors=takes_vectors(run))
+    site = load_site(*sources, classes=run.classes, vectors=run.predictor.takes_vectors)
     site = require_readable(
         run.predictor.read(site), skip_unreadable or run.predictor.settings.skip_unreadable
     )
@@ -62,16 +62,12 @@ def unseen(run: Run, site: Data) -> Data:
     return site.select(~seen)
 
 
-def takes_vectors(run: Run) -> bool:
-    return run.predictor.takes_vectors
-
-
 def digests(site: Data) -> np.ndarray:
     return np.array([example.digest for example in site.examples], dtype=str)
 
 
 def is_labelled(site: Data) -> np.ndarray:
-    return (site.table["label"] != "").to_numpy()
+    return (site.table["label"] != "").to_numpy(copy=True)
 
 
 def relabelled(site: Data, labels: Any) -> Data:

@@ -1,5 +1,7 @@
 """What a run keeps of its sources, so that it can be checked and adapted without them."""
 
+from dataclasses import replace
+
 import pandas as pd
 import torch
 from torch import Tensor
@@ -30,4 +32,6 @@ def summarise(
         for row, likely, probability in doubtful_labels(embeddings, labels, domains, table["group"])
     ]
     forecast = Forecast.of(embeddings, labels, domains, data.domains)
+    if forecast and predictor.learner.backbone.trained:
+        forecast = replace(forecast, basis="fine-tuned")
     return Reference.fit(embeddings, table, labels), Findings(forecast, doubts)
