@@ -79,7 +79,12 @@ def baselines(run, site, data, rng):
         known = picks(run, site, count).to_numpy()
         # The site's labels together weigh as much as the sources'.
         weights = np.r_[np.ones(len(x)), np.full(count, len(x) / count)]
-        pooled = np.r_[aligned, centred[known]], np.r_[y, truth[known]], centred[~known], truth[~known]
+        pooled = (
+            np.r_[aligned, centred[known]],
+            np.r_[y, truth[known]],
+            centred[~known],
+            truth[~known],
+        )
         yield row("scikit-learn, sources and site", scored(*pooled, weights), count)
 
 
@@ -119,7 +124,7 @@ def guarantees(run, site, data, rng):
         results.append(result | {"its specificity": 1 - flagged[~is_positive].mean()})
     yield {
         "variant": "guarantees",
-        "ready without labels": is_ready,
+        "ready without labels": float(is_ready),
         **pd.DataFrame(results).mean(),
     }
 
@@ -127,13 +132,24 @@ def guarantees(run, site, data, rng):
 PARTS = {part.__name__: part for part in (unlabelled, labels, baselines, skewed, guarantees)}
 
 
-def measure(sweep, parts):
+def strangeness(run, site, strangers):
+    """Novelty alone, which refers an image whatever the confidence threshold is."""
+    calibrated = pyvil.calibrate(run, site, images=SAMPLE // 2)
+    sets = {"strangers": calibrated.predict(strangers), "the site": calibrated.score(site)}
+    limit = calibrated.calibration.novelty_threshold
+    shares = {name: (p.novelty > limit).double().mean().item() for name, p in sets.items()}
+    return {"variant": "guarantees"} | {f"novel: {name}": x for name, x in shares.items()}
+
+
+def measure(sweep, parts, strangers):
     sweep, data = pyvil.load_sweep(sweep), None
     for job in sweep.jobs:
         run, (domain,) = pyvil.load(sweep.runs[job.run]), job.holdout
         data = data or run.provenance.reload()
         site = data[domain]
         site = site.select(~pd.Series([example.digest for example in site.examples]).duplicated())
+        if strangers:
+            yield {"seed": job.seed, "domain": domain} | strangeness(run, site, strangers)
         for part in parts:
             start = time.process_time()
             for each in PARTS[part](run, site, data, np.random.default_rng(job.seed)):
@@ -156,7 +172,7 @@ def tables(results, plot):
         cells += [f"{rows['nll'].mean():.2f}", f"{100 * rows['ece'].mean():.1f}"]
         print(f"| {variant} | {count:.0f} |", *(f"{cell} |" for cell in cells))
     if not is_score.all():
-        shares = results[~is_score].dropna(axis=1).drop(columns=["variant", "seed"])
+        shares = results[~is_score].dropna(axis=1, how="all").drop(columns=["variant", "seed"])
         print("\n| |", *(f"{name} |" for name in domains), "\n|---|" + "--:|" * len(domains))
         for name, values in (100 * shares.groupby("domain").mean().astype(float)).items():
             print(f"| {name} |", *(f"{value:.1f} |" for value in values))
@@ -177,12 +193,14 @@ if __name__ == "__main__":
     parser.add_argument("command", choices=["measure", "tables"])
     parser.add_argument("source")
     parser.add_argument("parts", nargs="*")
+    parser.add_argument("--strangers", help="a folder of images from another world")
     parser.add_argument("--plot")
     arguments = parser.parse_args()
     if arguments.command == "tables":
         tables(pd.read_csv(arguments.source), arguments.plot)
     else:
         warnings.simplefilter("ignore", pyvil.PyvilWarning)
+        strangers = arguments.strangers and pyvil.load_site(arguments.strangers).sample(300)
         with pyvil.quiet():
-            results = pd.DataFrame(measure(arguments.source, arguments.parts or PARTS))
+            results = pd.DataFrame(measure(arguments.source, arguments.parts or PARTS, strangers))
         results.to_csv(sys.stdout, index=False, float_format="%.5g")

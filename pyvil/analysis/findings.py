@@ -40,7 +40,7 @@ class Adaptation:
 
     def __str__(self) -> str:
         shares = sorted(self.mix.items(), key=lambda item: -item[1])
-        mix = listing([f"{name} {share:.0%}" for name, share in shares], 8)
+        mix = listing([f"{name} ({share:.0%})" for name, share in shares], 8)
         lines = [
             f"Adapted to {self.given}. {self.changed:.0%} of their predictions changed.",
             f"{'Stated' if self.mix_given else 'Predicted'} class mix: {mix}.",

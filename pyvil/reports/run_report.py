@@ -74,7 +74,8 @@ def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:
         yield figure("Forecast", caption, forecast_range, run.forecast, held_out)
     if data is not None and len(data) and not data.is_features:
         caption = "Images of each domain and class, as the model is shown them."
-        yield figure("The data", caption, plots.contact_sheet, data, run.config["image_size"])
+        shown = run.predictor.reading.apply(data)
+        yield figure("The data", caption, plots.contact_sheet, shown, run.config["image_size"])
 
 
 def _confidence_figures(prediction: Prediction, has_posterior: bool) -> Iterator[Figure]:
