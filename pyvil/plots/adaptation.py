@@ -39,8 +39,8 @@ def label_curve(
     ax = axes(ax, "labels given by the site", "accuracy on its other images")
     for index, (name, rows) in enumerate(scores.groupby("variant", sort=False)):
         means = rows.groupby("labels")["accuracy"].mean()
-        style = {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
-        ax.plot(means.index, means.to_numpy(), label=plain(name, 40), **style)
+        colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
+        ax.plot(means.index, means.to_numpy(), label=plain(name, 40), color=colour, marker=marker)
     if unadapted is not None:
         ax.axhline(unadapted, color=GREY, linestyle="--", linewidth=1.2, label="unadapted")
     ax.set_xticks(sorted(set(scores["labels"])))

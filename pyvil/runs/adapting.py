@@ -237,8 +237,9 @@ class _Fitter:
             )
         if not parts:
             return Calibration()
-        # Adapting feeds on its own predictions, so it is never the sources' place to sharpen them.
-        return Calibration(max(1.0, fit_temperature(*map(torch.cat, zip(*parts)))), "domains")
+        logits, labels = map(torch.cat, zip(*parts))
+        # Adapting feeds on its own predictions, so the sources may soften them but never sharpen.
+        return Calibration(max(1.0, fit_temperature(logits, labels)), "domains")
 
 
 def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -> Prediction:

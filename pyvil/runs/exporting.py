@@ -106,7 +106,7 @@ class _Member(nn.Module):
     def __init__(self, run: Run, weights: dict[str, Tensor]) -> None:
         super().__init__()
         self.layers = copy.deepcopy(run.model.at(weights)).cpu()
-        self.layers.get_submodule("backbone").autocast = None  # type: ignore[assignment]
+        self.layers.get_submodule("backbone").autocast = None
         self.effect = run.predictor.effect
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
