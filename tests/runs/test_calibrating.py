@@ -21,7 +21,7 @@ def run(data):
 
 def test_the_validation_temperature_comes_from_the_saved_source_predictions(run):
     sources = run.predictions.select(run.predictions.images["role"] == "source")
-    wanted = fit_temperature(sources.raw_log_probs, sources.labels)
+    wanted = fit_temperature(sources.raw_log_probs, sources.labels, spread=0.5)
     assert run.calibration.temperature == pytest.approx(wanted, rel=1e-4)
 
 

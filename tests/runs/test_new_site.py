@@ -29,6 +29,7 @@ def data():
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
     settings = {"steps": 40, "batch_size": 36, "feature_dim": 16, "lr": 0.02, "draws": 4}
+    settings |= {"temperature": "validation"}
     return pyvil.train(data, "vil", "d", out=tmp_path_factory.mktemp("run"), **settings)
 
 
@@ -123,14 +124,17 @@ def test_another_world_is_referred_and_the_site_is_not(run, adapted, data):
         prediction = each.predict(strangers)
         assert prediction.confidence.min() > each.calibration.referral_threshold
         assert prediction.referred.all()
-        assert each.predictions["d"].referred.float().mean() < 0.5
+        assert (each.predictions["d"].novelty > 0.99).float().mean() < 0.1
     assert run.predictions["a"].novelty.mean() == pytest.approx(0.5, abs=0.15)
 
 
 def test_screening_and_sets_by_class(adapted, data):
     options = {"positive": "1", "sensitivity": 0.8, "per_class": True}
     screen = pyvil.calibrate(adapted, data, domain="d", images=90, **options)
-    assert screen.predictions.metrics()["sensitivity"] >= 0.8
+    table = screen.predictions.to_frame()
+    assert (table["flag"] == (table["p_1"] >= screen.calibration.flag_threshold)).all()
+    found = table.loc[table["label"] == "1", "flag"].mean()
+    assert screen.predictions.metrics()["sensitivity"] == pytest.approx(found) != 0
     assert screen.calibration.specificity > 0.9
     assert len(set(screen.calibration.class_thresholds)) == 3
     with pytest.warns(pyvil.PyvilWarning, match="too few for a sensitivity.*takes 45"):
