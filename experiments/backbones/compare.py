@@ -102,7 +102,7 @@ if __name__ == "__main__":
     data, rows = pyvil.load_data(arguments.data), []
     for name in arguments.only.split(","):
         for seed, domain in itertools.product(range(arguments.seeds), data.domains):
-            run = pyvil.train(data, holdout=domain, seed=seed, **CANDIDATES[name])
+            run = pyvil.train(data, holdout=domain, seed=seed, views=0, **CANDIDATES[name])
             cell = {"backbone": name, "seed": seed, "domain": domain}
             rows.append(cell | {"head": "pyvil"} | scores(run))
             for head, metrics in baselines(run, data):
