@@ -55,7 +55,7 @@ def baselines(run, data):
     """Held-out probabilities, from the run's own features and split."""
     learner, settings = run.predictor.learner, run.predictor.settings
     x = Feed(learner, data, settings, "features")[np.arange(len(data))].cpu()
-    y, train = data.codes("label", run.classes), np.asarray(run.provenance.was_fitted(data))
+    y, train = data.codes("label", run.classes).copy(), np.asarray(run.provenance.was_fitted(data))
     test = data.table["domain"].isin(run.holdout).to_numpy()
     validation = ~train & ~test
 

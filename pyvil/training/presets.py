@@ -38,7 +38,12 @@ FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
 }
 
 # Class names can only centre a classifier that reads the backbone's features directly.
-VISION_LANGUAGE: dict[str, Any] = {"feature_dim": 0, "bayesian_features": False, "views": 0}
+VISION_LANGUAGE: dict[str, Any] = {
+    "feature_dim": 0,
+    "bayesian_features": False,
+    "views": 0,
+    "scale_lr_factor": 1.0,  # Left to widen to the prior's scale, it is underconfident.
+}
 
 _PAPERS = {
     "backbone": "torchvision:resnet18",
