@@ -20,6 +20,8 @@ from .reports import report as report
 from .runs.adapting import adapt as adapt
 from .runs.calibrating import calibrate as calibrate
 from .runs.checking import check as check
+from .runs.ensembles import Ensemble as Ensemble
+from .runs.ensembles import ensemble as ensemble
 from .runs.exporting import export as export
 from .runs.importing import from_modules as from_modules
 from .runs.importing import from_pyro as from_pyro

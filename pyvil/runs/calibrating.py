@@ -140,7 +140,9 @@ def _use_site(
         raise PyvilError("images must be at least 1, and seed must not be negative")
     if sources := [name for name in site.domains if name in run.sources]:
         raise PyvilError(f"'{sources[0]}' is a source domain, not a new site. Use on=validation.")
-    whole = require_readable(site, skip or run.predictor.settings.skip_unreadable)
+    whole = require_readable(
+        run.predictor.read(site), skip or run.predictor.settings.skip_unreadable
+    )
     whole = unseen(run, whole)
     usable = whole.select(_random_labels(run, whole))
     site = usable.sample(images, seed) if images else usable

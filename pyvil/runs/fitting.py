@@ -105,6 +105,7 @@ def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
 
 def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
     """With the predictions of validation and held-out images, and a summary of the sources."""
+    predictor = replace(predictor, reading=data.reading)
     parts = [part for part in (data.validation, data.held_out) if len(part)]
     outputs = [predictor.infer(part, pixels=predictor.settings.cache_pixels) for part in parts]
     # A backbone that was trained on an image embeds it as it would no new one.
@@ -143,7 +144,8 @@ def predict_left_out(
         train, validation = (
             p.select(p.table["domain"] != domain) for p in (data.train, data.validation)
         )
-        predictor = Predictor(learner := copy.deepcopy(untrained), classes, config.settings)
+        learner = copy.deepcopy(untrained)
+        predictor = Predictor(learner, classes, config.settings, reading=data.reading)
         run_chain(learner, config, (train, validation if len(validation) else train), classes, work)
         both = Data(pd.concat([data.train.table, data.validation.table]))[domain]
         # A class that only this domain has could not be learnt, and says nothing about shift.

@@ -35,7 +35,9 @@ def open_site(
             raise PyvilError(f"'{domain}' is a source domain, which the run was trained on")
         sources = [_without_copies(whole)]
     site = load_site(*sources, classes=run.classes, vectors=takes_vectors(run))
-    site = require_readable(site, skip_unreadable or run.predictor.settings.skip_unreadable)
+    site = require_readable(
+        run.predictor.read(site), skip_unreadable or run.predictor.settings.skip_unreadable
+    )
     site = unseen(run, site)
     hidden = np.full(len(site), "", dtype=object)
     if domain is not None:
@@ -61,7 +63,7 @@ def unseen(run: Run, site: Data) -> Data:
 
 
 def takes_vectors(run: Run) -> bool:
-    return run.predictor.learner.backbone.spec["kind"] == "none"
+    return run.predictor.takes_vectors
 
 
 def digests(site: Data) -> np.ndarray:

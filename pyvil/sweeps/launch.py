@@ -10,10 +10,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pyvil.data.audit import require_readable
+from pyvil.data.audit import prepare
 from pyvil.data.index import Data
 from pyvil.data.loading import load_data
-from pyvil.data.views import views_of
 from pyvil.errors import PyvilError, explain, listing, unknown, warn
 from pyvil.files import is_manifest, locked, read_json, remove, write_bytes, write_json
 from pyvil.progress import say
@@ -73,7 +72,10 @@ def sweep(
         raise PyvilError(f"the jobs cannot import '{own[0]}': give its file as plugin")
     if not isinstance(options.get("backbone"), str | os.PathLike | None):
         raise PyvilError("a sweep takes a backbone by name or folder, not as a module")
-    readable = require_readable(data, all(each.skip_unreadable for each in settings))
+    # Each run fits its own intensity mapping; this one only serves to find unreadable files.
+    reading = settings[0].model_dump(include={"intensity", "bands", "frame"})
+    skip = all(each.skip_unreadable for each in settings)
+    readable, _ = prepare(data, skip_unreadable=skip, **reading)
     planned = Sweep(layout.root, jobs, design.selection, readable.fingerprints())
     if (content := _other_content(planned, old)) and not overwrite:
         raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
@@ -192,7 +194,7 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
     prepared = set()
     for spec in runs:
         config, s = spec.config, spec.config.settings
-        key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment, s.views])
+        key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment])
         if key not in prepared:
             prepared.add(key)
             is_local = resources.cluster == "local"
@@ -201,6 +203,4 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
             )
             if is_local and not config.trains_backbone and s.augment == "none":
                 set_precision(learner, s.precision, training_backbone=False)
-                views = [views_of(data, number, s.image_size) for number in range(s.views)]
-                for each in [data] if data.is_features else [data, *views]:
-                    Feed(learner, each, s, "features")
+                Feed(learner, data, s, "features")

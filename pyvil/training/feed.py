@@ -88,7 +88,7 @@ class Feed:
             autocast = str(self.learner.backbone.autocast)
             key += [self._backbone_digest(), autocast, self.learner.device.type]
         store = RowStore(self.entry, fingerprint(*key), shape, dtype)
-        return store, store.fill([example.digest for example in self.examples], compute)
+        return store, store.fill([example.key for example in self.examples], compute)
 
     def _backbone_digest(self) -> str:
         """Of the architecture and of the weights that the cached activations depend on."""
