@@ -55,7 +55,7 @@ def baselines(run, data):
     """Held-out probabilities, from the run's own features and split."""
     learner, settings = run.predictor.learner, run.predictor.settings
     x = Feed(learner, data, settings, "features")[np.arange(len(data))].cpu()
-    y, train = data.codes("label", run.classes), np.asarray(run.provenance.was_fitted(data))
+    y, train = data.codes("label", run.classes).copy(), np.asarray(run.provenance.was_fitted(data))
     test = data.table["domain"].isin(run.holdout).to_numpy()
     validation = ~train & ~test
 
@@ -102,7 +102,7 @@ if __name__ == "__main__":
     data, rows = pyvil.load_data(arguments.data), []
     for name in arguments.only.split(","):
         for seed, domain in itertools.product(range(arguments.seeds), data.domains):
-            run = pyvil.train(data, holdout=domain, seed=seed, **CANDIDATES[name])
+            run = pyvil.train(data, holdout=domain, seed=seed, views=0, **CANDIDATES[name])
             cell = {"backbone": name, "seed": seed, "domain": domain}
             rows.append(cell | {"head": "pyvil"} | scores(run))
             for head, metrics in baselines(run, data):
