@@ -12,13 +12,14 @@ from pathlib import Path
 import torch
 
 import pyvil
+from pyvil.data.spurious import spurious_features
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed
 from pyvil.training.networks import new_learner
 
 
 def features(data):
-    config = Config.resolve({"method": "erm", "backbone": "facebook/dinov2-small"})
+    config = Config.resolve({"backbone": "facebook/dinov2-small", "precision": "fp32"})
     feed = Feed(new_learner(config, None, data), data, config.settings, "features")
     labels, domains, groups = (list(data.table[name]) for name in ("label", "domain", "group"))
     vectors = torch.cat(list(feed.batches())).cpu().numpy()
@@ -34,8 +35,6 @@ if __name__ == "__main__":
     options = {name: value for name, value in vars(parser.parse_args()).items() if value}
     source, out = options.pop("data"), options.pop("sweep")
     if source == "spurious":
-        from pyvil.data.spurious import spurious_features
-
         data, options["holdouts"] = spurious_features(rotated=True, seed=0), ["test"]
     else:
         data = features(pyvil.load_data(source))

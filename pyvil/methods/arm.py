@@ -35,13 +35,14 @@ class ARM(Method, name="arm"):
             )
 
     def loss(self, batch: Batch, progress: float) -> Terms:
-        def within_domains(module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            return self._standardize(inputs[0], batch.domain_slices())
+        def within_domains(module: Any, inputs: tuple[Tensor]) -> Tensor:
+            return self._align(inputs[0], batch.domain_slices())
 
-        with self.learner.model.standardize.register_forward_hook(within_domains):
+        with self.learner.model.standardize.register_forward_pre_hook(within_domains):
             return super().loss(batch, progress)
 
-    def _standardize(self, features: Tensor, slices: list[Any]) -> Tensor:
+    def _align(self, features: Tensor, slices: list[Any]) -> Tensor:
+        """Gives each domain the stored mean and deviation, which the network then takes off."""
         stored, result = self.learner.model.standardize, torch.empty_like(features)
         means, stds = [], []
         for rows in slices:
@@ -51,7 +52,7 @@ class ARM(Method, name="arm"):
             stds.append(std.detach())
         stored.mean.lerp_(torch.stack(means).mean(0), self.settings.arm_momentum)
         stored.std.lerp_(torch.stack(stds).mean(0), self.settings.arm_momentum)
-        return result
+        return result * stored.std + stored.mean
 
 
 def moments(features: Tensor) -> tuple[Tensor, Tensor]:

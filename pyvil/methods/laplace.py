@@ -66,8 +66,9 @@ class Laplace(Method, name="laplace"):
 
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
         steps = math.ceil(len(task.labels) / settings.batch_size)
-        once = {"augment": "none", "select": "last", "validations": 1, "average_from": None}
-        super().__init__(learner, settings.model_copy(update=once | {"steps": steps}), task)
+        plain = {"augment": "none", "views": 0, "average_from": None}
+        once = {"steps": steps, "select": "last", "validations": 1}
+        super().__init__(learner, settings.model_copy(update=plain | once), task)
 
     def prepare(self) -> None:
         learner = self.learner

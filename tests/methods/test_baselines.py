@@ -20,6 +20,7 @@ from pyvil.training.config import Config
 NAMES = ["irm", "bayes-irm", "vrex", "groupdro", "mmd", "mixup", "sd", "fishr"]
 NAMES += ["sagnet", "arm", "cad"]
 FAST = {"steps": 30, "batch_size": 24, "feature_dim": 16, "lr": 0.02, "validations": 1}
+FAST |= {"temperature": "validation"}
 DOMAINS = np.repeat([0, 1, 2], 6)
 ROWS = [slice(0, 6), slice(6, 12), slice(12, 18)]
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")

@@ -8,6 +8,7 @@ from pyvil.runs.partition import Partition
 from pyvil.training.checkpoints import Checkpoint
 
 FAST = {"steps": 30, "batch_size": 25, "feature_dim": 4, "lr": 0.03, "validations": 1}
+FAST |= {"temperature": "validation"}
 SITES = ["classifier.weight", "classifier.bias"]
 
 

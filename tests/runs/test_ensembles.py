@@ -5,6 +5,7 @@ from helpers import feature_data, snapshot
 import pyvil
 
 FAST = {"steps": 20, "batch_size": 24, "feature_dim": 8, "lr": 0.03, "validations": 1}
+FAST |= {"temperature": "validation"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike every source")
 
 

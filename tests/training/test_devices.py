@@ -10,9 +10,9 @@ from pyvil.methods.base import METHODS
 from pyvil.training import loop
 
 STEPS = {"steps": 2, "batch_size": 8, "feature_dim": 4, "validations": 1, "draws": 2}
-ON_DEVICE = STEPS | {"device": str(DEVICE), "refine_steps": 1}
+ON_DEVICE = STEPS | {"device": str(DEVICE), "refine_steps": 1, "temperature": "validation"}
 BUILT_IN = [name for name, method in METHODS.items() if not method.code]
-pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning", "ignore:.*non-meta")
 
 
 def is_on_device(run):
@@ -21,7 +21,7 @@ def is_on_device(run):
 
 
 @pytest.mark.parametrize("options", [{"augment": "standard"}, {"finetune": "last"}], ids=str)
-def test_a_run_is_trained_refined_calibrated_and_used(tree, tmp_path, options):
+def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, options):
     data = pyvil.load_data(tree)
     with simulated_device():
         run = pyvil.train(data, "vil", "sketch", **TINY | ON_DEVICE | options)
@@ -29,6 +29,8 @@ def test_a_run_is_trained_refined_calibrated_and_used(tree, tmp_path, options):
         run = pyvil.calibrate(run, data["sketch"].sample(20), out=tmp_path)
         loaded = pyvil.load(tmp_path, device=str(DEVICE))
         assert is_on_device(run) and is_on_device(loaded)
+        adapted = pyvil.adapt(loaded, tree / "sketch")
+        assert is_on_device(adapted) and len(adapted.predict(tree / "art")) == 30
         prediction = loaded.predict(tree / "sketch")
         assert len(loaded.posterior().summary()) == len(run.guide.sites)
     on_host = pyvil.load(tmp_path, device="cpu").predict(tree / "sketch")
