@@ -30,7 +30,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "sweep", "--budget", "--methods"):
         parser.add_argument(name)
-    for name in ("--trials", "--workers"):
+    for name in ("--seeds", "--trials", "--workers"):
         parser.add_argument(name, type=int)
     options = {name: value for name, value in vars(parser.parse_args()).items() if value}
     source, out = options.pop("data"), options.pop("sweep")
