@@ -114,7 +114,7 @@ def draw_batch(
     views = inputs + shifts.draw(len(inputs), rng) if shifts else None
     labels = to_device(method.task.labels[positions], device)
     return Batch(
-        inputs, labels, to_device(domains, device), domains, views, method.settings.view_weight
+        inputs, labels, to_device(domains, device), domains, views, shifts.weight if shifts else 0.0
     )
 
 
