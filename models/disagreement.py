@@ -42,32 +42,36 @@ def unstable_directions(
     variances, axes = (each.flip(-1) for each in torch.linalg.eigh(covariance))
     spreads = (variances + ridge + 1e-12).sqrt()
     whiten, root = axes / spreads, axes * spreads
-    chance = freedom * variances / spreads.square()
-    interaction = _denoised(residual @ means @ whiten, chance)
-    _, strength, directions = torch.linalg.svd(interaction, full_matrices=False)
+    chance = variances / spreads.square()
+    found = _contrasts(residual @ means @ whiten, chance)[:freedom]
 
     white, generator = noise @ whiten, torch.Generator().manual_seed(0)
     shuffles = (cell[torch.randperm(len(x), generator=generator)] for _ in range(permutations))
-    shuffled = torch.stack([_denoised(residual @ cell_means(white, s), chance) for s in shuffles])
-    null = torch.linalg.matrix_norm(shuffled, 2)
-    count = int((strength > null.quantile(0.95)).sum())
-    read = whiten @ directions[:count].T
+    null = torch.stack(
+        [_contrasts(residual @ cell_means(white, s), chance)[0].norm() for s in shuffles]
+    )
+    beyond_chance = found[found.norm(dim=1) > null.quantile(0.95)]
+    _, strength, directions = torch.linalg.svd(beyond_chance, full_matrices=False)
+    read = whiten @ directions.T
 
     along, by_domain = x @ read, torch.nn.functional.one_hot(domains).double()
     along = along - by_domain @ (by_domain.T @ along / by_domain.sum(0)[:, None])
     by_class = one_hot(labels).double()
     signal = ((by_class.T @ along).square() / by_class.sum(0)[:, None]).sum(0)
-    excess = (strength[:count].square() - null.square().mean()) * (1 + (classes - 1) / freedom)
+    excess = (strength.square() - null.square().mean()) * (1 + (classes - 1) / freedom)
     share = (excess / (tolerance**2 * signal)).clamp(0, 1)
-    return read.to(features), (root @ directions[:count].T * share).to(features)
+    return read.to(features), (root @ directions.T * share).to(features)
 
 
-def _denoised(interaction: Tensor, chance: Tensor) -> Tensor:
-    """James-Stein shrinkage of the columns, in blocks of 1, 1, 2, 4, ... principal axes.
+def _contrasts(interaction: Tensor, chance: Tensor) -> Tensor:
+    """Its independent rows, largest first, each James-Stein shrunk in blocks of 1, 1, 2, 4, ... axes.
 
     A spurious feature varies within classes too, and so lies along a few leading axes. The noise of
     all the others would otherwise tilt its direction, and leave enough of it for a network to find.
     """
-    block = torch.arange(1, len(chance) + 1).log2().ceil().long()
-    found, expected = (block.bincount(x) for x in (interaction.square().sum(0), chance))
-    return interaction * (1 - expected / found.clamp(min=1e-30)).clamp(min=0)[block]
+    rows = torch.linalg.eigh(interaction @ interaction.T).eigenvectors.flip(1).T @ interaction
+    blocks = torch.nn.functional.one_hot(
+        torch.arange(1, len(chance) + 1).log2().ceil().long()
+    ).double()
+    kept = 1 - (chance @ blocks) / (rows.square() @ blocks).clamp(min=1e-30)
+    return rows * (kept.clamp(min=0) @ blocks.T)

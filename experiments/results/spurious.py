@@ -19,7 +19,7 @@ from sklearn.datasets import load_digits
 import pyvil
 from pyvil.data.spurious import spurious_features, tinted
 
-SHARES = [0.3, 1.0, 3.0]
+SHARES = [0.3, 3.0]
 
 
 def held_out(data, method, seed, **settings):
@@ -46,9 +46,10 @@ def features(scratch, seed):
         "none": {"spurious": 0},
     }.items():
         data = spurious_features(seed=seed, **options)
-        for method in ("erm", "ptg", "vil", "ptg-shrink"):
+        for method in ("erm", "ptg-shrink"):
             yield f"{task}: {method}", held_out(data, method, seed)
         if task != "none":
+            yield f"{task}: vil", held_out(data, "vil", seed)
             yield f"{task}: vil, chosen", chosen_vil(data, scratch / f"{task}{seed}")
             yield f"{task}: stable features only", rule
 
@@ -60,7 +61,7 @@ def tint(scratch, seed):
     clean = pyvil.load_data(images, labels=digits.target // 5, domains=["all"] * len(images))
     frozen = {"backbone": "resnet18.a1_in1k", "image_size": 32}
     yield "erm, tint at random", held_out(tinted(clean, seed, False), "erm", seed, **frozen)
-    for method in ("erm", "ptg", "vil", "ptg-shrink"):
+    for method in ("erm", "vil", "ptg-shrink"):
         yield method, held_out(tinted(clean, seed), method, seed, **frozen)
 
 

@@ -106,7 +106,9 @@ class VILMethod(Method, name="vil"):
         weights |= self.learner.make_bayesian(
             held, models.NormalPrior(_NEAR_IDENTITY, centred=True)
         )
-        self.learner.add_sites(new_guide({n: self._initial(w) for n, w in weights.items()}, s))
+        start = {name: self._initial(weight) for name, weight in weights.items()}
+        start |= {n: (weights[n], torch.full_like(weights[n], _NEAR_IDENTITY)) for n in held}
+        self.learner.add_sites(new_guide(start, s))
         self.learner.kl_weight |= {"features": s.kl_features, "classifier": s.kl_classifier}
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
