@@ -32,6 +32,8 @@ CANDIDATES = {
     "resnet50": {"backbone": "resnet50.a1_in1k"},
     "vit-base": {"backbone": "google/vit-base-patch16-224"},
 }
+#: One pass over the images and one training per cell, as preset best has anyway.
+CHEAP = {"views": 0, "temperature": "validation"}
 METRICS = ["accuracy", "nll", "ece"]
 
 
@@ -55,7 +57,7 @@ def baselines(run, data):
     """Held-out probabilities, from the run's own features and split."""
     learner, settings = run.predictor.learner, run.predictor.settings
     x = Feed(learner, data, settings, "features")[np.arange(len(data))].cpu()
-    y, train = data.codes("label", run.classes).copy(), np.asarray(run.provenance.was_fitted(data))
+    y, train = data.codes("label", run.classes), np.asarray(run.provenance.was_fitted(data))
     test = data.table["domain"].isin(run.holdout).to_numpy()
     validation = ~train & ~test
 
@@ -101,8 +103,9 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
     data, rows = pyvil.load_data(arguments.data), []
     for name in arguments.only.split(","):
+        options = CANDIDATES[name] | ({} if name == "best" else CHEAP)
         for seed, domain in itertools.product(range(arguments.seeds), data.domains):
-            run = pyvil.train(data, holdout=domain, seed=seed, views=0, **CANDIDATES[name])
+            run = pyvil.train(data, holdout=domain, seed=seed, **options)
             cell = {"backbone": name, "seed": seed, "domain": domain}
             rows.append(cell | {"head": "pyvil"} | scores(run))
             for head, metrics in baselines(run, data):

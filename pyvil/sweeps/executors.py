@@ -206,6 +206,7 @@ class _Slurm:
         ]
 
     def release(self, job: Any, cancel: bool = False) -> Path:
-        if cancel:
-            job.cancel(check=False)
+        if cancel:  # Quietly, since the job may just have ended, and safe from a second Ctrl-C.
+            command = ["scancel", job.job_id]
+            subprocess.run(command, capture_output=True, check=False, start_new_session=True)
         return job.paths.stdout

@@ -20,6 +20,7 @@ from pyvil.training.config import Config
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 WORDS = ["?", "a", "photo", "of", ".", "stripes", *CLASSES]
 QUICK = {"image_size": 16, "steps": 2, "batch_size": 18, "validations": 1, "lr": 1e-7}
+QUICK["temperature"] = "none"
 
 
 def publish(family, folder):
