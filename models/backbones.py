@@ -57,7 +57,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.body = body
-        self.spec = spec | {"mean": list(mean), "std": list(std)}
+        self.spec: dict[str, Any] = spec | {"mean": list(mean), "std": list(std)}
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
         self.autocast: torch.dtype | None = None

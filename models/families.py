@@ -244,7 +244,7 @@ def _normalisation(repository: Repository) -> dict[str, Any]:
 
 def _without_transformers(backbone: TransformersBackbone) -> Backbone:
     config = {name: backbone.spec["config"][name] for name in SIZES}
-    spec = backbone.spec | {"kind": "dinov2", "config": config}
+    spec: dict[str, Any] = backbone.spec | {"kind": "dinov2", "config": config}
     plain = Backbone(Dinov2(config), spec, spec["mean"], spec["std"])
     weights = backbone.stored_weights()
     weights.pop("body.embeddings.mask_token", None)

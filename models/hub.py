@@ -41,7 +41,7 @@ def load_backbone(
     :param depths: take features from this many stages or blocks, evenly spaced.
     :param options: keyword arguments of the model, or entries of its transformers config.
     """
-    extra = {"depths": depths} if depths != 1 else {}
+    extra: dict[str, Any] = {"depths": depths} if depths != 1 else {}
     if options and (not isinstance(source, str) or source == "small-cnn"):
         raise ValueError("only a backbone from timm, torchvision or transformers takes options")
     if source is None:
@@ -172,7 +172,7 @@ def _from_timm(
     return Backbone(body, spec | {"tag": config.get("tag")} | origin, config["mean"], config["std"])
 
 
-def _with(backbone: Backbone, changes: Mapping[str, Any]) -> Backbone:
+def _with(backbone: Backbone, changes: dict[str, Any]) -> Backbone:
     """The same body under a changed spec."""
     spec = backbone.spec | changes
     return type(backbone)(backbone.body, spec, spec["mean"], spec["std"]) if changes else backbone
