@@ -23,6 +23,5 @@ if __name__ == "__main__":
     pairs = list(zip(rest[::2], rest[1::2]))
     turns = [[cpu_seconds(image, *pair) for pair in pairs] for _ in range(3)]
     for (checkout, _), seconds in zip(pairs, zip(*turns)):
-        print(
-            f"{checkout}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-        )
+        spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
+        print(f"{checkout}: {statistics.median(seconds):.2f} s ({spread})")
