@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
 from torch import Tensor
 
 from pyvil.analysis.metrics import check_probabilities, risk_coverage
@@ -119,12 +118,12 @@ def fit_temperature(
     doubt = 0 if spread else 1 / (len(labels) + 2)
 
     def nll(log_temperature: float) -> float:
-        log_p = log_softmax(logits / math.exp(log_temperature), axis=1)
+        log_p = scipy.special.log_softmax(logits / math.exp(log_temperature), axis=1)
         expected = (1 - doubt) * log_p[np.arange(len(labels)), labels] + doubt * log_p.mean(1)
         prior = (log_temperature / spread) ** 2 / 2 if spread else 0
         return prior / len(labels) - np.average(expected, weights=weights)
 
-    return math.exp(minimize_scalar(nll, bounds=(-math.log(20), math.log(20))).x)
+    return math.exp(scipy.optimize.minimize_scalar(nll, bounds=(-math.log(20), math.log(20))).x)
 
 
 def conformal_threshold(probs: Any, labels: Any, coverage: float) -> float:

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from pyvil.analysis.metrics import check_probabilities, group_codes
 from pyvil.errors import PyvilError
@@ -44,12 +44,14 @@ def share_interval(hits: Any, groups: Any = None, level: float = 0.95) -> tuple[
         if count > 1 and 0 < share < 1:
             spread = np.square(np.bincount(codes, hits - share)).sum() * count / (count - 1)
             worth = size**2 * share * (1 - share) / max(spread, 1e-12)
-            few_groups = (stats.t.ppf(tail, size - 1) / stats.t.ppf(tail, count - 1)) ** 2
+            few_groups = (
+                scipy.stats.t.ppf(tail, size - 1) / scipy.stats.t.ppf(tail, count - 1)
+            ) ** 2
             least = max(least, min(worth, size) * few_groups)
         size = least
     right, wrong = share * size, (1 - share) * size
-    low = stats.beta.ppf(tail, right, wrong + 1) if right else 0.0
-    high = stats.beta.isf(tail, right + 1, wrong) if wrong else 1.0
+    low = scipy.stats.beta.ppf(tail, right, wrong + 1) if right else 0.0
+    high = scipy.stats.beta.isf(tail, right + 1, wrong) if wrong else 1.0
     return float(low), float(high)
 
 
@@ -79,7 +81,7 @@ def certified_referral(probs: Any, labels: Any, max_error: float, confidence: fl
     kept = np.searchsorted(-sure, -thresholds, side="right")
     starts = min(_MOST_STARTS, int(math.log2(size / needed)) + 1)
     risk = (1 - confidence) / starts
-    passes = stats.binom.cdf(errors[kept], kept, max_error) <= risk
+    passes = scipy.stats.binom.cdf(errors[kept], kept, max_error) <= risk
     best = NEVER
     for start in np.geomspace(min(images_needed(max_error, 1 - risk), size), size, starts):
         first = round(start) - 1
@@ -112,6 +114,6 @@ def sensitivity_threshold(positives: Any, sensitivity: float, confidence: float 
     check_share("sensitivity", sensitivity, 0.95)
     check_share("confidence", confidence, 0.9)
     scores = np.sort(np.asarray(positives, dtype=float))
-    missed = stats.binom.cdf(np.arange(len(scores)), len(scores), 1 - sensitivity)
+    missed = scipy.stats.binom.cdf(np.arange(len(scores)), len(scores), 1 - sensitivity)
     allowed = scores[missed <= 1 - confidence]
     return float(allowed[-1]) if len(allowed) else 0.0

@@ -1,8 +1,8 @@
 """Which images to label first, and telling such picks from a random sample."""
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import hypergeom
 from torch import Tensor, nn
 
 _LANDMARKS = 2000
@@ -49,7 +49,13 @@ def picked_length(is_labelled: np.ndarray, labelled: int, pool: int) -> int:
     hits, lengths = np.cumsum(is_labelled), np.arange(1, len(is_labelled) + 1)
     # The chance of exactly these hits: unlike the tail's, its logarithm is exact and quick.
     surprise = np.where(
-        hits * pool > lengths * labelled, -hypergeom.logpmf(hits, pool, labelled, lengths), 0
+        hits * pool > lengths * labelled,
+        -scipy.stats.hypergeom.logpmf(hits, pool, labelled, lengths),
+        0,
     )
     best = int(surprise.argmax())
-    return best + 1 if hypergeom.sf(hits[best] - 1, pool, labelled, best + 1) < _CHANCE else 0
+    return (
+        best + 1
+        if scipy.stats.hypergeom.sf(hits[best] - 1, pool, labelled, best + 1) < _CHANCE
+        else 0
+    )

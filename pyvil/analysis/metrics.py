@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import entr
-from scipy.stats import rankdata
+import scipy
 
 from pyvil.errors import PyvilError
 
@@ -31,7 +30,7 @@ def classification_metrics(probs: Any, labels: Any) -> dict[str, Any]:
         "ece_equal_mass": calibration_error(confidence, correct, equal_mass=True),
         "aurc": float(risk_coverage(confidence, correct)[1].mean()),
         "error_auroc": _auroc(-confidence, ~correct),
-        "entropy": float(entr(probs).sum(1).mean()),
+        "entropy": float(scipy.special.entr(probs).sum(1).mean()),
         "unknown_class": int((labels < 0).sum()),
     }
 
@@ -81,7 +80,7 @@ def reliability_bins(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The count, mean confidence and accuracy of each bin that holds an image."""
     if equal_mass:  # Ties share a bin, so that the order of the images cannot matter.
-        index = (rankdata(confidence, "min").astype(int) - 1) * bins // len(confidence)
+        index = (scipy.stats.rankdata(confidence, "min").astype(int) - 1) * bins // len(confidence)
     else:
         index = np.minimum((confidence * bins).astype(int), bins - 1)
     count = np.bincount(index)

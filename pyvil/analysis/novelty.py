@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
-from scipy.stats import binom
 from torch import Tensor, nn
 
 from pyvil.analysis.metrics import group_codes
@@ -136,7 +136,10 @@ class Reference:
             departure = chunk - (chunk * neighbours).sum(1, keepdim=True) * neighbours
             departures.append(_unit(departure))
         size = len(unit)
-        if unfamiliar >= size / 4 and binom.sf(unfamiliar - 1, size, _FALSE_ALARMS) < 1e-3:
+        if (
+            unfamiliar >= size / 4
+            and scipy.special.bdtrc(unfamiliar - 1, size, _FALSE_ALARMS) < 1e-3
+        ):
             return f"{unfamiliar} of {size} images look unlike every source domain"
         if _agreement(torch.cat(departures), predicted) > _SHIFTED:
             return f"these {size} images share a look that is unlike every source domain"

@@ -41,6 +41,13 @@ def split_sources(
         count = min(math.ceil(val_fraction * len(members) - 1e-9), len(members) - 1)
         for rank, member in enumerate(rng.permutation(members.to_numpy())):
             side[member] = "val" if rank < count else "train"
+    if "val" not in side.values():  # No domain has a class twice, so the fullest gives one up.
+        for _, rows in units.groupby("label"):
+            left = rows["domain"].map(
+                units["domain"][units["unit"].map(side) == "train"].value_counts()
+            )
+            if len(rows) > 1 and left.max() > 1:
+                side[rows["unit"].iloc[left.argmax()]] = "val"
 
     split = np.array([side[name] for name in unit])
     train, validation = sources.select(split == "train"), sources.select(split == "val")

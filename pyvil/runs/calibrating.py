@@ -49,6 +49,7 @@ def calibrate(
     skip_unreadable: bool = False,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    device: str = "auto",
 ) -> Run:
     """A run with the same weights, a refitted temperature, prediction sets and referrals.
 
@@ -68,7 +69,7 @@ def calibrate(
     >>> len(run.predictions["d"]), run.calibration.fitted_on
     (20, 'site')
     """
-    run = as_run(run)
+    run = as_run(run, device)
     folder = None if out is None else folder_for(out, overwrite, run)
     promises = Promises(coverage, max_error, confidence, per_class, positive, sensitivity)
     promises.check(run.classes)

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from pyvil.data.audit import prepare
@@ -18,6 +19,7 @@ from pyvil.files import is_manifest, locked, read_json, remove, write_bytes, wri
 from pyvil.progress import say
 from pyvil.runs.encoding import read_manifest, verified
 from pyvil.runs.folder import RunFolder
+from pyvil.settings import FIXED
 from pyvil.sweeps.executors import Resources, execute
 from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import RunSpec, plan
@@ -190,17 +192,21 @@ def _discard_damaged(layout: Layout, names: list[str]) -> None:
 
 def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
     """Load each backbone here, so that a bad one stops everything at once and a good one is
-    downloaded once. Locally, also extract its features now, with all the cores."""
+    downloaded once. On local CPUs, also extract its features now, with all the cores. This
+    process never touches a GPU, whose memory it would hold for the whole sweep."""
     prepared = set()
     for spec in runs:
         config, s = spec.config, spec.config.settings
-        key = json.dumps([s.backbone, s.image_size, s.precision, s.finetune, s.augment])
+        key = json.dumps(s.model_dump(include={*FIXED, "precision", "augment"}))
         if key not in prepared:
             prepared.add(key)
-            is_local = resources.cluster == "local"
-            learner = new_learner(
-                config if is_local else replace(config, runtime={"device": "cpu"}), None, data
-            )
-            if is_local and not config.trains_backbone and s.augment == "none":
+            on_cpu = s.device == "cpu" or (s.device == "auto" and not torch.cuda.device_count())
+            learner = new_learner(replace(config, runtime={"device": "cpu"}), None, data)
+            if (
+                resources.cluster == "local"
+                and on_cpu
+                and not config.trains_backbone
+                and s.augment == "none"
+            ):
                 set_precision(learner, s.precision, training_backbone=False)
                 Feed(learner, data, s, "features")
