@@ -36,7 +36,8 @@ class ARM(Method, name="arm"):
 
     def loss(self, batch: Batch, progress: float) -> Terms:
         def within_domains(module: Any, inputs: tuple[Tensor]) -> Tensor:
-            return self._align(inputs[0], batch.domain_slices())
+            copies = inputs[0].unflatten(0, (-1, len(batch)))  # the images, then any views
+            return self._align(copies, batch.domain_slices()).flatten(0, 1)
 
         with self.learner.model.standardize.register_forward_pre_hook(within_domains):
             return super().loss(batch, progress)
@@ -46,8 +47,8 @@ class ARM(Method, name="arm"):
         stored, result = self.learner.model.standardize, torch.empty_like(features)
         means, stds = [], []
         for rows in slices:
-            mean, std = moments(features[rows])
-            result[rows] = (features[rows] - mean) / std
+            mean, std = moments(features[0, rows])
+            result[:, rows] = (features[:, rows] - mean) / std
             means.append(mean.detach())
             stds.append(std.detach())
         stored.mean.lerp_(torch.stack(means).mean(0), self.settings.arm_momentum)

@@ -38,7 +38,8 @@ class Mixup(OwnRisk, name="mixup"):
         self.shift = int(torch.randint(1, count, ())) * len(batch) // count
         inputs = batch.inputs / 255 if batch.inputs.dtype == torch.uint8 else batch.inputs
         mixed = inputs.roll(self.shift, 0).lerp(inputs, self.share)
-        return super().loss(replace(batch, inputs=mixed), progress)
+        views = None if batch.views is None else mixed + batch.views - inputs
+        return super().loss(replace(batch, inputs=mixed, views=views), progress)
 
     def risk(self, out: Activations, labels: Tensor, slices: list[Any]) -> Tensor:
         own, other = (cross_entropy(out.logits, y) for y in (labels, labels.roll(self.shift)))

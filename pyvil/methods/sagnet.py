@@ -31,7 +31,8 @@ class SagNet(OwnRisk, name="sagnet"):
     search_space = {**Method.search_space, "sagnet_weight": LogUniform(0.01, 10)}  # noqa: RUF012
 
     def prepare(self) -> None:
-        width = self.settings.feature_dim or len(self.learner.model.standardize.mean)
+        model = self.learner.model
+        width = model.features.out_features if model.features else len(model.standardize.mean)
         self.helpers["style"] = self.style = nn.Linear(width, self.task.labels.max() + 1)
 
     def risk(self, out: Activations, labels: Tensor, slices: list[Any]) -> Tensor:

@@ -196,6 +196,13 @@ def test_cad_is_the_chance_that_a_neighbour_is_of_another_domain():
     assert_same_loss(method, method.loss(batch, 1)["cad"], 2 * sum(map(surprise, range(18))) / 18)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_view_that_changes_nothing_costs_nothing(name):
+    method, batch, _, _ = setup(name)
+    terms = method.loss(replace(batch, views=batch.inputs, view_weight=1.0), 1)
+    assert terms["view_invariance"].item() == pytest.approx(0, abs=1e-9)
+
+
 def test_a_delayed_penalty_sets_in_with_a_fresh_optimiser():
     method, batch, _, _ = setup("vrex", steps=10, penalty_from=0.3)
     active = [method.step(batch, step / 10)["vrex"].item() > 0 for step in range(1, 11)]
@@ -239,6 +246,12 @@ def test_a_run_with_state_by_domain_is_refined_on_fewer_domains(name):
     run = pyvil.train(feature_data(), name, **FAST | {"steps": 3})
     refined = pyvil.refine(run, feature_data(domains="abc"), steps=1)
     assert list(refined.domain_guides) == list("abc")
+
+
+@pytest.mark.parametrize("name", ["sagnet", "fishr", "erm+laplace"])
+def test_helpers_fit_a_linear_head(name):
+    run = pyvil.train(feature_data(), name, **FAST | {"steps": 2}, head="linear")
+    assert run.predictions.probs.isfinite().all()
 
 
 def test_mixup_scales_pixels_before_it_mixes_them(tree):

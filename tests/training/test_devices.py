@@ -20,7 +20,11 @@ def is_on_device(run):
     return all(isinstance(x, Remote) for m in modules for x in [*m.parameters(), *m.buffers()])
 
 
-@pytest.mark.parametrize("options", [{"augment": "standard"}, {"finetune": "last"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"augment": "standard"}, {"finetune": "none", "views": 1, "head": "linear"}],
+    ids=str,
+)
 def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, options):
     data = pyvil.load_data(tree)
     with simulated_device():
