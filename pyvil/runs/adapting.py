@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.findings import Adaptation
+from pyvil.analysis.herding import stands_for
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises
@@ -23,7 +24,7 @@ from pyvil.data.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
-from pyvil.models.sites import SitePosterior, SitePrior, infer_site, rehearse
+from pyvil.models.sites import SitePosterior, SourcePrior, infer_site, rehearse
 from pyvil.progress import progress, say
 from pyvil.runs.picks import find_picks
 from pyvil.runs.predictor import Predictor
@@ -118,7 +119,8 @@ def adapt(
             sample = validated.select(random)
             right = (before.log_probs.argmax(1) == codes)[labelled & ~picked]
             score = _score(sample, right)
-        temperature = fit_temperature(validated.raw_log_probs, validated.labels, spread=0.5)
+        weights = stands_for(before.embedding, labelled) if picked.any() else None
+        temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, 0.75)
         guarantee = "cross-validation" if sample else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
     else:
@@ -217,7 +219,7 @@ class _Fitter:
         with torch.no_grad():
             network = learner.model.at(next(iter(learner.guide.gaussian().draws(0))))
             self.head = copy.deepcopy(torch.nn.Sequential(*list(network)[2:])).cpu().eval()
-            self.prior = SitePrior.fit(*self.sources, self.head(self.sources[0]))
+            self.prior = SourcePrior.fit(*self.sources, self.head(self.sources[0]))
 
     def __call__(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
         # The site is in the order of its digests, so its first images are a random sample.
@@ -235,8 +237,9 @@ class _Fitter:
             )
         if not parts:
             return Calibration()
-        # Adapting feeds on its own predictions, so it is never the sources' place to sharpen them.
-        return Calibration(max(1.0, fit_temperature(*map(torch.cat, zip(*parts)))), "domains")
+        logits, labels = map(torch.cat, zip(*parts))
+        # Adapting feeds on its own predictions, so the sources may soften them but never sharpen.
+        return Calibration(max(1.0, fit_temperature(logits, labels)), "domains")
 
 
 def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -> Prediction:

@@ -72,7 +72,7 @@ def _train(
     if s.standardize and not method.refines and not state.history:
         _fit_standardization(feed)
     has_views = s.views and entry == "features" and not split[0].is_features
-    shifts = Shifts(feed, split[0], method.task.labels) if has_views else None
+    shifts = Shifts(feed, split[0], method.task) if has_views else None
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
@@ -114,7 +114,7 @@ def draw_batch(
     views = inputs + shifts.draw(len(inputs), rng) if shifts else None
     labels = to_device(method.task.labels[positions], device)
     return Batch(
-        inputs, labels, to_device(domains, device), domains, views, method.settings.view_weight
+        inputs, labels, to_device(domains, device), domains, views, shifts.weight if shifts else 0.0
     )
 
 
