@@ -63,7 +63,7 @@ class AutoNormalAdapter(AutoGuideAdapter):
 
 
 def gaussian_of(guide: Any, *args: Any) -> Gaussian:
-    """Of a :class:`Guide`, an autoguide (set up on ``args`` if new) or anything with ``moments``."""
+    """Of a :class:`Guide`, an autoguide (set up on ``args``), or anything with ``moments``."""
     if isinstance(guide, AutoGuide):
         if guide.prototype_trace is None and not args:
             raise ValueError("this autoguide has no parameters yet: call it once, or train it")

@@ -20,7 +20,8 @@ class Gaussian:
     Each field maps site names to tensors. A site without a ``scale`` is a point, and one without
     a ``factor`` (of shape ``[*site, rank]``) is independent of the rest.
 
-    >>> q = Gaussian({"w": torch.zeros(1)}, {"w": torch.tensor([3.0])}, {"w": torch.tensor([[4.0]])})
+    >>> one = torch.ones(1)
+    >>> q = Gaussian({"w": 0 * one}, {"w": 3 * one}, {"w": 4 * one[:, None]})
     >>> q.moments()["w"]
     (tensor([0.]), tensor([5.]))
     """

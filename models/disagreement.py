@@ -64,7 +64,7 @@ def unstable_directions(
 
 
 def _contrasts(interaction: Tensor, chance: Tensor) -> Tensor:
-    """Its independent rows, largest first, each James-Stein shrunk in blocks of 1, 1, 2, 4, ... axes.
+    """Its independent rows, largest first, James-Stein shrunk in blocks of 1, 1, 2, 4, ... axes.
 
     A spurious feature varies within classes too, and so lies along a few leading axes. The noise of
     all the others would otherwise tilt its direction, and leave enough of it for a network to find.

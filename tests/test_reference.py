@@ -9,7 +9,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from helpers import feature_data
+from helpers import ROOT, feature_data
 from release.surface import members, public_objects
 
 import pyvil
@@ -41,6 +41,11 @@ def test_the_examples_in_docstrings_run(name, tmp_path):
     given = {"pyvil": pyvil, "torch": torch, "data": feature_data(), "folder": tmp_path}
     failed, attempted = doctest.testmod(import_module(name), extraglobs=given)
     assert attempted > failed == 0
+
+
+def test_the_reference_lists_every_top_level_name():
+    page = (ROOT / "docs" / "reference.md").read_text()
+    assert [n for n in pyvil.__all__ if f"- {n}\n" not in page and f"pyvil.{n}\n" not in page] == []
 
 
 def test_no_two_modules_or_classes_share_a_name():

@@ -61,7 +61,7 @@ def refine(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument(
         "--method",
         metavar="M",
-        help="ptg (the default), ptg-lite, bayesian, or a control: continue, ptg-lite-nodrop",
+        help="ptg (the default), ptg-lite, ptg-shrink, laplace, bayesian, or a control: continue, ptg-lite-nodrop",
     )
     add_data(parser, "--data")
     _add_holdout(parser)

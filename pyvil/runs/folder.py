@@ -27,7 +27,7 @@ class RunFolder:
             raise PyvilError(f"{path} is a file, but a run is a folder")
 
     def adopt(self, config: Config) -> Config:
-        """``config``, with the defaults that the run in this folder was given, if it is that run."""
+        """``config``, with the defaults that the run in this folder had, if it is that run."""
         for earlier in filter(None, [None if self.overwrite else self.finished(), self.pending()]):
             if not config.differences(earlier.config):
                 return config.keeping(earlier.config)

@@ -24,6 +24,7 @@ def domain_specificity(
     permutations: int = 19,
     steps: int = 20,
     seed: int = 0,
+    device: str = "auto",
 ) -> pd.DataFrame:
     """A row for each feature that the backbone gives, or that the data holds.
 
@@ -34,7 +35,7 @@ def domain_specificity(
 
     :param permutations: 19 is the least that can give a p-value of 0.05.
     """
-    run = as_run(run)
+    run = as_run(run, device)
     if permutations < 2:
         raise PyvilError(f"permutations is {permutations}, and must be at least 2")
     options = {"refine_steps": steps, "refine_scope": "none", "bayesian_steps": 0, "views": 0}

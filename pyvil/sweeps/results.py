@@ -102,7 +102,8 @@ class Sweep:
     ) -> str:
         """The results as ``md``, ``latex`` or ``csv`` (fractions, a row per cell).
 
-        :param selection: ``validation``, ``leave-one-domain-out``, ``worst-left-out`` or ``oracle``.
+        :param selection: ``validation``, ``leave-one-domain-out``, ``worst-left-out`` or
+            ``oracle``.
         :param baseline: the row that the others are compared with, seed by seed; ``erm`` if any.
         :param by: a swept setting; each of its values gets a row of its own.
         """
@@ -134,9 +135,8 @@ class Sweep:
             if manifest["data"]["fingerprints"] != self.data:
                 foreign.append(name)
         if not metrics:
-            raise PyvilError(
-                f"{self.path} has no whole, finished run: {listing(list(missing.values()), 3, '; ')}"
-            )
+            causes = listing(list(missing.values()), 3, "; ")
+            raise PyvilError(f"{self.path} has no whole, finished run: {causes}")
         rows = [
             row for job in self.jobs if job.run in metrics for row in _rows(job, metrics[job.run])
         ]
