@@ -15,6 +15,7 @@ from pyvil.cli.common import (
     print_table,
     take_data,
 )
+from pyvil.methods.base import METHODS
 from pyvil.progress import say
 from pyvil.settings import FIXED
 from pyvil.training.config import DEFAULT_METHOD
@@ -48,8 +49,8 @@ def train(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument(
         "--method",
         metavar="M",
-        help=f"erm, vil, coral, selfreg, fish, erm-bayesian, ptg, ptg-lite, or a chain such as "
-        f"vil+ptg (default: {DEFAULT_METHOD})",
+        help=f"{', '.join(METHODS)}, ptg-shrink, or a chain such as vil+ptg "
+        f"(default: {DEFAULT_METHOD})",
     )
     add_settings(parser, argv)
     return lambda **arguments: _show(pyvil.train(take_data(arguments), **arguments))
@@ -61,7 +62,8 @@ def refine(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument(
         "--method",
         metavar="M",
-        help="ptg (the default), ptg-lite, ptg-shrink, laplace, bayesian, or a control: continue, ptg-lite-nodrop",
+        help="ptg (the default), ptg-lite, ptg-shrink, laplace, bayesian, or a control: continue, "
+        "ptg-lite-nodrop",
     )
     add_data(parser, "--data")
     _add_holdout(parser)
