@@ -26,7 +26,8 @@ class SelfReg(Method, name="selfreg"):
 
     def prepare(self) -> None:
         # The class-specific perturbation layer, which keeps the features from collapsing.
-        width = self.settings.feature_dim or len(self.learner.model.standardize.mean)
+        model = self.learner.model
+        width = model.features.out_features if model.features else len(model.standardize.mean)
         hidden = [nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()]
         output = [nn.Linear(width, width), nn.LayerNorm(width)]
         self.helpers["perturbation"] = nn.Sequential(*hidden, *output)
