@@ -1,4 +1,4 @@
-"""Adapting a sweep's runs to their held-out domains, beside scikit-learn and skada.
+"""Adapting a sweep's VIL runs to their held-out domains, beside scikit-learn and skada.
 
 python experiments/results/new_site.py measure SWEEP PART... > new-site.csv
 python experiments/results/new_site.py tables new-site.csv [--plot new-site.png]
@@ -143,7 +143,7 @@ def strangeness(run, site, strangers):
 
 def measure(sweep, parts, strangers):
     sweep, data = pyvil.load_sweep(sweep), None
-    for job in sweep.jobs:
+    for job in [job for job in sweep.jobs if job.variant == "vil"]:
         run, (domain,) = pyvil.load(sweep.runs[job.run]), job.holdout
         data = data or run.provenance.reload()
         site = data[domain]

@@ -48,6 +48,7 @@ def adapt(
     data: Any = None,
     seed: int = 0,
     skip_unreadable: bool = False,
+    device: str = "auto",
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     **promises: Any,
@@ -69,7 +70,7 @@ def adapt(
     >>> pyvil.adapt(run, domain="d", data=data, class_mix="0=1,1=1,2=1").adaptation.given
     '60 images, none of them labelled, and their class mix'
     """
-    run = as_run(run)
+    run = as_run(run, device)
     folder = None if out is None else folder_for(out, overwrite, run)
     for name in promises.keys() - vars(Promises()).keys():
         raise unknown("setting", name, vars(Promises()))

@@ -22,6 +22,7 @@ def check(
     data: Any = None,
     seed: int = 0,
     skip_unreadable: bool = False,
+    device: str = "auto",
 ) -> Verdict:
     """Whether to trust the run at a site. Only a random sample of labels can make it ``ready``.
 
@@ -33,7 +34,7 @@ def check(
     ('sources', 'site-labels')
     """
     check_share("min_accuracy", min_accuracy, 0.9)
-    run = as_run(run)
+    run = as_run(run, device)
     if not site and domain is None and labels is None:
         return _without_labels(run, min_accuracy)
     found, _ = open_site(

@@ -25,6 +25,7 @@ def suggest(
     data: Any = None,
     seed: int = 0,
     skip_unreadable: bool = False,
+    device: str = "auto",
     out: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """A table ``path, label`` of unlabelled images that together stand for the site.
@@ -38,7 +39,7 @@ def suggest(
     """
     if images < 1:
         raise PyvilError(f"images is {images}; ask for at least 1")
-    run = as_run(run)
+    run = as_run(run, device)
     if out is not None:
         paths = [source for source in site if isinstance(source, str | os.PathLike)]
         check_output(out, [*paths, *run.provenance.files()])
