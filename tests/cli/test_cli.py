@@ -41,6 +41,7 @@ def test_the_commands_in_the_order_a_user_runs_them(tree, tmp_path, cli):
         "entropy",
         "mutual_information",
         *(f"p_{c}" for c in CLASSES),
+        "novelty",
         "prediction_set",
         "refer",
     ]
