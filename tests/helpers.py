@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -101,6 +102,8 @@ def assert_same_weights(first, second):
 
 def start(*arguments):
     command = [*PYVIL, *map(str, arguments)]
+    # A shell starts background jobs, such as these tests may be, with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 

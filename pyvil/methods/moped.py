@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pyvil.guides import MeanFieldGuide
 from pyvil.methods.continuing import Continue, RefineSettings
-from pyvil.methods.posteriors import PosteriorSettings, new_guide
 from pyvil.methods.search import Space
+from pyvil.methods.variational import PosteriorSettings, new_guide
 from pyvil.models import NormalPrior
 from pyvil.settings import SCALE, setting
 

@@ -16,8 +16,8 @@ from pyvil import models
 from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms, loss_terms
 from pyvil.methods.learner import Batch
-from pyvil.methods.posteriors import PosteriorSettings, new_guide
 from pyvil.methods.search import Around
+from pyvil.methods.variational import PosteriorSettings, new_guide
 from pyvil.settings import SCALE, setting
 
 _TERMS = ("classifier_invariance", "features_invariance", "extra_invariance")

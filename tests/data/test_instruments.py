@@ -91,8 +91,15 @@ def write_levels(root, suffix, levels, noise, count=12):
 def test_classes_that_differ_only_in_level_are_told_apart_at_a_new_site(
     tmp_path, suffix, levels, noise
 ):
-    data, _ = prepare(write_levels(tmp_path, suffix, levels, noise), ["c"])
-    run = pyvil.train(data, "erm", "c", **TINY)
+    data = write_levels(tmp_path / "data", suffix, levels, noise)
+    trained = pyvil.train(data, "erm", "c", **TINY)
+    run = pyvil.load(pyvil.refine(trained, method="continue", steps=1).save(tmp_path / "run"))
+    data["c"].table[["path"]].to_csv(site := tmp_path / "site.csv", index=False)
+    assert np.allclose(run.predict(site).probs, run.predictions["c"].probs, atol=1e-5)
+    assert len(run.embed(tmp_path / "data" / "c")) == 24
+    assert pyvil.adapt(run, site).predict(data["c"]).metrics()["accuracy"] > 0.9
+    with pytest.warns(pyvil.PyvilWarning, match="outside the intensity mapping"):
+        run.predict(Image.fromarray(np.full((16, 16), 60_000, np.float32)))
     assert run.predictions["c"].metrics()["accuracy"] > 0.95
 
 

@@ -48,6 +48,9 @@ def test_each_plot_draws_on_the_axes_given_whatever_the_names(hostile, name):
     arguments = {
         "tsne": (run, pyvil.load_data(root)),
         "losses": (run,),
+        "specific_features": (
+            pd.DataFrame({"specificity": [1, 9], "chance": 1, "p_value": [1, 0.05]}),
+        ),
         "contact_sheet": (root,),
         "forecast_range": (run.forecast,),
         "label_curve": (pd.DataFrame({"variant": "$a$", "labels": [0, 9], "accuracy": 0.5}),),

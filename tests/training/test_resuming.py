@@ -103,7 +103,10 @@ def test_a_second_process_is_refused_and_ctrl_c_leaves_a_run_to_resume(own_tree,
         process.send_signal(signal.SIGINT)
     assert refused.status == 2
     assert "in use by another pyvil process" in refused.err
-    assert process.wait(60) == 130
+    try:
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
     assert "unfinished run" in cli("evaluate", tmp_path / "run").err
     (own_tree / "art" / "bars" / "0.png").unlink()
     assert "an unfinished run with other data" in cli(*command).err
