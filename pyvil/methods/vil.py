@@ -21,7 +21,7 @@ from pyvil.methods.variational import PosteriorSettings, new_guide
 from pyvil.settings import SCALE, setting
 
 _TERMS = ("classifier_invariance", "features_invariance", "extra_invariance")
-_MEASURE_EVERY, _MEMORY = 5, 0.8
+_MEASUREMENTS, _MEMORY = 30, 0.8
 _NEAR_IDENTITY = 0.01
 
 
@@ -157,7 +157,9 @@ class VILMethod(Method, name="vil"):
         objective to converge to.
         """
         norms, step = self.helpers.get_buffer(term), round(progress * self.settings.steps)
-        if step == 1 or (progress <= 0.5 and step % _MEASURE_EVERY == 0):
+        # Often enough that the ramp never outruns it: a term's gradient starts near zero.
+        every = max(1, round(self.settings.ramp * self.settings.steps / _MEASUREMENTS))
+        if step == 1 or (progress <= 0.5 and step % every == 0):
             named = [*self.learner.model.named_parameters(), *self.learner.guide.named_parameters()]
             layer = term.removesuffix("invariance")[:-1] + "."
             weights = [
