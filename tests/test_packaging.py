@@ -61,6 +61,9 @@ def test_an_install_claims_only_pyvil_and_runs_the_demo_outside_the_checkout(tmp
     }
     imported = run(sys.executable, "-c", "import pyvil; print(pyvil.__file__)", **options)
     assert imported.startswith(str(site))
+    if route == "git":  # The files are the wheel's, and one demo is enough.
+        assert run(site / "bin" / "pyvil", "--version", **options).startswith("pyvil ")
+        return
     methods, new_site = run(site / "bin" / "pyvil", "demo", **options).split("\n\n")
     shipped, *_, adapted = (float(line.split()[-1][:-1]) for line in new_site.splitlines()[2:])
     assert adapted > shipped + 10

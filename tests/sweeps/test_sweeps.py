@@ -166,8 +166,11 @@ def needs_slurm():
 
 
 @pytest.mark.parametrize("cluster", ["local", "slurm"])
-def test_chains_share_their_first_stage_and_failures_stop_nothing_else(tmp_path, cluster):
+def test_chains_share_their_first_stage_and_failures_stop_nothing_else(
+    tmp_path, cluster, monkeypatch
+):
     cluster == "local" or needs_slurm()
+    monkeypatch.setattr("pyvil.sweeps.executors._Slurm.grace_seconds", 1)
     (tmp_path / "mine.py").write_text(PLUGIN)
     methods = [
         "test-raising",
