@@ -50,7 +50,8 @@ def guide_settings(family: Any) -> dict[str, Any]:
 
 def head_priors(prior: Any, model: Classifier) -> dict[str, Any]:
     """A prior for the head's weights, or a dict of them by layer or site, as one for each site."""
-    names, priors = model.layer_weights("extra", "features", "classifier"), {}
+    names = model.layer_weights("extra", "features", "classifier")
+    priors: dict[str, Any] = {}
     given = prior if isinstance(prior, Mapping) else dict.fromkeys(names, prior)
     for key, each in sorted(given.items()):  # A site sorts after its layer, and so overrides it.
         if not (sites := [name for name in names if f"{name}.".startswith(f"{key}.")]):
