@@ -26,7 +26,7 @@ from torch.nn.functional import cross_entropy, one_hot
 from .discriminant import Discriminant, leave_one_out
 
 #: Priors, each as the number of images that it is worth: an even mix, no shift, no class effect.
-EVEN_MIX, NO_SHIFT, NO_CLASS_EFFECT = 6.0, 30.0, 35.0
+EVEN_MIX, NO_SHIFT, NO_CLASS_EFFECT = 4.5, 30.0, 35.0
 #: The least and the most that the unadapted model's votes are worth as evidence of the mix.
 VOTES = (4.0, 200.0)
 #: The inferred labels are worth this many times as much.
