@@ -1,5 +1,6 @@
 """Plots. Each draws on ``ax``, or on a new figure, and returns the axes."""
 
+from pyvil.plots.adaptation import forecast_range, label_curve
 from pyvil.plots.curves import losses, sensitivity
 from pyvil.plots.embeddings import tsne
 from pyvil.plots.posteriors import (
@@ -17,7 +18,9 @@ __all__ = [
     "domain_posteriors",
     "domain_specificity",
     "entropy",
+    "forecast_range",
     "gallery",
+    "label_curve",
     "losses",
     "prior_posterior",
     "reliability",

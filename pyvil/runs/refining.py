@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pyvil.errors import PyvilError, listing
+from pyvil.errors import PyvilError, listing, warn
 from pyvil.runs.fitting import produce, require_untouched_backbone
 from pyvil.runs.importing import from_modules  # noqa: F401 (its first home)
 from pyvil.runs.partition import repartition
@@ -49,6 +49,8 @@ def refine(
         raise PyvilError(
             f"refining cannot change {listing(fixed)}. refine_scope sets how much is refined."
         )
+    if parent.predictor.effect:
+        warn("refining leaves out this run's adaptation to a site: adapt the refined run again")
     folder = None if out is None else folder_for(out, overwrite, parent)
     chain = parent.record.request.config.then(method, options)
     warn_of_unused(options, [chain])
