@@ -34,14 +34,17 @@ def aggregate(
         loc, between = _mean_and_variance(locs)
         variance = _mean([scale.square() for scale in scales]) + between
         factors = [part.factor[name] for part in parts if name in part.factor]
+        factor: Tensor | None
         if factors and out is None:
             factor = merged.factor[name] = torch.cat(factors, -1) / len(parts) ** 0.5
         elif factors and out is not None and hasattr(out.site(name), "factor"):
             # Its rank is fixed, so what the mean factor misses goes into the scale.
             factor = out.site(name).factor.copy_(_mean(factors))
         else:
-            factor = loc.new_zeros(1)
-        scale = (variance - factor.square().sum(-1)).maximum(1e-6 * variance + 1e-30).sqrt()
+            factor = None
+        if factor is not None:
+            variance = (variance - factor.square().sum(-1)).maximum(1e-6 * variance)
+        scale = variance.clamp_(min=1e-30).sqrt_()
         if out is None:
             merged.loc[name], merged.scale[name] = loc, scale
         else:

@@ -122,7 +122,9 @@ def download(parser: Parser, argv: list[str]) -> Action:
 
 
 def cache(parser: Parser, argv: list[str]) -> Action:
-    parser.add_argument("--clear", action="store_true", help="delete everything in it")
+    parser.add_argument(
+        "--clear", action="store_true", help="delete the cached features and images"
+    )
     parser.epilog = "To move the cache, move its folder and set PYVIL_CACHE to the new place."
 
     def action(clear: bool = False) -> None:

@@ -1,5 +1,6 @@
 """The loss of ``Trace_ELBO``, split into named terms for the history."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -63,7 +64,11 @@ def _kl(q: Any, p: Any, draws: Tensor) -> Tensor:
     """``KL(q ‖ p)`` summed over weights and draws, sampling only what has no closed form."""
     if isinstance(q, dist.Delta):
         return -p.log_prob(draws).sum()
-    if isinstance(p, dist.Normal):
-        squares = (q.scale.square() + (q.loc - p.loc).square()) / p.scale.square()
-        return (0.5 * squares - (q.scale / p.scale).log()).sum() - 0.5 * draws.numel()
-    return -q.entropy().sum() - p.log_prob(draws).sum()
+    entropy = q.scale.log().sum() + 0.5 * math.log(2 * math.pi * math.e) * draws.numel()
+    if not isinstance(p, dist.Normal):
+        return -entropy - p.log_prob(draws).sum()
+    # Along an axis that the prior's scale is only broadcast over, sum first: it spares a pass.
+    scale = p.scale[tuple(slice(None) if stride else slice(1) for stride in p.scale.stride())]
+    squares = sum(x.square().sum_to_size(scale.shape) for x in (q.scale, q.loc - p.loc))
+    normaliser = (scale * math.sqrt(2 * math.pi)).log().mean() * draws.numel()
+    return (squares / (2 * scale.square())).sum() + normaliser - entropy

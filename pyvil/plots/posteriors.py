@@ -123,4 +123,7 @@ def _posterior(source: Posterior | Run) -> Posterior:
 
 
 def _last_matrix(posterior: Posterior) -> str:
-    return [site for site in posterior.sites if posterior.moments[site][0].dim() > 1][-1]
+    """A linear head ends in a square one, which is held near the identity and shows nothing."""
+    shapes = {site: posterior.moments[site][0].shape for site in posterior.sites}
+    matrices = [site for site, shape in shapes.items() if len(shape) > 1]
+    return max(reversed(matrices), key=lambda site: shapes[site][0] != shapes[site][1])
