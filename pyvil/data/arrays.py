@@ -30,7 +30,7 @@ def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] 
     columns = {name: values for name, values in columns.items() if values is not None}
     _check_aligned({"input": inputs, **columns})
     texts = {name: _texts(values, name) for name, values in columns.items()}
-    rows = []
+    rows, names = [], _feature_names(inputs)
     for index, value in enumerate(_values(inputs)):
         cell = dict.fromkeys(_NAMES, "") | {name: texts[name][index] for name in texts}
         if empty := [name for name in required if not cell[name]]:
@@ -38,18 +38,24 @@ def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] 
         if (split := cell["split"].casefold()) and split not in SPLIT_NAMES:
             raise PyvilError(f"row {index} has the split '{split}'; use train, val or test")
         cell["split"] = SPLIT_NAMES.get(split, "")
-        rows.append(row_of(value, f"{cell['domain']}[{index}]" if cell["domain"] else index, cell))
+        place = f"{cell['domain']}[{index}]" if cell["domain"] else index
+        rows.append(row_of(value, place, cell, names))
     return rows
 
 
-def row_of(value: Any, place: object, cell: Mapping[str, str] | None = None) -> Row:
+def row_of(
+    value: Any,
+    place: object,
+    cell: Mapping[str, str] | None = None,
+    columns: tuple[str, ...] | None = None,
+) -> Row:
     """The row of one image file, PIL image, image array or feature vector."""
     example: Example
     if isinstance(value, str | os.PathLike):
         if not Path(value).exists():
             raise PyvilError(f"{value} does not exist")
         example, place = ImageFile(os.fspath(value)), os.fspath(value)
-    elif (example := InMemory(value)).is_features:
+    elif (example := InMemory(value, columns)).is_features:
         try:
             example.content()
         except PyvilError as error:
@@ -82,6 +88,8 @@ def lists_files(frame: pd.DataFrame) -> bool:
 
 def frame_rows(frame: pd.DataFrame, required: Sequence[str] = ()) -> list[Row]:
     """The features are a column of vectors, or else the numeric columns that are not row ids."""
+    if len(repeated := frame.columns[frame.columns.duplicated()]):
+        raise PyvilError(f"the table has two columns called '{repeated[0]}'")
     known = {str(name).strip().casefold(): name for name in frame.columns}
     if missing := [name for name in required if name not in known]:
         raise PyvilError(
@@ -167,6 +175,16 @@ def _check_aligned(columns: Mapping[str, Any]) -> None:
             "the inputs and labels have the same pandas index in different orders. Sort both by "
             "index, or pass plain arrays to pair them by position."
         )
+
+
+def _feature_names(inputs: Any) -> tuple[str, ...] | None:
+    if (
+        isinstance(inputs, pd.DataFrame)
+        and inputs.columns.is_unique
+        and not _vector_columns(inputs)
+    ):
+        return tuple(str(name).strip() for name in inputs.columns)
+    return None
 
 
 def _values(inputs: Any) -> Any:

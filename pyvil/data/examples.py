@@ -4,7 +4,7 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import astuple
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from pyvil.data.formats import from_pillow, is_plain
 from pyvil.data.images import UNFITTED, Rendering
 from pyvil.data.pictures import UnreadableImage, as_viewed, blamed_on, is_deep
 from pyvil.data.rasters import Raster, from_array, guess_axes
-from pyvil.errors import PyvilError
+from pyvil.errors import PyvilError, listing
 from pyvil.files import file_sha256, fingerprint
 
 
@@ -25,6 +25,8 @@ class Example(ABC):
     is_features = False
     path = "an input"
     rendering = UNFITTED
+    #: The name of each feature, if it came from a table.
+    columns: tuple[str, ...] | None = None
 
     def content(self) -> Any:
         """An RGB ``PIL.Image``, or a float32 vector if ``is_features``."""
@@ -61,7 +63,10 @@ class Example(ABC):
     def under(self, rendering: Rendering) -> Self:
         """A copy that is read in another way."""
         if self.is_features:
-            return self
+            given, wanted = self.columns, rendering.columns
+            if not given or not wanted or given == wanted:
+                return self
+            return InMemory(self.content()[_positions(given, wanted)], wanted)
         other = copy.copy(self)
         other.rendering = rendering
         return other
@@ -91,8 +96,8 @@ class ImageFile(Example):
 class InMemory(Example):
     """A PIL image, an image as an array or tensor, or a feature vector."""
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, columns: tuple[str, ...] | None = None) -> None:
+        self._value, self.columns = value, columns
         self.is_features = not isinstance(value, Image.Image) and np.ndim(value) == 1
 
     @property
@@ -156,6 +161,20 @@ class DatasetEntry(InMemory):
 @cache
 def _rendering_digest(rendering: Rendering) -> str:
     return fingerprint(astuple(rendering))
+
+
+@lru_cache
+def _positions(given: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
+    """Where each wanted column is. Those that pandas only numbered are taken in their order."""
+    places = {name: index for index, name in enumerate(given)}
+    if not (missing := [name for name in wanted if name not in places]):
+        return np.array([places[name] for name in wanted])
+    if len(given) == len(wanted) and tuple(map(str, range(len(given)))) in (given, wanted):
+        return np.arange(len(given))
+    raise PyvilError(
+        f"the table lacks these features of the source domains: {listing(missing)}. "
+        f"Its numeric columns are: {listing(given, 10)}."
+    )
 
 
 def _array_digest(content: Any, exact: bool = False) -> str:

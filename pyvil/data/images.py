@@ -34,6 +34,8 @@ class Rendering:
     windows: bool = True
     #: Whether all that Pillow opens is read as it was for runs that stored no reading.
     legacy: bool = True
+    #: For a table of features, the names by which they are found.
+    columns: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.legacy and (self.intensity or self.bands or self.frame):

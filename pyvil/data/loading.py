@@ -174,6 +174,8 @@ def _input_rows(source: Any, vectors: bool) -> list[Row]:
         source = [source]
     elif isinstance(source, Mapping):
         source = [load_data(source)]
+    elif isinstance(source, pd.Series) and pd.api.types.is_number(next(iter(source), None)):
+        source = [source.to_frame().T]  # One row of a table.
     elif not isinstance(source, pd.Series) and (shape := getattr(source, "shape", None)):
         is_colour = len(shape) == 3 and 3 in (shape[0], shape[2])
         if is_colour or len(shape) == (1 if _is_numeric(source) and vectors else 2 * (not vectors)):

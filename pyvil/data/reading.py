@@ -50,8 +50,12 @@ class Reading(Rendering):
         """
         given = parse_intensity(intensity)
         reading = cls(given, parse_bands(bands), parse_frame(frame), not given, legacy=False)
-        if len(sources) and sources.is_features and reading != cls(legacy=False):
-            raise PyvilError("intensity, bands and frame are for images, and these are features")
+        if len(sources) and sources.is_features:
+            if reading != cls(legacy=False):
+                raise PyvilError("intensity, bands and frame are for images, not for features")
+            return replace(
+                reading, columns=next(filter(None, (e.columns for e in sources.examples)), None)
+            )
         if given or (survey := reading._survey(sources)).empty:
             return reading
         return replace(reading, intensity=_fitted_range(survey))
@@ -103,6 +107,7 @@ class Reading(Rendering):
             intensity=parse_intensity(reading.intensity),
             bands=parse_bands(reading.bands),
             frame=parse_frame(reading.frame),
+            columns=tuple(reading.columns) if reading.columns else None,
         )
 
     def _survey(self, data: Data) -> pd.DataFrame:

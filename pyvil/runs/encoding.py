@@ -127,8 +127,8 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
 
 def preprocessing(predictor: Predictor) -> dict[str, Any] | None:
     spec = predictor.learner.backbone.spec
-    if spec["kind"] == "none":
-        return None
+    if predictor.takes_vectors:
+        return {"reading": predictor.reading.to_dict()} if predictor.reading.columns else None
     return {
         "image_size": predictor.settings.image_size,
         "decode": "apply the EXIF orientation, convert to sRGB, lay transparency on white",

@@ -56,13 +56,13 @@ def export(
     _check_size(run, draws)
     if run.config["precision"] == "bf16":
         warn("the export is fp32, so it differs slightly from this bf16 run")
-    steps, size = preprocessing(run.predictor), run.config["image_size"]
-    example = torch.zeros((2, 3, size, size) if steps else (2, len(run.model.standardize.mean)))
+    vectors, size = run.predictor.takes_vectors, run.config["image_size"]
+    example = torch.zeros((2, len(run.model.standardize.mean)) if vectors else (2, 3, size, size))
     with isolated(), _quiet_exporter():
         program = torch.onnx.export(
             _Graph(run, draws, safeguards).eval(),
             (example,),
-            input_names=["pixels" if steps else "features"],
+            input_names=["features" if vectors else "pixels"],
             output_names=OUTPUTS + SAFEGUARDS * safeguards,
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
@@ -72,16 +72,16 @@ def export(
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of this machine.
-    facts = {"classes": run.classes, "draws": draws} | _callers_part(run, steps, safeguards)
+    facts = {"classes": run.classes, "draws": draws} | _callers_part(run, safeguards)
     for key, value in facts.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     write_bytes(Path(out), model.SerializeToString())
     return Path(out)
 
 
-def _callers_part(run: Run, steps: dict[str, Any] | None, safeguards: bool) -> dict[str, Any]:
+def _callers_part(run: Run, safeguards: bool) -> dict[str, Any]:
     """Nothing that the graph has applied, lest a careful caller apply it again."""
-    if steps:
+    if (steps := preprocessing(run.predictor)) and not run.predictor.takes_vectors:
         steps = {name: step for name, step in steps.items() if name not in ("mean", "std")}
         steps["pixels"] = "float32 [batch, 3, size, size], divided by 255 and not normalised"
     names = ["positive", "flag_threshold"]

@@ -117,3 +117,22 @@ def test_the_order_of_rows_does_not_change_the_model():
     assert_same_weights(
         *(pyvil.train(in_order(o), "vil", "c", steps=5, batch_size=12) for o in orders)
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*(which is chance|unlike every source)")
+def test_a_tables_features_are_found_by_name(tmp_path):
+    def train(frames):
+        data = {d: (frame[d == D], Y[d == D]) for d, frame in zip("abc", frames)}
+        return pyvil.train(data, "erm", steps=2, temperature="none")
+
+    turned = FRAME.iloc[:, ::-1]
+    run = pyvil.load(train([FRAME, turned, FRAME]).save(tmp_path))
+    assert_same_weights(run, train([FRAME] * 3))
+    expected = run.predict(X).probs
+    for table in (turned, turned.assign(age=Y), pd.DataFrame(X)):
+        assert torch.equal(run.predict(table).probs, expected)
+    torch.testing.assert_close(run.predict(turned.iloc[0]).probs, expected[:1])
+    with pytest.raises(pyvil.PyvilError, match="lacks these features.*: f3"):
+        run.predict(FRAME.rename(columns={"f3": "age"}))
+    with pytest.raises(pyvil.PyvilError, match="two columns called 'f0'"):
+        run.predict(FRAME[["f0", *FRAME]])
