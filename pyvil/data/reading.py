@@ -56,7 +56,7 @@ class Reading(Rendering):
             return replace(
                 reading, columns=next(filter(None, (e.columns for e in sources.examples)), None)
             )
-        if given or (survey := reading._survey(sources)).empty:
+        if given or (survey := reading._survey(sources).dropna()).empty:
             return reading
         return replace(reading, intensity=_fitted_range(survey))
 
@@ -65,14 +65,25 @@ class Reading(Rendering):
         return data.with_examples([example.under(self) for example in data.examples])
 
     def outliers(self, data: Data) -> list[Problem]:
-        """The domains whose values this mapping clips or flattens, judged from a sample."""
+        """The domains that this mapping clips, flattens or passes by, judged from a sample."""
         if self.legacy:
             return []
-        return [
-            Problem(domain or "the new images", fault)
-            for domain, survey in self._survey(data).groupby("domain")
-            for fault in self._faults(survey)
+        survey = self._survey(data)
+        faults = [
+            (domain, fault)
+            for domain, rows in survey.dropna().groupby("domain")
+            for fault in self._faults(rows)
         ]
+        if self.intensity:
+            unmapped = {row.domain for row in data.rows if row.example.is_plain}
+            unmapped |= set(survey["domain"][survey["low"].isna()])
+            fault = (
+                "some images are 8-bit or have a DICOM window, and so pass by the intensity "
+                "mapping, {:.6g} to {:.6g}. Their grey levels may mean something else than those "
+                "of the deep images: use the raw files.".format(*self.intensity)
+            )
+            faults += [(domain, fault) for domain in sorted(unmapped)]
+        return [Problem(domain or "the new images", fault) for domain, fault in faults]
 
     def warn_of_outliers(self, data: Data) -> None:
         """Warn if the values of some domain do not suit the mapping."""
@@ -111,7 +122,7 @@ class Reading(Rendering):
         )
 
     def _survey(self, data: Data) -> pd.DataFrame:
-        """A row for each sampled deep image: quantiles of its values, and the share clipped."""
+        """For each sampled image, quantiles of its deep values and the share clipped, or NaN."""
 
         def measure(item: tuple[str, Example]) -> tuple[Any, ...] | None:
             domain, example = item
@@ -121,7 +132,7 @@ class Reading(Rendering):
             except UnreadableImage:  # It is named when the images are checked.
                 return None
             if values is None:
-                return None
+                return domain, *[math.nan] * 5
             step = math.ceil(math.sqrt(values.size / _PIXELS_SAMPLED))
             values = values[::step, ::step].astype(np.float64)
             if not (values := values[np.isfinite(values)]).size:

@@ -119,6 +119,14 @@ def test_the_mapping_comes_from_the_sources_alone_and_a_site_outside_it_is_warne
         Reading(intensity=(0, 10**6)).warn_of_outliers(data["a"])
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.npy"])
+def test_8_bit_images_among_deep_ones_are_warned_of(tmp_path, name):
+    WRITERS[name](tmp_path / name, LEVELS[..., :3])
+    with pytest.warns(pyvil.PyvilWarning, match="8-bit .* pass by the intensity mapping, 7800"):
+        Reading(intensity=(7800, 8300)).warn_of_outliers(load_inputs(tmp_path))
+    assert Reading.fit(load_inputs(tmp_path)).outliers(load_inputs(tmp_path)) == []
+
+
 def test_dead_pixels_and_missing_values_do_not_spoil_the_mapping(tmp_path):
     values = np.random.default_rng(0).uniform(20, 30, (40, 40)).astype(np.float32)
     values[:10], values[10], values[11, :2] = -9999, np.nan, (0, 6e4)
