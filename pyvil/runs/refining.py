@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def refine(
     :param method: ``ptg`` (the default), ``ptg-lite``, ``bayesian``, or a control.
     :param steps: its iterations, the setting ``refine_steps``.
     :param holdout: domains to hold out besides those that the run held out.
-    :param settings: of the new stages, which otherwise inherit the run's.
+    :param settings: of the new stages, which otherwise inherit the run's, and its device.
 
     >>> run = pyvil.refine(pyvil.train(data, "erm", "d", steps=20), data, "ptg", steps=2)
     >>> list(run.domain_guides)
@@ -45,12 +46,19 @@ def refine(
     if "steps" in options:
         options["refine_steps"] = options.pop("steps")
     parent = as_run(run, options.get("device", "auto"))
+    options.setdefault("device", str(parent.predictor.learner.device))
     if fixed := sorted(options.keys() & {*FIXED, "preset"}):
         raise PyvilError(
             f"refining cannot change {listing(fixed)}. refine_scope sets how much is refined."
         )
     if parent.predictor.effect:
         warn("refining leaves out this run's adaptation to a site: adapt the refined run again")
+    elif parent.calibration.set_threshold is not None:
+        warn("refining leaves out this run's sets and referrals: calibrate the refined run again")
+    # The site's labels served only what is left out, so the new run has never met them.
+    fitted = parent.provenance.fitted.difference(parent.record.findings.spent)
+    record = replace(parent.record, provenance=replace(parent.provenance, fitted=fitted))
+    parent = replace(parent, record=record)
     folder = None if out is None else folder_for(out, overwrite, parent)
     chain = parent.record.request.config.then(method, options)
     warn_of_unused(options, [chain])

@@ -242,3 +242,12 @@ def test_results_by_group(run, data):
     table = prediction.metrics_by_group()
     assert list(table["n"]) == [60] * 4
     assert table["accuracy"].mean() == pytest.approx(prediction.metrics()["accuracy"])
+
+
+def test_a_refined_run_stays_on_its_device_and_can_meet_the_site_again(run, data, monkeypatch):
+    calibrated = pyvil.calibrate(run, data["d"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # Where "auto" would go.
+    with pytest.warns(pyvil.PyvilWarning, match="calibrate the refined run again"):
+        refined = pyvil.refine(calibrated, data, "continue", steps=1)
+    assert refined.predictor.learner.device.type == "cpu"
+    assert pyvil.check(refined, data["d"]).labels == SIZE
