@@ -4,6 +4,7 @@ A crash never leaves half a file. Only files that pyvil names are deleted, never
 and no output lands on an input or on a run's own files.
 """
 
+import codecs
 import hashlib
 import json
 import os
@@ -90,7 +91,7 @@ def is_manifest(path: Path) -> bool:
 
 
 def check_output(path: str | os.PathLike[str], inputs: Iterable[Any] = ()) -> Path:
-    """Refuse a file to write that is an input, an image, a table of labels or part of a run."""
+    """Refuse a file to write that is an input, binary data, a table of labels or part of a run."""
     from PIL import Image
 
     path = Path(path)
@@ -100,7 +101,7 @@ def check_output(path: str | os.PathLike[str], inputs: Iterable[Any] = ()) -> Pa
         return path
     real = path.resolve()
     with path.open("rb") as file:
-        header = set(re.split(rb"\W+", file.readline(4096).lower()))
+        start = file.read(2**16)
     manifest = real.with_name("run.json")
     if real.name in ("run.json", "sweep.json") or (
         is_manifest(manifest) and f'"{real.name}"'.encode() in manifest.read_bytes()
@@ -108,13 +109,24 @@ def check_output(path: str | os.PathLike[str], inputs: Iterable[Any] = ()) -> Pa
         kind = "part of a run or sweep"
     elif any(os.path.exists(each) and path.samefile(each) for each in inputs):  # noqa: PTH110
         kind = "one of the inputs"
-    elif {b"path", b"label"} <= header and b"prediction" not in header:
+    elif _holds_labels(path, start):
         kind = "a table of labels"
     elif path.suffix.lower() in Image.registered_extensions():
         kind = "an image"
+    elif b"\0" in start and path.suffix.lower() != ".onnx":  # pyvil's other outputs are text.
+        kind = "an image or other binary data"
     else:
         return path
     raise PyvilError(f"{path} is {kind}, which the output would replace. Write to another file.")
+
+
+def _holds_labels(path: Path, start: bytes) -> bool:
+    """A manifest, even below a title; but not predictions, nor picks that are still blank."""
+    if start.startswith(b"path,label\n"):
+        return any(not line.endswith(b",") for line in path.read_bytes().splitlines()[1:])
+    lines = start.removeprefix(codecs.BOM_UTF8).lower().splitlines()[:30]
+    headers = ({cell.strip(b' "') for cell in re.split(rb"[,;\t|]", line)} for line in lines)
+    return any({b"path", b"label"} <= cells and b"prediction" not in cells for cells in headers)
 
 
 @contextmanager

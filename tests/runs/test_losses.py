@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from helpers import TINY, assert_same_weights, feature_data, flags, snapshot
@@ -96,6 +97,18 @@ def test_no_output_lands_on_an_input_or_a_runs_own_file(trained, own_tree, tmp_p
     assert snapshot(tmp_path) == before
     for command in 2 * commands[:2]:
         assert cli(*command, run / "scores.csv").status == 0
+
+
+def test_outputs_spare_instrument_files_and_filled_in_picks(trained, tree, tmp_path, cli):
+    run, picks = trained("erm").path, tmp_path / "picks.csv"
+    np.save(tmp_path / "a.npy", np.zeros((16, 16), np.uint8))
+    shutil.copy(tree / "sketch" / "bars" / "0.png", tmp_path / "IM0001")
+    (tmp_path / "old.csv").write_text("Our labels\n\nPath; Label\na.npy; bars\n")
+    for _ in range(2):
+        assert cli("suggest", run, tmp_path, "--images", 2, "--out", picks).status == 0
+    picks.write_text(picks.read_text().rstrip() + "bars\n")
+    for name in ("a.npy", "IM0001", "old.csv", "picks.csv"):
+        assert "would replace" in cli("predict", run, tmp_path, "--out", tmp_path / name).err
 
 
 @pytest.mark.parametrize(
