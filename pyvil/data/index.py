@@ -83,7 +83,7 @@ class Data:
         for column, kind in [("label", "classes"), ("domain", "domains")]:
             # macOS writes accents decomposed; the same name must stay the same class.
             names = {name: unicodedata.normalize("NFC", name) for name in set(table[column])}
-            _check_spelling(set(names.values()), kind)
+            check_spelling(set(names.values()), kind)
             table[column] = table[column].map(names).astype(object)
         if len({example.is_features for example in table["example"]}) > 1:
             raise PyvilError("the data mixes images and feature vectors")
@@ -198,7 +198,8 @@ def whole_number(name: str) -> str:
     return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", name)
 
 
-def _check_spelling(names: set[str], kind: str) -> None:
+def check_spelling(names: set[str], kind: str) -> None:
+    """Refuse two names that are probably one."""
     seen: dict[str, str] = {}
     for name in sorted(names):
         words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split()

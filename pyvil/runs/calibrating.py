@@ -1,6 +1,7 @@
 """Refitting a run's temperature, and giving it prediction sets and a referral threshold."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -110,14 +111,23 @@ def calibrate(
 
 def _load(run: Run, data: Any) -> Data:
     """Domains of labelled images, or else the images of one site."""
-    try:
-        return load_data(data)
-    except PyvilError as error:
+
+    def as_site() -> Data:
         sources = data if isinstance(data, list) else [data]
-        site = load_site(*sources, classes=run.classes, vectors=run.predictor.takes_vectors)
-        if not is_labelled(site).any():
+        return load_site(*sources, classes=run.classes, vectors=run.predictor.takes_vectors)
+
+    try:
+        whole = load_data(data)
+    except PyvilError as error:
+        if not is_labelled(site := as_site()).any():
             raise PyvilError(f"no image has a label, and calibrating needs some. {error}") from None
         return site
+    # Read as domains, a site's folder 'unlabelled', or its patients' folders, are unknown classes.
+    known = whole.table["label"].isin(run.classes)
+    if not known.all() and (len(whole.domains) == 1 or not known.any()):
+        with suppress(PyvilError):  # They are unknown classes after all, and count as errors.
+            return as_site()
+    return whole
 
 
 def _find_site(run: Run, data: Data | None, domain: str | None) -> Data | None:

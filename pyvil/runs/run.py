@@ -17,7 +17,7 @@ from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.probing import Forecast
 from pyvil.data.audit import find_unreadable, require_readable
-from pyvil.data.index import Data
+from pyvil.data.index import Data, check_spelling
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.guides import GaussianGuide
@@ -220,4 +220,5 @@ class Run:
 
 def warn_of_unknown_classes(data: Data, classes: list[str]) -> None:
     if unknown := [name for name in data.classes if name not in classes]:
+        check_spelling({*unknown, *classes}, "classes")
         warn(f"no source domain has the class {listing(unknown)}; those images count as errors")

@@ -80,3 +80,21 @@ def test_other_images_of_the_calibration_patients_are_not_scored(run):
     with pytest.warns(pyvil.PyvilWarning, match="too few"):
         calibrated = pyvil.calibrate(run, site, images=1, max_error=0.99)
     assert len(calibrated.score(site)) == 54
+
+
+@pytest.mark.filterwarnings("ignore:.*too few")
+def test_a_site_is_read_as_adapt_reads_it(trained, own_tree):
+    run, site = trained("erm"), own_tree / "sketch"
+    (site / "rows").rename(site / "unlabelled")
+    assert pyvil.calibrate(run, site).calibration.images == 20
+    for file in list(site.glob("*/*.png")):
+        (patient := file.with_name(f"patient {int(file.stem) % 2}")).mkdir(exist_ok=True)
+        file.rename(patient / file.name)
+    assert pyvil.calibrate(run, site).calibration.images == 20
+
+
+def test_a_class_in_another_spelling_is_not_counted_as_errors(run, data):
+    site = pyvil.Data(data["d"].table.assign(label=lambda table: table["label"] + ".0"))
+    assert pyvil.calibrate(run, site).calibration == pyvil.calibrate(run, data["d"]).calibration
+    with pytest.raises(pyvil.PyvilError, match=r"'0' and '0\.0' differ only"):
+        run.evaluate(site)
