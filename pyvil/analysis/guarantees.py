@@ -84,7 +84,7 @@ def certified_referral(probs: Any, labels: Any, max_error: float, confidence: fl
     passes = scipy.stats.binom.cdf(errors[kept], kept, max_error) <= risk
     best = NEVER
     for start in np.geomspace(min(images_needed(max_error, 1 - risk), size), size, starts):
-        first = round(start) - 1
+        first = int(np.searchsorted(kept, round(start)))  # Tied images are kept together.
         if length := int(np.append(passes[first:], False).argmin()):
             best = min(best, float(thresholds[first + length - 1]))
     return best

@@ -153,7 +153,7 @@ class Prediction:
         return share_interval(self.correct.numpy(), self.groups, level)
 
     def metrics(self, intervals: bool = False) -> dict[str, Any]:
-        """Over all these images; with ``intervals``, also 95% bootstrap intervals."""
+        """Over all these images; with ``intervals``, also 95% intervals."""
         labels, correct = self.labels, self.correct
         metrics = classification_metrics(self._exact[0], labels)
         # By name, so that each unknown class counts.
@@ -174,8 +174,8 @@ class Prediction:
                 metrics[name] = hits.double().mean().item() if len(hits) else None
         if intervals:
             metrics["intervals"] = bootstrap_intervals(self._exact[0], labels, groups=self.groups)
-            if self.groups.any():  # Resampling a few groups gives an interval far too narrow.
-                metrics["intervals"]["accuracy"] = list(self.accuracy_interval())
+            # Resampling a few groups, or images that are all right, gives one far too narrow.
+            metrics["intervals"]["accuracy"] = list(self.accuracy_interval())
         return metrics
 
     def metrics_by_domain(self) -> pd.DataFrame:

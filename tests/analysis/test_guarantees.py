@@ -4,6 +4,7 @@ import torch
 from scipy import stats
 
 from pyvil.analysis import (
+    Prediction,
     bootstrap_intervals,
     certified_referral,
     class_thresholds,
@@ -97,3 +98,12 @@ def test_picks_are_told_from_random_labels_even_among_them():
     labelled[:30], labelled[[4, 30, 31]] = True, False  # One pick could not be labelled.
     assert 30 <= picked_length(labelled[:200], labelled.sum(), 300) < 45
     assert picked_length(np.ones(30, bool), 300, 300) == 0
+
+
+def test_a_few_images_that_are_all_right_do_not_prove_perfection():
+    metrics = Prediction.from_probabilities([[0.9, 0.1]] * 9, [0] * 9).metrics(intervals=True)
+    assert metrics["intervals"]["accuracy"] == pytest.approx([0.025 ** (1 / 9), 1])
+
+
+def test_tied_confidences_do_not_refer_every_image():
+    assert certified_referral([[1.0, 0.0]] * 75, [0] * 75, 0.05) == 0
