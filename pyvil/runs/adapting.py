@@ -89,6 +89,10 @@ def adapt(
     if len(found) < 2:
         raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
     labelled = is_labelled(found)
+    if mix is not None and (absent := [n for n in found.classes if not mix[run.classes.index(n)]]):
+        raise PyvilError(
+            f"the class mix gives '{absent[0]}' 0, but the site has images labelled so"
+        )
     if promises and not labelled.any():
         warn(f"without labels there is nothing to calibrate: {listing(list(promises))} is not used")
     content = digests(found).tolist(), found.table[["label", "group"]].to_numpy().tolist()
@@ -172,7 +176,7 @@ def read_mix(mix: Mapping[Any, float] | str, classes: list[str]) -> Tensor:
         if name in shares:
             raise PyvilError(f"the class mix names '{name}' twice")
         try:
-            shares[name] = float(value)
+            shares[name] = float(value.strip("% ") if isinstance(value, str) else value)
         except (TypeError, ValueError):
             shares[name] = math.nan
         if not 0 <= shares[name] < math.inf:

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, snapshot
+from simulated import DEVICE, simulated_device
 
 import pyvil
 
@@ -174,6 +175,7 @@ def test_the_exported_safeguards_agree_with_predict(adapted, run, data, tmp_path
         ("0=1,0=1,2=1", "twice"),
         ("0=0,1=0,2=0", "every class 0"),
         ("0:1", "write the class mix as"),
+        ("0=60%,1=40%,2=0%", "gives '2' 0, but the site has images labelled so"),
     ],
 )
 def test_a_bad_class_mix(run, data, mix, message):
@@ -244,10 +246,14 @@ def test_results_by_group(run, data):
     assert table["accuracy"].mean() == pytest.approx(prediction.metrics()["accuracy"])
 
 
-def test_a_refined_run_stays_on_its_device_and_can_meet_the_site_again(run, data, monkeypatch):
-    calibrated = pyvil.calibrate(run, data["d"])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # Where "auto" would go.
+def test_a_refined_run_can_meet_the_site_again(run, data):
     with pytest.warns(pyvil.PyvilWarning, match="calibrate the refined run again"):
-        refined = pyvil.refine(calibrated, data, "continue", steps=1)
-    assert refined.predictor.learner.device.type == "cpu"
+        refined = pyvil.refine(pyvil.calibrate(run, data["d"]), data, "continue", steps=1)
     assert pyvil.check(refined, data["d"]).labels == SIZE
+
+
+@pytest.mark.filterwarnings("ignore:.*non-meta")
+def test_refining_stays_on_the_runs_device(run, data):
+    with simulated_device():
+        refined = pyvil.refine(pyvil.load(run.path, device=str(DEVICE)), data, "continue", steps=1)
+        assert refined.predictor.learner.device == DEVICE
