@@ -121,7 +121,7 @@ def test_the_mapping_comes_from_the_sources_alone_and_a_site_outside_it_is_warne
 
 @pytest.mark.parametrize("name", ["a.png", "a.npy"])
 def test_8_bit_images_among_deep_ones_are_warned_of(tmp_path, name):
-    WRITERS[name](tmp_path / name, LEVELS[..., :3])
+    WRITERS[name](tmp_path / name, LEVELS[..., :3].copy())
     with pytest.warns(pyvil.PyvilWarning, match="8-bit .* pass by the intensity mapping, 7800"):
         Reading(intensity=(7800, 8300)).warn_of_outliers(load_inputs(tmp_path))
     assert Reading.fit(load_inputs(tmp_path)).outliers(load_inputs(tmp_path)) == []

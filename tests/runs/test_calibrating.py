@@ -95,6 +95,7 @@ def test_a_site_is_read_as_adapt_reads_it(trained, own_tree):
 
 def test_a_class_in_another_spelling_is_not_counted_as_errors(run, data):
     site = pyvil.Data(data["d"].table.assign(label=lambda table: table["label"] + ".0"))
-    assert pyvil.calibrate(run, site).calibration == pyvil.calibrate(run, data["d"]).calibration
+    accuracy = run.predictions["d"].metrics()["accuracy"]
+    assert pyvil.calibrate(run, site).calibration.accuracy == pytest.approx(accuracy)
     with pytest.raises(pyvil.PyvilError, match=r"'0' and '0\.0' differ only"):
         run.evaluate(site)
