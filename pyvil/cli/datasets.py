@@ -62,6 +62,8 @@ def _print_audit(audit: Audit, is_features: bool) -> None:
         _print_files("Files read", audit.read)
         _print_files("Files passed over", audit.passed_over)
         print(f"Reading: {audit.reading.describe()}")
+    elif columns := audit.reading.columns:
+        print(f"\nFeatures: {len(columns):,} columns ({listing(columns, 30)})")
     print(f"\nProblems: {len(audit.problems) or 'none'}")
     for problem in audit.problems[:_PROBLEMS_SHOWN]:
         print(f"  {problem.path}: {problem.reason}")

@@ -17,7 +17,7 @@ from pyvil.data.index import Data, FileCount, Problem
 from pyvil.data.loading import load_data
 from pyvil.data.pictures import UnreadableImage
 from pyvil.data.reading import Reading
-from pyvil.data.walking import kind_of
+from pyvil.data.walking import DOCUMENTS, kind_of
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.progress import progress
 
@@ -86,7 +86,12 @@ def prepare(
     if reading is None:
         is_held_out = data.table["domain"].isin([data.domain_named(name) for name in holdout])
         reading = Reading.fit(data.select(~is_held_out), intensity, bands, frame)
+    unread = [
+        f"{f.count:,} {f.kind} in {f.folder}" for f in data.passed_over if f.kind not in DOCUMENTS
+    ]
     data = require_readable(reading.apply(data), skip_unreadable)
+    if unread:
+        warn(f"these files are not images, and are passed over: {listing(unread, 3)}")
     reading.warn_of_outliers(data)
     return data, reading
 

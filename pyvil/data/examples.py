@@ -98,7 +98,12 @@ class InMemory(Example):
 
     def __init__(self, value: Any, columns: tuple[str, ...] | None = None) -> None:
         self._value, self.columns = value, columns
-        self.is_features = not isinstance(value, Image.Image) and np.ndim(value) == 1
+        try:
+            self.is_features = not isinstance(value, Image.Image) and np.ndim(value) == 1
+        except ValueError as error:  # such as a DataLoader's batch of images and labels
+            raise PyvilError(
+                f"a {type(value).__name__} of parts that differ in shape is no image or vector"
+            ) from error
 
     @property
     def value(self) -> Image.Image | np.ndarray:

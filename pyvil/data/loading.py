@@ -80,8 +80,9 @@ def load_inputs(source: Any, *, vectors: bool = True) -> Data:
     """Whatever names images or feature vectors, labelled or not, in the order given.
 
     That is a file, a folder, a table with a column ``path``, a table or ``.npz`` file of features,
-    a PIL image, an array, :class:`Data`, or a list of any of these. An array is a batch, unless it
-    is one vector, or has three axes of which the first or last has length 3.
+    a PIL image, an array, :class:`Data`, or a list of any of these; or a torch ``Dataset`` or a
+    tuple ``(inputs, labels)``. An array is a batch, unless it is one vector, or has three axes of
+    which the first has length 3, or the last 1, 3 or 4.
 
     :param vectors: whether an array with two axes holds feature vectors, or is one grey image.
     """
@@ -170,6 +171,10 @@ def _domain_rows(domain: Any, content: Any) -> Iterable[Row]:
 
 
 def _input_rows(source: Any, vectors: bool) -> list[Row]:
+    if _is_labelled_pair(source):
+        return array_rows(source[0], {"label": source[1]})
+    if _is_labelled_dataset(source):
+        return list(dataset_rows(source, ""))
     if isinstance(source, Data | pd.DataFrame | str | os.PathLike | Image.Image):
         source = [source]
     elif isinstance(source, Mapping):
@@ -177,7 +182,7 @@ def _input_rows(source: Any, vectors: bool) -> list[Row]:
     elif isinstance(source, pd.Series) and pd.api.types.is_number(next(iter(source), None)):
         source = [source.to_frame().T]  # One row of a table.
     elif not isinstance(source, pd.Series) and (shape := getattr(source, "shape", None)):
-        is_colour = len(shape) == 3 and 3 in (shape[0], shape[2])
+        is_colour = len(shape) == 3 and (shape[0] == 3 or shape[2] in (1, 3, 4))
         if is_colour or len(shape) == (1 if _is_numeric(source) and vectors else 2 * (not vectors)):
             source = [source]
     elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
@@ -201,8 +206,6 @@ def _item_rows(item: Any, index: int) -> list[Row]:
 def _site_rows(source: Any, classes: Sequence[str] | None, vectors: bool) -> list[Row]:
     if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
         return site_rows(Path(source).expanduser(), classes)
-    if _is_labelled_pair(source):
-        return array_rows(source[0], {"label": source[1]})
     if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
         return [row for part in source for row in _site_rows(part, classes, vectors)]
     return _input_rows(source, vectors)
@@ -214,6 +217,12 @@ def _is_labelled_pair(source: Any) -> bool:
         return False
     first, second = (len(getattr(part, "shape", ())) for part in source)
     return isinstance(source[0], list | pd.Series | pd.DataFrame) or first > max(second, 1)
+
+
+def _is_labelled_dataset(source: Any) -> bool:
+    """Whether this is a torch ``Dataset`` of ``(input, label)``, known without importing torch."""
+    is_dataset = any(kind.__name__ == "Dataset" for kind in type(source).__mro__)
+    return is_dataset and hasattr(source, "__len__") and isinstance(next(iter(source), None), tuple)
 
 
 def _is_numeric(array: Any) -> bool:

@@ -15,7 +15,7 @@ _JUNK_FILES = {"thumbs.db", "desktop.ini", "dicomdir", "license", "licence", "re
 _SYSTEM = "hidden or system"
 _SIDECAR = ".npy beside its image"
 # What lies around a data set without being one of its sites.
-_DOCUMENTS = {
+DOCUMENTS = {
     _SYSTEM,
     _SIDECAR,
     *(".bib", ".docx", ".html", ".log", ".md", ".pdf", ".rst", ".txt"),
@@ -50,7 +50,7 @@ class Listing:
         total: Counter[str] = Counter()
         for folder in self.others if folders is None else folders:
             total.update(self.others.get(folder, {}))
-        ignored = {_SYSTEM} if documents else _DOCUMENTS
+        ignored = {_SYSTEM} if documents else DOCUMENTS
         return listing([f"{n:,} {kind}" for kind, n in total.most_common() if kind not in ignored])
 
 

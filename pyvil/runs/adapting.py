@@ -163,10 +163,10 @@ def adapt(
 
 def read_mix(mix: Mapping[Any, float] | str, classes: list[str]) -> Tensor:
     """Shares that sum to 1, in the order of the classes."""
-    if isinstance(mix, str):
-        pairs: list[Any] = [part.rpartition("=")[::2] for part in mix.split(",")]
+    if hasattr(mix, "items"):
+        pairs: list[Any] = list(mix.items())
     else:
-        pairs = list(mix.items())
+        pairs = [part.rpartition("=")[::2] for part in str(mix).split(",")]
     shares: dict[str, float] = {}
     for key, value in pairs:
         if not (name := unicodedata.normalize("NFC", str(key).strip())):

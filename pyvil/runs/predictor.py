@@ -10,7 +10,7 @@ from pyvil.analysis.prediction import COLUMNS, Prediction
 from pyvil.data.index import Data
 from pyvil.data.loading import load_inputs
 from pyvil.data.reading import Reading
-from pyvil.errors import within_memory
+from pyvil.errors import PyvilError, within_memory
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones import Entry
 from pyvil.models.sites import SiteEffect
@@ -39,7 +39,14 @@ class Predictor:
 
     def read(self, inputs: Any) -> Data:
         """Whatever names images, as the network is to see them."""
+        if (self.reading.bands or self.reading.frame) and len(getattr(inputs, "shape", ())) == 3:
+            inputs = [inputs]  # One image of many bands or frames, and no batch of grey ones.
         data = self.reading.apply(load_inputs(inputs, vectors=self.takes_vectors))
+        if self.takes_vectors and not data.is_features:
+            raise PyvilError(
+                "this model takes feature vectors: pass an .npz or Parquet file, a DataFrame, or "
+                "an array with a row for each"
+            )
         self.reading.warn_of_outliers(data)
         return data
 

@@ -132,7 +132,7 @@ def test_a_tables_features_are_found_by_name(tmp_path):
     for table in (turned, turned.assign(age=Y), pd.DataFrame(X)):
         assert torch.equal(run.predict(table).probs, expected)
     torch.testing.assert_close(run.predict(turned.iloc[0]).probs, expected[:1])
-    with pytest.raises(pyvil.PyvilError, match="lacks these features.*: f3"):
+    with pytest.raises(pyvil.PyvilError, match=r"lacks these features.*: f3"):
         run.predict(FRAME.rename(columns={"f3": "age"}))
     with pytest.raises(pyvil.PyvilError, match="two columns called 'f0'"):
         run.predict(FRAME[["f0", *FRAME]])

@@ -1,15 +1,19 @@
 """Whatever names images, and the images of one site."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import CLASSES
 from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
 
 import pyvil
-from pyvil.data import load_inputs, load_site
+from pyvil.data import Reading, load_inputs, load_site
+from pyvil.data.audit import prepare
 
 
 def labelled(data):
@@ -75,3 +79,27 @@ def test_whatever_names_images_gives_the_same_pictures(tree, tmp_path):
     grey = batch[0, ..., 0]
     assert (len(load_inputs(grey)), len(load_inputs(grey, vectors=False))) == (16, 1)
     assert load_inputs(grey[0]).examples[0].content().tolist() == grey[0].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*unlike every source")
+def test_an_array_with_a_band_axis_is_one_image(trained):
+    run = trained("erm")
+    for bands in (1, 3, 4):
+        assert len(run.predict(np.full((16, 16, bands), 255, np.uint8))) == 1
+    stack = np.zeros((6, 16, 16), np.uint8)
+    assert len(run.predict(stack)) == 6
+    assert len(replace(run.predictor, reading=Reading(bands=(6, 2, 1))).read(stack)) == 1
+
+
+def test_a_dataset_is_inputs_with_labels_and_a_loader_is_refused():
+    dataset = TensorDataset(torch.rand(4, 3, 8, 8), torch.arange(4))
+    for source in (dataset, dataset.tensors):
+        assert load_inputs(source).table["label"].tolist() == ["0", "1", "2", "3"]
+    with pytest.raises(pyvil.PyvilError, match="is no image or vector"):
+        load_inputs(DataLoader(dataset))
+
+
+def test_training_warns_of_a_classs_files_that_it_cannot_read(own_tree):
+    (own_tree / "art" / "bars" / "scan.nii").write_bytes(b"x")
+    with pytest.warns(pyvil.PyvilWarning, match=r"passed over: 1 \.nii in .*bars"):
+        prepare(pyvil.load_data(own_tree))
