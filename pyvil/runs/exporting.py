@@ -54,8 +54,11 @@ def export(
         raise PyvilError("this run has seen no source images, so it has no novelty to export")
     draws = count_draws(run.predictor.learner, run.config["draws"] if draws is None else draws)
     _check_size(run, draws)
-    if run.config["precision"] == "bf16":
-        warn("the export is fp32, so it differs slightly from this bf16 run")
+    if run.predictor.learner.backbone.autocast:
+        warn(
+            "the export is fp32, and this run predicts in bf16, so their probabilities differ. "
+            "Train with precision fp32 if they must agree."
+        )
     vectors, size = run.predictor.takes_vectors, run.config["image_size"]
     example = torch.zeros((2, len(run.model.standardize.mean)) if vectors else (2, 3, size, size))
     with isolated(), _quiet_exporter():
