@@ -19,6 +19,11 @@ MAX_MANIFEST_BYTES = 2**30
 
 _COLUMNS = ("path", "label", "domain", "group", "split")
 _HEADER_WITHIN = 30
+#: Optional columns whose loss would go unnoticed, as they are often called.
+_SYNONYMS = {
+    "label": "class|class.?name|category|diagnosis|target",
+    "group": "(patient|subject|case).?(id)?",
+}
 
 _Records = Iterable[tuple[str, Sequence[str]]]  # where a record stands, and its cells
 
@@ -138,7 +143,9 @@ def _check_header(header: list[str], required: Sequence[str], source: str) -> No
     for name in _COLUMNS:
         if header.count(name) > 1:
             raise PyvilError(f"{source} has two columns called '{name}'")
-        if name not in header and (near := difflib.get_close_matches(name, header, 1, 0.75)):
+        near = [other for other in header if re.fullmatch(_SYNONYMS.get(name, name), other)]
+        near += difflib.get_close_matches(name, header, 1, 0.75)
+        if name not in header and near:
             warn(f"{source}: the column '{near[0]}' is ignored. Did you mean '{name}'?")
 
 

@@ -103,3 +103,9 @@ def test_training_warns_of_a_classs_files_that_it_cannot_read(own_tree):
     (own_tree / "art" / "bars" / "scan.nii").write_bytes(b"x")
     with pytest.warns(pyvil.PyvilWarning, match=r"passed over: 1 \.nii in .*bars"):
         prepare(pyvil.load_data(own_tree))
+
+
+@pytest.mark.parametrize(("column", "meant"), [("Patient ID", "group"), ("class", "label")])
+def test_a_column_under_a_common_other_name_is_warned_of(tree, column, meant):
+    with pytest.warns(pyvil.PyvilWarning, match=f"is ignored. Did you mean '{meant}'"):
+        load_site(pd.DataFrame({"path": [tree / "art" / "bars" / "0.png"], column: "bars"}))
