@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -166,7 +167,8 @@ def read_mix(mix: Mapping[Any, float] | str, classes: list[str]) -> Tensor:
     if hasattr(mix, "items"):
         pairs: list[Any] = list(mix.items())
     else:
-        pairs = [part.rpartition("=")[::2] for part in str(mix).split(",")]
+        parts = re.findall(r"(.+?=[^=,]*|.+)(?:,|$)", str(mix))  # A name may hold a comma.
+        pairs = [part.rpartition("=")[::2] for part in parts]
     shares: dict[str, float] = {}
     for key, value in pairs:
         if not (name := unicodedata.normalize("NFC", str(key).strip())):

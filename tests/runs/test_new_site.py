@@ -12,6 +12,7 @@ from helpers import ROOT, snapshot
 from simulated import DEVICE, simulated_device
 
 import pyvil
+from pyvil.runs.adapting import read_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 WIDTH, SIZE = 12, 240
@@ -244,6 +245,10 @@ def test_results_by_group(run, data):
     table = prediction.metrics_by_group()
     assert list(table["n"]) == [60] * 4
     assert table["accuracy"].mean() == pytest.approx(prediction.metrics()["accuracy"])
+
+
+def test_a_class_mix_may_name_classes_that_hold_commas():
+    assert read_mix("tench, Tinca=75%, =1+1=25%", ["=1+1", "tench, Tinca"]).tolist() == [0.25, 0.75]
 
 
 def test_a_refined_run_can_meet_the_site_again(run, data):
