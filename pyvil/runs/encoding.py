@@ -188,11 +188,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     version = check_version(manifest, FORMAT_VERSION, path)
     try:
         manifest = manifest_from_v1(manifest) if version == 1 else manifest
-        Calibration(**manifest["calibration"])
+        calibration = Calibration(**manifest["calibration"])
+        Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
         settings = Request.from_json(manifest["request"]).config.settings
         classes, spec = manifest["classes"], manifest["network"]["backbone"]
         checks = {
             "classes": len(set(classes)) == len(classes) and all(type(c) is str for c in classes),
+            "calibration": calibration.positive in (None, *classes)
+            and len(calibration.class_thresholds or classes) == len(classes),
             "normalisation": min(spec["std"]) > 0 and all(abs(m) < 1e6 for m in spec["mean"]),
             "config": manifest["config"]["image_size"] == settings.image_size,
             "files": all(Path(name).name == name for name in manifest["files"].keys()),  # noqa: SIM118
@@ -266,6 +269,9 @@ def _learner(
         for index, domain in enumerate(network["domain_guides"])
     }
     guide, helpers = _guide(tensors["guide"], sites, "guide"), tensors.get("helpers", {})
+    loc = guide.gaussian().loc
+    if odd := [n for n, (_, site) in weight_sites(model).items() if loc[n].shape != site.shape]:
+        raise RuntimeError(f"{odd[0]} has another shape")
     return Learner(model.eval(), guide, domain_guides, network["kl_weight"], helpers)
 
 

@@ -117,6 +117,9 @@ def test_outputs_spare_instrument_files_and_filled_in_picks(trained, tree, tmp_p
         ("calibration", "temperature", 0),
         ("calibration", "temperature", "hot"),
         ("calibration", "set_threshold", -1),
+        ("calibration", "class_thresholds", [0.5]),
+        ("calibration", "positive", "cats"),
+        ("preprocessing", "reading", {"intensity": [5, 1]}),
         ("config", "image_size", 0),
         ("classes", 0, "dots"),
         ("files", "../run.json", ""),
@@ -173,3 +176,10 @@ def test_a_full_disk_is_named_with_its_path(trained, tree, tmp_path, cli, monkey
     assert result.status == 2
     assert re.search(f"No space left.*{tmp_path}.*scores.csv", result.err)
     assert not snapshot(tmp_path)
+
+
+def test_a_lost_class_is_noticed_in_a_bayesian_run(tmp_path):
+    file = pyvil.train(feature_data(), "vil", out=tmp_path, **QUICK).path / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"classes": ["0", "1"]}))
+    with pytest.raises(pyvil.PyvilError, match="do not fit the network"):
+        pyvil.load(tmp_path)
