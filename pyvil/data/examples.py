@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import astuple
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -60,7 +60,7 @@ class Example(ABC):
         text = self.exact_digest + _rendering_digest(self.rendering)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def under(self, rendering: Rendering) -> Self:
+    def under(self, rendering: Rendering) -> "Example":
         """A copy that is read in another way."""
         if self.is_features:
             given, wanted = self.columns, rendering.columns
