@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -89,6 +90,10 @@ def adapt(
     if len(found) < 2:
         raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
     labelled = is_labelled(found)
+    if mix is not None and (absent := [n for n in found.classes if not mix[run.classes.index(n)]]):
+        raise PyvilError(
+            f"the class mix gives '{absent[0]}' 0, but the site has images labelled so"
+        )
     if promises and not labelled.any():
         warn(f"without labels there is nothing to calibrate: {listing(list(promises))} is not used")
     content = digests(found).tolist(), found.table[["label", "group"]].to_numpy().tolist()
@@ -159,10 +164,11 @@ def adapt(
 
 def read_mix(mix: Mapping[Any, float] | str, classes: list[str]) -> Tensor:
     """Shares that sum to 1, in the order of the classes."""
-    if isinstance(mix, str):
-        pairs: list[Any] = [part.rpartition("=")[::2] for part in mix.split(",")]
+    if hasattr(mix, "items"):
+        pairs: list[Any] = list(mix.items())
     else:
-        pairs = list(mix.items())
+        parts = re.findall(r"(.+?=[^=,]*|.+)(?:,|$)", str(mix))  # A name may hold a comma.
+        pairs = [part.rpartition("=")[::2] for part in parts]
     shares: dict[str, float] = {}
     for key, value in pairs:
         if not (name := unicodedata.normalize("NFC", str(key).strip())):
@@ -172,7 +178,7 @@ def read_mix(mix: Mapping[Any, float] | str, classes: list[str]) -> Tensor:
         if name in shares:
             raise PyvilError(f"the class mix names '{name}' twice")
         try:
-            shares[name] = float(value)
+            shares[name] = float(value.strip("% ") if isinstance(value, str) else value)
         except (TypeError, ValueError):
             shares[name] = math.nan
         if not 0 <= shares[name] < math.inf:

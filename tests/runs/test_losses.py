@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from helpers import TINY, assert_same_weights, feature_data, flags, snapshot
@@ -98,12 +99,27 @@ def test_no_output_lands_on_an_input_or_a_runs_own_file(trained, own_tree, tmp_p
         assert cli(*command, run / "scores.csv").status == 0
 
 
+def test_outputs_spare_instrument_files_and_filled_in_picks(trained, tree, tmp_path, cli):
+    run, picks = trained("erm").path, tmp_path / "picks.csv"
+    np.save(tmp_path / "a.npy", np.zeros((16, 16), np.uint8))
+    shutil.copy(tree / "sketch" / "bars" / "0.png", tmp_path / "IM0001")
+    (tmp_path / "old.csv").write_text("Our labels\n\nPath; Label\na.npy; bars\n")
+    for _ in range(2):
+        assert cli("suggest", run, tmp_path, "--images", 2, "--out", picks).status == 0
+    picks.write_text(picks.read_text().rstrip() + "bars\n")
+    for name in ("a.npy", "IM0001", "old.csv", "picks.csv"):
+        assert "would replace" in cli("predict", run, tmp_path, "--out", tmp_path / name).err
+
+
 @pytest.mark.parametrize(
     ("section", "key", "value"),
     [
         ("calibration", "temperature", 0),
         ("calibration", "temperature", "hot"),
         ("calibration", "set_threshold", -1),
+        ("calibration", "class_thresholds", [0.5]),
+        ("calibration", "positive", "cats"),
+        ("preprocessing", "reading", {"intensity": [5, 1]}),
         ("config", "image_size", 0),
         ("classes", 0, "dots"),
         ("files", "../run.json", ""),
@@ -160,3 +176,10 @@ def test_a_full_disk_is_named_with_its_path(trained, tree, tmp_path, cli, monkey
     assert result.status == 2
     assert re.search(f"No space left.*{tmp_path}.*scores.csv", result.err)
     assert not snapshot(tmp_path)
+
+
+def test_a_lost_class_is_noticed_in_a_bayesian_run(tmp_path):
+    file = pyvil.train(feature_data(), "vil", out=tmp_path, **QUICK).path / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"classes": ["0", "1"]}))
+    with pytest.raises(pyvil.PyvilError, match="do not fit the network"):
+        pyvil.load(tmp_path)

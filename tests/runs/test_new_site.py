@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, snapshot
+from simulated import DEVICE, simulated_device
 
 import pyvil
+from pyvil.runs.adapting import read_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 WIDTH, SIZE = 12, 240
@@ -174,6 +176,7 @@ def test_the_exported_safeguards_agree_with_predict(adapted, run, data, tmp_path
         ("0=1,0=1,2=1", "twice"),
         ("0=0,1=0,2=0", "every class 0"),
         ("0:1", "write the class mix as"),
+        ("0=60%,1=40%,2=0%", "gives '2' 0, but the site has images labelled so"),
     ],
 )
 def test_a_bad_class_mix(run, data, mix, message):
@@ -242,3 +245,20 @@ def test_results_by_group(run, data):
     table = prediction.metrics_by_group()
     assert list(table["n"]) == [60] * 4
     assert table["accuracy"].mean() == pytest.approx(prediction.metrics()["accuracy"])
+
+
+def test_a_class_mix_may_name_classes_that_hold_commas():
+    assert read_mix("tench, Tinca=75%, =1+1=25%", ["=1+1", "tench, Tinca"]).tolist() == [0.25, 0.75]
+
+
+def test_a_refined_run_can_meet_the_site_again(run, data):
+    with pytest.warns(pyvil.PyvilWarning, match="calibrate the refined run again"):
+        refined = pyvil.refine(pyvil.calibrate(run, data["d"]), data, "continue", steps=1)
+    assert pyvil.check(refined, data["d"]).labels == SIZE
+
+
+@pytest.mark.filterwarnings("ignore:.*non-meta")
+def test_refining_stays_on_the_runs_device(run, data):
+    with simulated_device():
+        refined = pyvil.refine(pyvil.load(run.path, device=str(DEVICE)), data, "continue", steps=1)
+        assert refined.predictor.learner.device == DEVICE
