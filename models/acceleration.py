@@ -22,7 +22,8 @@ def cpu_has_bf16() -> bool:
 def suits_bf16(backbone: Backbone, pixels: Tensor) -> bool:
     """Whether it is a large library model whose features of ``pixels`` hardly change in bf16."""
     size = sum(weight.numel() for weight in backbone.parameters())
-    if backbone.spec["kind"] == "module" or size < _MANY_WEIGHTS:
+    # A ResNet passes the test below, but its rare features move by much of their spread.
+    if backbone.spec["kind"] == "module" or size < _MANY_WEIGHTS or _has_batchnorm(backbone):
         return False
     full, half = twin(backbone), twin(backbone)
     full.autocast, half.autocast = None, torch.bfloat16
@@ -32,8 +33,7 @@ def suits_bf16(backbone: Backbone, pixels: Tensor) -> bool:
 @torch.no_grad()
 def for_inference(backbone: Backbone, probe: Tensor) -> Backbone:
     """A copy with BatchNorm folded into its convolutions, if it gives the same for ``probe``."""
-    has_batchnorm = any(type(module) is nn.BatchNorm2d for module in backbone.modules())
-    if not has_batchnorm or backbone.spec["kind"] not in ("timm", "torchvision"):
+    if not _has_batchnorm(backbone) or backbone.spec["kind"] not in ("timm", "torchvision"):
         return backbone
     # Pairs are found by watching a pass: torch.fx would patch nn.Module for every thread.
     fast, calls = copy.deepcopy(backbone).eval(), []
@@ -54,3 +54,7 @@ def for_inference(backbone: Backbone, probe: Tensor) -> Backbone:
     is_same = torch.dist(fast(probe), expected) <= 1e-2 * expected.norm()
     fast.autocast = backbone.autocast
     return fast if is_same else backbone
+
+
+def _has_batchnorm(backbone: Backbone) -> bool:
+    return any(type(module) is nn.BatchNorm2d for module in backbone.modules())

@@ -11,7 +11,7 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from .bayesian import make_bayesian, with_weights
-from .layers import Dense, Standardize
+from .layers import Dense, Standardize, Whiten
 from .priors import Prior, ScaleMixturePrior
 
 
@@ -29,6 +29,7 @@ class Classifier(PyroModule):
     :param feature_dim: units of φ; 0 leaves the layer out.
     :param extra_layer: add φ' (VIL Table 2).
     :param linear: leave out the ReLU, give φ a unit per class, and start ψ at the identity.
+    :param whiten: put a fixed linear map before the head, for training to set.
     :param classifier_hidden: hidden units of ψ, as in the PTG paper; 0 makes it linear.
     :param bayesian: the layers that get ``prior``, of ``extra``, ``features`` and ``classifier``.
     :param dataset_size: the number of training images, if ``SVI`` gets minibatches of them. The
@@ -44,6 +45,7 @@ class Classifier(PyroModule):
         feature_dim: int = 512,
         extra_layer: bool = False,
         linear: bool = False,
+        whiten: bool = False,
         classifier_hidden: int = 0,
         dropout: float = 0.0,
         bayesian: Sequence[str] = ("extra", "features", "classifier"),
@@ -59,6 +61,7 @@ class Classifier(PyroModule):
         self.dataset_size, self.linear = dataset_size, linear
         self.backbone = nn.Identity() if backbone is None else backbone
         self.standardize = Standardize(in_features)
+        self.whiten = Whiten(in_features) if whiten else None
         self.extra = Dense(in_features, width) if extra_layer else None
         self.features = Dense(width if extra_layer else in_features, width) if feature_dim else None
         self.dropout = nn.Dropout(dropout)
@@ -90,7 +93,7 @@ class Classifier(PyroModule):
     @pyro.nn.pyro_method
     def represent(self, embedding: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The classifier's input z, and what went into each feature layer."""
-        z, layer_inputs = embedding, {}
+        z, layer_inputs = embedding if self.whiten is None else self.whiten(embedding), {}
         for name, layer in [("extra", self.extra), ("features", self.features)]:
             if layer is not None:
                 layer_inputs[name] = z
@@ -121,12 +124,9 @@ class Classifier(PyroModule):
             for n, part in self._modules.items()
             if part is not None
         }
-        hidden = [
-            m
-            for n in ("extra", "features")
-            if n in parts
-            for m in [parts[n]] + [nn.ReLU()] * (not self.linear)
-        ]
+        hidden = [parts["whiten"]] if "whiten" in parts else []
+        for name in (name for name in ("extra", "features") if name in parts):
+            hidden += [parts[name]] + [nn.ReLU()] * (not self.linear)
         return nn.Sequential(
             OrderedDict(
                 backbone=parts["backbone"],

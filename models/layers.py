@@ -56,6 +56,23 @@ class Standardize(nn.Module):
         return x if self.read is None or self.write is None else x - x @ self.read @ self.write.T
 
 
+class Whiten(nn.Module):
+    """A fixed linear map, the identity until ``matrix`` is set.
+
+    It changes nothing that a linear layer can learn, but lets Adam converge under a penalty that is
+    far stiffer along some directions, and lets a factorised guide follow those directions.
+    """
+
+    matrix: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("matrix", torch.eye(size))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features @ self.matrix
+
+
 def _make_room(module: Standardize, state: dict[str, Tensor], prefix: str, *args: object) -> None:
     if f"{prefix}read" in state:
         module.read, module.write = (

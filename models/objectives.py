@@ -80,7 +80,7 @@ class Objective:
         domains: Tensor,
         *,
         views: Tensor | None = None,
-        view_weight: float = 1.0,
+        view_weight: float = 0.3,
         **kwargs: Any,
     ) -> None:
         """``sources=n`` scores only the first n images; the rest are meta-targets (VIL App. B).

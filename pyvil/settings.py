@@ -50,7 +50,7 @@ class Settings(BaseModel):
     freeze_batchnorm: bool = setting(True, "keep BatchNorm's statistics and weights as they are")
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto",
-        "of the backbone: auto is bf16 to fine-tune on CUDA, or frozen on a CPU that has it",
+        "of the backbone: auto is bf16 to fine-tune on CUDA, or to extract on a CPU that has it",
     )
 
     standardize: bool = setting(True, "scale the backbone's features by source statistics")
@@ -78,7 +78,7 @@ class Settings(BaseModel):
         le=64,
     )
     view_weight: float | None = setting(
-        None, "of the variance that views cause in the logits; by default the sources choose", ge=0
+        None, "of their shifts, beside what images differ by; by default the sources choose", ge=0
     )
     lr: float = setting(1e-3, "Adam's learning rate", gt=0)
     head_lr_factor: float = setting(1.0, "the layers after the backbone learn at this x lr", gt=0)

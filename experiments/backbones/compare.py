@@ -22,6 +22,7 @@ from pyvil.models.acceleration import for_inference
 from pyvil.models.text import zero_shot_weights
 from pyvil.training.feed import Feed
 from pyvil.training.naming import TRUST, class_texts, text_tower
+from pyvil.training.networks import set_precision
 
 CANDIDATES = {
     "best": {"preset": "best"},
@@ -56,6 +57,7 @@ def images_per_second(run):
 def baselines(run, data):
     """Held-out probabilities, from the run's own features and split."""
     learner, settings = run.predictor.learner, run.predictor.settings
+    set_precision(learner, settings.precision, "extract")
     x = Feed(learner, data, settings, "features")[np.arange(len(data))].cpu()
     y, train = data.codes("label", run.classes), np.asarray(run.provenance.was_fitted(data))
     test = data.table["domain"].isin(run.holdout).to_numpy()

@@ -68,7 +68,7 @@ class Bench:
         }
         config = Config.resolve({"method": method} | defaults | settings)
         data, learner = self.sources, new_learner(config, None, self.sources)
-        set_precision(learner, "auto", training_backbone=True)
+        set_precision(learner, "auto", "finetune")
         learner.backbone.set_memory_format(torch.channels_last)
         labels, domains = data.codes("label", data.classes), data.codes("domain", data.domains)
         for each in config.stages:

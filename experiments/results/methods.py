@@ -15,12 +15,13 @@ import pyvil
 from pyvil.data.spurious import spurious_features
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed
-from pyvil.training.networks import new_learner
+from pyvil.training.networks import new_learner, set_precision
 
 
 def features(data):
-    config = Config.resolve({"backbone": "facebook/dinov2-small", "precision": "fp32"})
-    feed = Feed(new_learner(config, None, data), data, config.settings, "features")
+    config = Config.resolve({"backbone": "facebook/dinov2-small"})
+    set_precision(learner := new_learner(config, None, data), "auto", "extract")
+    feed = Feed(learner, data, config.settings, "features")
     labels, domains, groups = (list(data.table[name]) for name in ("label", "domain", "group"))
     vectors = torch.cat(list(feed.batches())).cpu().numpy()
     return pyvil.load_data(vectors, labels=labels, domains=domains, groups=groups)

@@ -64,6 +64,11 @@ class Method:
         self.helpers = nn.ModuleDict()
         self.penalties: list[Callable[..., None]] = [self.penalize]
 
+    @property
+    def pairs_images(self) -> bool:
+        """Whether the penalty on views also covers what the images of a class differ by."""
+        return False
+
     def prepare(self) -> None:
         """Reshape the learner and fill ``helpers``, from nothing but the learner and the seed."""
 

@@ -76,6 +76,10 @@ class Continue(Refining, name="continue"):
     #: A new instance of the chain's first method, at this stage's rate.
     repeated: Method
 
+    @property
+    def pairs_images(self) -> bool:
+        return self.repeated.pairs_images
+
     def prepare(self) -> None:
         super().prepare()
         # The first method builds its helpers again, but may not undo what was learnt.

@@ -118,9 +118,8 @@ class Batch:
     domains: Tensor
     #: The same as ``domains``, on the host, so that splitting never waits for the device.
     host_domains: np.ndarray
-    #: The inputs as cached views would shift them, if there are any, and what that weighs.
+    #: The inputs as cached views would shift them, if there are any.
     views: Tensor | None = None
-    view_weight: float = 0.0
 
     def __len__(self) -> int:
         return len(self.host_domains)

@@ -86,6 +86,10 @@ class VILMethod(Method, name="vil"):
     }
     min_domains = 2
 
+    @property
+    def pairs_images(self) -> bool:
+        return self.settings.invariant_classifier and bool(self._weight("classifier_invariance")[0])
+
     def prepare(self) -> None:
         s, model = self.settings, self.learner.model
         for term in _TERMS:  # The norms of the likelihood's gradient and of the term's, summed.

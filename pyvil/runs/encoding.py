@@ -170,7 +170,7 @@ def deserialize(
     table = pd.read_csv(io.BytesIO(history)) if history else pd.DataFrame()
     scored, left_out = (load_predictions(folder, name) for name in ("predictions", "left_out"))
     record = Record(request, learner.digest(), provenance, table, scored, left_out, findings)
-    set_precision(learner.to(pick_device(device)), settings.precision, training_backbone=False)
+    set_precision(learner.to(pick_device(device)), settings.precision)
     calibration = Calibration(**manifest["calibration"])
     parts = calibration, reference, effect, reading
     return Predictor(learner, manifest["classes"], settings, *parts), record

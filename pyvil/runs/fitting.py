@@ -28,7 +28,7 @@ from pyvil.training.chains import run_chain
 from pyvil.training.checkpoints import STAGE_FILES
 from pyvil.training.config import Config
 from pyvil.training.isolation import pick_device
-from pyvil.training.networks import new_learner
+from pyvil.training.networks import new_learner, set_precision
 
 #: Of the prior on a source-fitted log temperature.
 _SPREAD = 0.5
@@ -91,6 +91,7 @@ def _fit(
     if leaves_sources_out(config, start, len(data.train.domains)):
         left_out = predict_left_out(start, config, data, classes, work, learner.priors)
         run = Run(run.predictor, replace(run.record, left_out=left_out))
+    set_precision(learner, config.settings.precision)
     return with_temperature(run)
 
 
@@ -123,6 +124,11 @@ def with_temperature(run: Run) -> Run:
         return run
     source = "validation" if run.record.left_out is None or source == "validation" else "domains"
     calibration = fitted_temperature(source_evidence(run, source), source)
+    if source == "domains" and run.predictor.settings.temperature == "auto":
+        # Each of those fits lacked one source in K, and so overstates what a new site costs.
+        familiar = fitted_temperature(source_evidence(run, "validation"), "validation").temperature
+        back = (familiar / calibration.temperature) ** (1 / len(run.sources))
+        calibration = replace(calibration, temperature=calibration.temperature * back)
     return Run(replace(run.predictor, calibration=calibration), run.record)
 
 

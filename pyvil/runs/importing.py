@@ -132,7 +132,7 @@ def from_pyro(
         "feature_dim": network.features.out_features if network.features else 0,
         "classifier_hidden": hidden[0].out_features if hidden else 0,
         "head": "linear" if network.linear else "relu",
-        "views": 0,
+        "views": int(network.whiten is not None),
         "dropout": network.dropout.p,
         "extra_layer": "bayesian" if network.extra else "none",
         "bayesian_features": "features.weight" in q.loc,

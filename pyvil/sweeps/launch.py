@@ -208,5 +208,5 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
                 and not config.trains_backbone
                 and s.augment == "none"
             ):
-                set_precision(learner, s.precision, training_backbone=False)
+                set_precision(learner, s.precision, "extract")
                 Feed(learner, data, s, "features")

@@ -41,7 +41,8 @@ def run_chain(
     )
     key = fingerprint(learner.digest(), classes, [part.fingerprints() for part in split])
     history: Rows = []
-    set_precision(learner, config.settings.precision, config.trains_backbone)
+    precision = config.settings.precision
+    set_precision(learner, precision, "finetune" if config.trains_backbone else "extract")
     if config.trains_backbone:
         learner.backbone.set_memory_format(torch.channels_last)
     if not config.done:
@@ -55,7 +56,7 @@ def run_chain(
                 method = build_method(stage, config, learner, task)
                 path = folder and folder / key / CHECKPOINT
                 history += run_stage(method, index, split, classes, path)
-    set_precision(learner, config.settings.precision, training_backbone=False)
+    set_precision(learner, precision, "extract")  # The caller has yet to score it.
     # Stock SVI would silently skip channels-last weights.
     learner.backbone.set_memory_format(torch.contiguous_format)
     learner.model.eval()

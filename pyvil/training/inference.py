@@ -58,7 +58,9 @@ def infer(
 
         def embed(network: Any) -> Iterator[Tensor]:
             backbone = network.backbone.starting_at(feed.entry)
-            if run_once and feed.entry == "pixels" and len(feed) >= _WORTH_FOLDING:
+            # In bf16, folding changes the rounding, which must not depend on the batch.
+            folds = len(feed) >= _WORTH_FOLDING or backbone.autocast
+            if run_once and feed.entry == "pixels" and folds:
                 backbone = for_inference(backbone, probe_image(feed.settings, learner.device))
             for batch in feed.batches():
                 yield network.standardize(backbone(batch))

@@ -69,10 +69,13 @@ def _train(
     entry = training_entry(learner, s)
     feed = Feed(learner, split[0], s, entry)
     validate = _validator(method, split[1], classes, Feed(learner, split[1], s, entry))
-    if s.standardize and not method.refines and not state.history:
+    is_new = not method.refines and not state.history
+    if s.standardize and is_new:
         _fit_standardization(feed)
     has_views = s.views and entry == "features" and not split[0].is_features
-    shifts = Shifts(feed, split[0], method.task) if has_views else None
+    shifts = Shifts(feed, split[0], method) if has_views else None
+    if shifts and is_new and learner.model.whiten is not None:
+        learner.model.whiten.matrix.copy_(shifts.whitening())
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
@@ -113,9 +116,7 @@ def draw_batch(
         inputs = augment(inputs, method.settings.augment)
     views = inputs + shifts.draw(len(inputs), rng) if shifts else None
     labels = to_device(method.task.labels[positions], device)
-    return Batch(
-        inputs, labels, to_device(domains, device), domains, views, shifts.weight if shifts else 0.0
-    )
+    return Batch(inputs, labels, to_device(domains, device), domains, views)
 
 
 def rate_factor(schedule: str, step: int, steps: int) -> float:

@@ -1,7 +1,7 @@
 """Building an untrained network from settings."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -18,6 +18,10 @@ from pyvil.settings import Settings
 from pyvil.training.config import Config
 from pyvil.training.isolation import isolated, pick_device, reseed
 from pyvil.training.naming import text_tower
+
+Work = Literal["finetune", "extract", "predict"]
+#: On fewer images than this, bf16 would save only seconds.
+_MANY_IMAGES = 500
 
 
 def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Learner:
@@ -46,7 +50,8 @@ def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Lear
         is_frozen_on_cpu = device.type == "cpu" and not (
             config.trains_backbone or sources.is_features
         )
-        if settings.precision == "auto" and is_frozen_on_cpu and cpu_has_bf16():
+        is_long = len(sources) >= _MANY_IMAGES
+        if settings.precision == "auto" and is_frozen_on_cpu and is_long and cpu_has_bf16():
             pixels = next(decode(sources.examples[:4], settings.image_size, 4))
             if suits_bf16(backbone, torch.from_numpy(pixels)):
                 backbone.spec["suits_bf16"] = True
@@ -58,13 +63,15 @@ def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Lear
 
 def new_network(backbone: Backbone, width: int, classes: int, config: dict[str, Any]) -> Classifier:
     """With point weights; a method makes Bayesian what it needs."""
+    is_linear = config.get("head") == "linear"
     return Classifier(
         backbone,
         width,
         classes,
         feature_dim=config["feature_dim"],
         extra_layer=config.get("extra_layer", "none") != "none",
-        linear=config.get("head") == "linear",
+        linear=is_linear,
+        whiten=is_linear and bool(config.get("views")),
         classifier_hidden=config["classifier_hidden"],
         dropout=config["dropout"],
         bayesian=(),
@@ -84,12 +91,15 @@ def feature_width(backbone: Backbone, settings: Settings) -> int:
         ) from error
 
 
-def set_precision(learner: Learner, precision: str, training_backbone: bool) -> None:
-    """``auto`` is bf16 to fine-tune on CUDA, and for a frozen backbone that suits it."""
+def set_precision(learner: Learner, precision: str, task: Work = "predict") -> None:
+    """``auto`` is bf16 to fine-tune on CUDA, and to fill the cache of a backbone that suits it.
+
+    It predicts in fp32, so that a run answers alike on every machine and as ONNX.
+    """
     backbone, device, use_bf16 = learner.backbone, learner.device.type, precision == "bf16"
-    if precision == "auto" and training_backbone:
+    if precision == "auto" and task == "finetune":
         use_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(False)
-    elif precision == "auto" and device == "cpu" and not backbone.trained:
+    elif precision == "auto" and task == "extract" and device == "cpu" and not backbone.trained:
         use_bf16 = backbone.spec.get("suits_bf16", False) and cpu_has_bf16()
     backbone.autocast = torch.bfloat16 if use_bf16 else None
 

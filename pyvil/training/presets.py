@@ -128,9 +128,9 @@ def defaults_for(values: dict[str, Any], width: int | None = None) -> dict[str, 
     is_linear = values.get("head", "linear" if suits else "relu") == "linear"
     if not is_linear:
         return {}
-    # Without views, the prior alone must hold the weights back.
+    # With views the head is whitened, and converges sooner. Without, the prior alone restrains it.
     has_views = has_cache and str(values.get("views", int(is_vil))) != "0"
-    return LINEAR | {"views": int(has_views), "prior_sigma1": 0.1 if has_views else 0.05}
+    return LINEAR | ({"views": 1, "steps": 200} if has_views else {"prior_sigma1": 0.05})
 
 
 def _wants_class_names(values: dict[str, Any]) -> bool:

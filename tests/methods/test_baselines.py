@@ -199,7 +199,7 @@ def test_cad_is_the_chance_that_a_neighbour_is_of_another_domain():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_view_that_changes_nothing_costs_nothing(name):
     method, batch, _, _ = setup(name)
-    terms = method.loss(replace(batch, views=batch.inputs, view_weight=1.0), 1)
+    terms = method.loss(replace(batch, views=batch.inputs), 1)
     assert terms["view_invariance"].item() == pytest.approx(0, abs=1e-9)
 
 

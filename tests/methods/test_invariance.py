@@ -123,3 +123,14 @@ def test_only_vil_over_a_frozen_backbone_takes_a_view_unasked(tree):
         planned(feature_data()),
     ):
         assert other == ("relu", 0)
+
+
+def test_a_whitened_head_is_stored_and_imported_whole(tree, tmp_path):
+    settings = TINY | {"finetune": "none", "steps": 4, "temperature": "none", "head": "linear"}
+    run, site = pyvil.train(tree, "vil", "sketch", **settings), pyvil.load_data(tree)["sketch"]
+    matrix = run.model.whiten.matrix
+    assert not torch.allclose(matrix, matrix.diag().diag(), atol=1e-3)
+    imported = pyvil.from_pyro(run.model, run.guide, classes=run.classes, image_size=16)
+    for index, each in enumerate([run, imported]):
+        loaded = pyvil.load(each.save(tmp_path / str(index)))
+        torch.testing.assert_close(*(r.predict(site, draws=0).probs for r in (loaded, run)))

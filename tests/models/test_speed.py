@@ -49,30 +49,28 @@ def test_the_default_family_predicts_without_the_heavy_libraries(dinov2, tree, t
     assert not {*heavy, "sklearn", "scipy.stats", "matplotlib"} & set(output.split())
 
 
-def test_auto_takes_bf16_only_where_the_cpu_has_it_and_caches_it_apart(
+def test_auto_trains_from_bf16_where_the_cpu_has_it_and_always_predicts_in_fp32(
     dinov2, tree, tmp_path, monkeypatch, empty_cache
 ):
-    def precision(run):
-        return run.model.backbone.autocast or torch.float32
+    def train(has_bf16, **options):
+        monkeypatch.setattr(networks, "cpu_has_bf16", lambda: has_bf16)
+        return pyvil.train(tree, "erm", "sketch", backbone=dinov2, device="cpu", **options, **QUICK)
 
-    def train(name, **options):
-        return pyvil.train(
-            tree, "erm", "sketch", out=tmp_path / name, backbone=dinov2, **options, **QUICK
-        )
+    def stores():
+        return len(list((empty_cache / "features").glob("*/rows")))
 
     monkeypatch.setattr(acceleration, "_MANY_WEIGHTS", 0)
-    monkeypatch.setattr(networks, "cpu_has_bf16", lambda: False)
-    plain = train("plain", device="cpu")
-    monkeypatch.setattr(networks, "cpu_has_bf16", lambda: True)
-    quick = train("quick", device="cpu")
-    assert (precision(plain), precision(quick)) == (torch.float32, torch.bfloat16)
-    assert precision(pyvil.load(plain.path, device="cpu")) == torch.float32
+    site, plain = pyvil.load_data(tree)["sketch"], train(False)
+    assert torch.equal(train(True).predictions.probs, plain.predictions.probs)  # Too few images.
+    monkeypatch.setattr(networks, "_MANY_IMAGES", 0)
+    quick = train(True, out=tmp_path / "run")
+    assert stores() == 2
+    assert 0 < (quick.predictions.probs - plain.predictions.probs).abs().max() < 0.05
 
-    data = pyvil.load_data(tree)
+    here = quick.predict(site).probs
+    torch.testing.assert_close(pyvil.load(quick.path, device="cpu").predict(site).probs, here)
     monkeypatch.setattr(networks, "cpu_has_bf16", lambda: False)
-    moved = pyvil.load(quick.path, device="cpu")
-    assert precision(moved) == torch.float32
-    assert (moved.embed(data) - quick.embed(data)).abs().max() > 0
+    torch.testing.assert_close(pyvil.load(quick.path, device="cpu").predict(site).probs, here)
 
 
 def test_a_network_whose_features_change_in_bf16_does_not_suit_it(monkeypatch):

@@ -161,7 +161,7 @@ def test_a_pretrained_run_predicts_offline_and_exports_to_onnx(tmp_path, backbon
 
     data = pyvil.load_data(tree)[["art", "photo"]]
     data = data.select(data.table["path"].str.contains(r"[01]\.png"))
-    settings = {"steps": 10, "batch_size": 12, "precision": "fp32"}  # as the export is
+    settings = {"steps": 10, "batch_size": 12}
     run = pyvil.train(data, out=tmp_path / "run", backbone=backbone, **settings)
     images = sorted(tree.glob("sketch/*/0.png"))
     expected = run.predict(images)

@@ -1,5 +1,7 @@
 """The whole life of a run on a simulated second device, where a misplaced tensor is an error."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from helpers import TINY, feature_data, needs_cuda
@@ -17,28 +19,32 @@ pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning", "ignore:.*
 
 def is_on_device(run):
     modules = [run.model, run.guide, *run.domain_guides.values()]
-    return all(isinstance(x, Remote) for m in modules for x in [*m.parameters(), *m.buffers()])
+    tensors = [x for m in modules for x in [*m.parameters(), *m.buffers()]]
+    return all(isinstance(x, Remote) or x.is_cuda for x in tensors)
 
 
+@pytest.mark.parametrize("device", [str(DEVICE), pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize(
     "options",
     [{"augment": "standard"}, {"finetune": "none", "views": 1, "head": "linear"}],
     ids=str,
 )
-def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, options):
-    data = pyvil.load_data(tree)
-    with simulated_device():
-        run = pyvil.train(data, "vil", "sketch", **TINY | ON_DEVICE | options)
-        run = pyvil.refine(run, data, "ptg", steps=1, device=str(DEVICE))
+def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, options, device):
+    data, is_real = pyvil.load_data(tree), device == "cuda"
+    settings = TINY | ON_DEVICE | options | {"device": device, "precision": "fp32"}
+    with nullcontext() if is_real else simulated_device():
+        run = pyvil.train(data, "vil", "sketch", **settings)
+        run = pyvil.refine(run, data, "ptg", steps=1, device=device)
         run = pyvil.calibrate(run, data["sketch"].sample(20), out=tmp_path)
-        loaded = pyvil.load(tmp_path, device=str(DEVICE))
+        loaded = pyvil.load(tmp_path, device=device)
         assert is_on_device(run) and is_on_device(loaded)
         adapted = pyvil.adapt(loaded, tree / "sketch")
         assert is_on_device(adapted) and len(adapted.predict(tree / "art")) == 30
         prediction = loaded.predict(tree / "sketch")
         assert len(loaded.posterior().summary()) == len(run.guide.sites)
     on_host = pyvil.load(tmp_path, device="cpu").predict(tree / "sketch")
-    torch.testing.assert_close(prediction.probs, on_host.probs)
+    tolerance = 1e-2 if is_real else 1e-5  # CUDA's convolutions round to 10 bits.
+    torch.testing.assert_close(prediction.probs, on_host.probs, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
