@@ -127,7 +127,8 @@ def test_only_vil_over_a_frozen_backbone_takes_a_view_unasked(tree):
 
 def test_a_whitened_head_is_stored_and_imported_whole(tree, tmp_path):
     settings = TINY | {"finetune": "none", "steps": 4, "temperature": "none", "head": "linear"}
-    run, site = pyvil.train(tree, "vil", "sketch", **settings), pyvil.load_data(tree)["sketch"]
+    run = pyvil.train(tree, "vil", "sketch", views=1, **settings)
+    site = pyvil.load_data(tree)["sketch"]
     matrix = run.model.whiten.matrix
     assert not torch.allclose(matrix, matrix.diag().diag(), atol=1e-3)
     imported = pyvil.from_pyro(run.model, run.guide, classes=run.classes, image_size=16)
