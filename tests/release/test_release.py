@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, snapshot
-from release import store, surface
+from release import store_v1 as store
+from release import surface
 
 import pyvil
 

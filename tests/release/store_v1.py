@@ -1,6 +1,6 @@
-"""Writes the runs and sweeps of tests/stored/<version>. Run it once, in a checkout of a release.
+"""Writes the runs and sweeps of tests/stored/v1. It ran once, in a checkout of d92d086.
 
-cd tests/stored/v1 && python ../../release/store.py
+cd tests/stored/v1 && python ../../release/store_v1.py
 """
 
 import contextlib
