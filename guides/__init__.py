@@ -1,13 +1,12 @@
 """Guides over network weights, and their aggregation across domains."""
 
 from .aggregation import aggregate, aggregate_points
-from .autonormal import AutoGuideAdapter, AutoNormalAdapter, gaussian_of
+from .autonormal import AutoGuideAdapter, gaussian_of
 from .gaussian import Gaussian
 from .mean_field import GaussianGuide, Guide, MeanFieldGuide, PointGuide
 
 __all__ = [
     "AutoGuideAdapter",
-    "AutoNormalAdapter",
     "Gaussian",
     "GaussianGuide",
     "Guide",

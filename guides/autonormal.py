@@ -58,10 +58,6 @@ class AutoGuideAdapter(Guide):
         raise TypeError(f"a {type(guide).__name__} is not a Gaussian over weights")
 
 
-class AutoNormalAdapter(AutoGuideAdapter):
-    """:class:`AutoGuideAdapter`, under its first name."""
-
-
 def gaussian_of(guide: Any, *args: Any) -> Gaussian:
     """Of a :class:`Guide`, an autoguide (set up on ``args``), or anything with ``moments``."""
     if isinstance(guide, AutoGuide):

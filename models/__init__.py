@@ -1,9 +1,9 @@
 """Pyro models: Bayesian networks, their priors, and the objectives that train them."""
 
-from .backbones import Backbone, SmallCNN
+from .backbones.backbone import Backbone, SmallCNN
+from .backbones.hub import load_backbone
 from .bayesian import make_bayesian
 from .classifier import Classifier
-from .hub import load_backbone
 from .invariance import Pairs, bernoulli_invariance, categorical_invariance, gaussian_invariance
 from .layers import activation_moments
 from .objectives import VIL, Activations, Objective

@@ -5,8 +5,6 @@
 
 import lazy_loader
 
-from pyvil.moved import keep_old_paths
 from pyvil.version import __version__  # noqa: F401
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-keep_old_paths()

@@ -10,17 +10,17 @@ import pandas as pd
 from PIL import ImageOps
 
 from pyvil import plots
-from pyvil.data.index import Data
+from pyvil.data.benchmarks.rotated import HELD_OUT_ANGLES, rotated_digits
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data, load_site
-from pyvil.data.rotated import HELD_OUT_ANGLES, rotated_digits
 from pyvil.errors import PyvilWarning
 from pyvil.files import to_csv, write_bytes
+from pyvil.fitting.train import train
+from pyvil.new_site.adapt import adapt
+from pyvil.new_site.check import check
+from pyvil.new_site.suggest import suggest
 from pyvil.reports import report
-from pyvil.runs.adapting import adapt
-from pyvil.runs.checking import check
 from pyvil.runs.run import Run
-from pyvil.runs.starting import train
-from pyvil.runs.suggesting import suggest
 
 
 def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[str, Run]:

@@ -18,10 +18,10 @@ from sklearn.preprocessing import StandardScaler
 
 import pyvil
 from pyvil.analysis import classification_metrics
-from pyvil.models.acceleration import for_inference
-from pyvil.models.text import zero_shot_weights
+from pyvil.models.backbones.acceleration import for_inference
+from pyvil.models.backbones.zero_shot import zero_shot_weights
+from pyvil.training.class_names import TRUST, class_texts, text_tower
 from pyvil.training.feed import Feed
-from pyvil.training.naming import TRUST, class_texts, text_tower
 from pyvil.training.networks import set_precision
 
 CANDIDATES = {

@@ -10,7 +10,7 @@ import pandas as pd
 from compare import parser_for, scores, summary
 
 import pyvil
-from pyvil.training.naming import class_texts
+from pyvil.training.class_names import class_texts
 
 
 def priors(classes):

@@ -17,7 +17,7 @@ from onnxruntime.quantization import quantize_dynamic
 from transformers import AutoModel
 
 import pyvil
-from pyvil.data.decoding import decode
+from pyvil.data.pixel_batches import decode
 from pyvil.models import load_backbone
 
 NAME, BATCH = "facebook/dinov2-small", 8

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 import pyvil
-from pyvil.runs.partition import Partition
+from pyvil.fitting.partition import Partition
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed
 from pyvil.training.networks import new_learner

@@ -29,7 +29,7 @@ import pyvil
 from pyvil.data.cache import cache_folder
 from pyvil.methods.learner import Task
 from pyvil.models import Pairs, categorical_invariance, gaussian_invariance
-from pyvil.models.backbones import IMAGENET_MEAN, IMAGENET_STD
+from pyvil.models.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from pyvil.training.chains import build_method
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed, training_entry

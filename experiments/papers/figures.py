@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 import pyvil
-from pyvil.data.rotated import at_source_angles
+from pyvil.data.benchmarks.rotated import at_source_angles
 from pyvil.plots.style import ACCENT, COLOURS, GREY, axes
 
 ROWS = [f"({letter})" for letter in "abcdefgh"]

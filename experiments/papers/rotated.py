@@ -11,7 +11,7 @@ import argparse
 import pandas as pd
 
 import pyvil
-from pyvil.data.rotated import HELD_OUT_ANGLES, at_source_angles
+from pyvil.data.benchmarks.rotated import HELD_OUT_ANGLES, at_source_angles
 
 HELD_OUT = [str(angle) for angle in HELD_OUT_ANGLES]
 

@@ -10,7 +10,7 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
 
 from pyvil.data import rotated_digits
-from pyvil.guides import AutoNormalAdapter, MeanFieldGuide
+from pyvil.guides import AutoGuideAdapter, MeanFieldGuide
 from pyvil.models import VIL, Classifier, SmallCNN
 
 
@@ -28,7 +28,7 @@ def main(autonormal=False, steps=400):
 
     model = Classifier(SmallCNN(), in_features=128, num_classes=10, feature_dim=64)
     if autonormal:
-        guide = AutoNormalAdapter(AutoNormal(model, init_scale=0.03), images[:1], labels[:1])
+        guide = AutoGuideAdapter(AutoNormal(model, init_scale=0.03), images[:1], labels[:1])
     else:
         guide = MeanFieldGuide.from_model(model, images[:1])
     vil = VIL(model, guide, kl_weight=0.1 / len(images), feature_draws=2, classifier_draws=2)

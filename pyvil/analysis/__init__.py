@@ -4,7 +4,6 @@ from pyvil.analysis.calibration import (
     Calibration,
     conformal_threshold,
     fit_temperature,
-    referral_threshold,
 )
 from pyvil.analysis.findings import Adaptation
 from pyvil.analysis.guarantees import (
@@ -32,7 +31,6 @@ __all__ = [
     "classification_metrics",
     "conformal_threshold",
     "fit_temperature",
-    "referral_threshold",
     "sensitivity_threshold",
     "share_interval",
 ]

@@ -9,7 +9,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from pyvil.analysis.metrics import check_probabilities, risk_coverage
+from pyvil.analysis.metrics import check_probabilities
 from pyvil.errors import PyvilError, warn
 
 
@@ -136,20 +136,3 @@ def conformal_threshold(probs: Any, labels: Any, coverage: float) -> float:
     if not rank:
         warn(f"{len(labels)} images are too few for {coverage:.1%} coverage: sets hold every class")
     return float(np.sort(truth)[rank - 1]) if rank else 0.0
-
-
-def referral_threshold(probs: Any, labels: Any, max_error: float) -> float:
-    """The lowest confidence at which the images kept have an error rate within ``max_error``.
-
-    This describes the sample. :func:`certified_referral` gives one that holds for new images.
-    """
-    if not 0 <= max_error < 1:
-        raise PyvilError(f"max_error is {max_error}; it must lie between 0 and 1, such as 0.05")
-    probs, labels = check_probabilities(probs, labels)
-    confidence = np.sort(probs.max(1))[::-1]
-    _, risk = risk_coverage(probs.max(1), probs.argmax(1) == labels)
-    can_cut = np.append(confidence[:-1] > confidence[1:], True)
-    allowed = confidence[can_cut & (risk <= max_error)]
-    if not len(allowed):
-        warn(f"no threshold keeps the error within {max_error:.1%}: every image will be referred")
-    return float(allowed[-1]) if len(allowed) else math.nextafter(1.0, 2.0)

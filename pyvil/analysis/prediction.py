@@ -20,7 +20,7 @@ from pyvil.analysis.metrics import (
     classification_metrics,
     mean_recall,
 )
-from pyvil.data.index import Problem, natural_order
+from pyvil.data.indexing.index import Problem, natural_order
 from pyvil.errors import PyvilError, unknown
 
 COLUMNS = ["path", "label", "domain", "role"]

@@ -16,22 +16,22 @@ __all__ = ["main"]
 
 #: Each command's module and summary. Only the chosen one is imported, which keeps --help instant.
 _COMMANDS = {
-    "demo": ("learning", "Train on rotated digits and adapt to a new site, offline, in a minute"),
-    "data": ("datasets", "Count images by domain and class, and find what is wrong with them"),
-    "train": ("learning", "Train on every domain but the held-out one, then score that one"),
-    "refine": ("learning", "Refine a trained run with PTG or PTG-Lite"),
-    "evaluate": ("using", "Show a run's metrics by domain"),
-    "predict": ("using", "Score image files and folders, as CSV"),
-    "calibrate": ("using", "Fit a temperature, prediction sets and a referral threshold"),
-    "check": ("shipping", "Say whether to trust a run at a new site, and why"),
-    "suggest": ("shipping", "Pick which of a site's images to label next, as CSV"),
-    "adapt": ("shipping", "Fit a run to one new site, with or without labels"),
-    "report": ("using", "Write report.html for a run or a sweep"),
-    "export": ("using", "Write an ONNX model that runs without Pyro or torch"),
-    "sweep": ("sweeping", "Compare methods, holding out each domain in turn"),
-    "table": ("sweeping", "Print a sweep's results table"),
-    "download": ("datasets", "Fetch and lay out a benchmark"),
-    "cache": ("datasets", "Show or clear the cache of features and decoded images"),
+    "demo": ("training", "Train on rotated digits and adapt to a new site, offline, in a minute"),
+    "data": ("data", "Count images by domain and class, and find what is wrong with them"),
+    "train": ("training", "Train on every domain but the held-out one, then score that one"),
+    "refine": ("training", "Refine a trained run with PTG or PTG-Lite"),
+    "evaluate": ("run", "Show a run's metrics by domain"),
+    "predict": ("run", "Score image files and folders, as CSV"),
+    "calibrate": ("run", "Fit a temperature, prediction sets and a referral threshold"),
+    "check": ("site", "Say whether to trust a run at a new site, and why"),
+    "suggest": ("site", "Pick which of a site's images to label next, as CSV"),
+    "adapt": ("site", "Fit a run to one new site, with or without labels"),
+    "report": ("run", "Write report.html for a run or a sweep"),
+    "export": ("run", "Write an ONNX model that runs without Pyro or torch"),
+    "sweep": ("sweep", "Compare methods, holding out each domain in turn"),
+    "table": ("sweep", "Print a sweep's results table"),
+    "download": ("data", "Fetch and lay out a benchmark"),
+    "cache": ("data", "Show or clear the cache of features and decoded images"),
 }
 
 
@@ -77,7 +77,7 @@ def _dispatch(argv: list[str]) -> int:
             allow_abbrev=False,
         )
         if argv[:1] == [name]:
-            action = getattr(import_module(f"pyvil.cli.{module}"), name)(command, argv)
+            action = getattr(import_module(f"pyvil.cli.{module}_commands"), name)(command, argv)
             command.add_argument("--quiet", action="store_true", help="show no progress")
     arguments = vars(parser.parse_args(argv))
     if arguments.pop("command") is None:

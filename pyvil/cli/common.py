@@ -40,7 +40,7 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
     from pyvil.methods.base import METHODS
     from pyvil.settings import Settings
     from pyvil.training.options import gather_options
-    from pyvil.training.presets import FINETUNING, FROM_SCRATCH, PRESETS
+    from pyvil.training.recipes import FINETUNING, FROM_SCRATCH, PRESETS
 
     early = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for each in (parser, early):

@@ -1,11 +1,11 @@
 """Indexing, decoding, splitting, sampling and caching data."""
 
 from pyvil.data.audit import Audit, audit_data
-from pyvil.data.images import read_image
-from pyvil.data.index import Data
+from pyvil.data.benchmarks.rotated import rotated_digits
+from pyvil.data.decoding.rendering import read_image
+from pyvil.data.fitted_reading import Reading
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data, load_inputs, load_site
-from pyvil.data.reading import Reading
-from pyvil.data.rotated import rotated_digits
 
 __all__ = [
     "Audit",

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from pyvil.data.cache import RowStore
-from pyvil.data.decoding import map_batches
+from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import Example, ImageFile
-from pyvil.data.index import Data, FileCount, Problem
+from pyvil.data.fitted_reading import Reading
+from pyvil.data.indexing.index import Data, FileCount, Problem
+from pyvil.data.indexing.walking import DOCUMENTS, kind_of
 from pyvil.data.loading import load_data
-from pyvil.data.pictures import UnreadableImage
-from pyvil.data.reading import Reading
-from pyvil.data.walking import DOCUMENTS, kind_of
+from pyvil.data.pixel_batches import map_batches
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.progress import progress
 

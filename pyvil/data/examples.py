@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pyvil.data.formats import from_pillow, is_plain
-from pyvil.data.images import UNFITTED, Rendering
-from pyvil.data.pictures import UnreadableImage, as_viewed, blamed_on, is_deep
-from pyvil.data.rasters import Raster, from_array, guess_axes
+from pyvil.data.decoding.band_arrays import Raster, from_array, guess_axes
+from pyvil.data.decoding.formats import from_pillow, is_plain
+from pyvil.data.decoding.pillow_files import UnreadableImage, as_viewed, blamed_on, is_deep
+from pyvil.data.decoding.rendering import UNFITTED, Rendering
 from pyvil.errors import PyvilError, listing
 from pyvil.files import file_sha256, fingerprint
 

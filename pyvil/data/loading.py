@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from pyvil.data.arrays import (
+from pyvil.data.benchmarks.catalogue import BENCHMARKS, load_benchmark
+from pyvil.data.decoding.formats import is_image
+from pyvil.data.indexing.arrays import (
     array_rows,
     dataset_rows,
     frame_rows,
@@ -18,13 +20,11 @@ from pyvil.data.arrays import (
     read_parquet,
     row_of,
 )
-from pyvil.data.benchmarks import BENCHMARKS, load_benchmark
-from pyvil.data.folders import read_folder, site_rows, unlabelled_rows
-from pyvil.data.formats import is_image
-from pyvil.data.index import Data, Row
-from pyvil.data.manifests import listed_rows, manifest_rows, read_split_lists
-from pyvil.data.merging import merge_site
-from pyvil.data.patients import group_by_patient
+from pyvil.data.indexing.folders import read_folder, site_rows, unlabelled_rows
+from pyvil.data.indexing.index import Data, Row
+from pyvil.data.indexing.manifests import listed_rows, manifest_rows, read_split_lists
+from pyvil.data.indexing.merging import merge_site
+from pyvil.data.indexing.patients import group_by_patient
 from pyvil.errors import PyvilError
 
 _LABELLED = ("label", "domain")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError
 from pyvil.files import fingerprint
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
 from pyvil.data.examples import Example
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 
 #: The side of a view, as a share of the image's; and the most blur, as a share of the side.
 _ZOOM, _BLUR = (0.5, 1.4), 1 / 56

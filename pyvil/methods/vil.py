@@ -184,9 +184,3 @@ class VILMethod(Method, name="vil"):
             return weight, torch.full_like(weight, self.settings.init_scale)
         rho = torch.empty_like(weight).uniform_(-3, -2)
         return torch.empty_like(weight).uniform_(-0.1, 0.1), nn.functional.softplus(rho)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "VIL":  # Its first name, which the objective also has.
-        return VILMethod
-    raise AttributeError(name)

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, unknown
 from pyvil.plots.style import COLOURS, GREY, MARKERS, axes, legend, named_lines, plain
 from pyvil.runs.run import Run

@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 from pyvil.analysis import metrics
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.examples import ImageFile
-from pyvil.data.index import Data, natural_order
+from pyvil.data.indexing.index import Data, natural_order
 from pyvil.errors import PyvilError, unknown
 from pyvil.plots.style import GREY, axes, legend, named_lines, plain
 

@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from PIL import Image, ImageDraw
 
+from pyvil.data.decoding.pillow_files import UnreadableImage, to_pixels
+from pyvil.data.decoding.rendering import UNFITTED
 from pyvil.data.examples import Example
-from pyvil.data.images import UNFITTED
-from pyvil.data.index import Data
+from pyvil.data.fitted_reading import Reading
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
-from pyvil.data.pictures import UnreadableImage, to_pixels
-from pyvil.data.reading import Reading
 from pyvil.errors import PyvilError
 from pyvil.plots.style import ACCENT, GREY, axes, plain
 

@@ -11,7 +11,7 @@ from pyvil.analysis.metrics import risk_coverage
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import describe_calibration
 from pyvil.data.audit import find_unreadable
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
 from pyvil.plots.adaptation import forecast_range

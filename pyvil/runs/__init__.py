@@ -1,3 +1,1 @@
-"""Making, using and storing trained models. The public names are at the top of the package."""
-
-__all__: list[str] = []
+"""A trained run: what it predicts with, what it has used, and how it is stored."""

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pyvil import files
 from pyvil.errors import PyvilError
-from pyvil.runs.encoding import MANIFEST, RUN_FILES, describe, read_manifest, serialize
 from pyvil.runs.migrations import request_from_v1
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Record, Request
+from pyvil.runs.run_format import MANIFEST, RUN_FILES, describe, read_manifest, serialize
 from pyvil.training.checkpoints import STAGE_FILES
 from pyvil.training.config import Config
 

@@ -7,12 +7,12 @@ from typing import Any
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import COLUMNS, Prediction
-from pyvil.data.index import Data
+from pyvil.data.fitted_reading import Reading
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_inputs
-from pyvil.data.reading import Reading
 from pyvil.errors import PyvilError, within_memory
 from pyvil.methods.learner import Learner
-from pyvil.models.backbones import Entry
+from pyvil.models.backbones.backbone import Entry
 from pyvil.models.sites import SiteEffect
 from pyvil.settings import Settings
 from pyvil.training.feed import Feed, training_entry

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pyvil.analysis.findings import Findings
 from pyvil.analysis.prediction import Prediction
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing
 from pyvil.files import fingerprint

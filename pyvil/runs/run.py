@@ -17,7 +17,7 @@ from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.probing import Forecast
 from pyvil.data.audit import find_unreadable, require_readable
-from pyvil.data.index import Data, check_spelling
+from pyvil.data.indexing.index import Data, check_spelling
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.guides import GaussianGuide

@@ -8,9 +8,9 @@ from torch import nn
 
 from pyvil.errors import PyvilError
 from pyvil.progress import say
-from pyvil.runs.encoding import deserialize
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.run import Run
+from pyvil.runs.run_format import deserialize
 
 
 def load(

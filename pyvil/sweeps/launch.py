@@ -12,13 +12,13 @@ import torch
 from pydantic import ValidationError
 
 from pyvil.data.audit import prepare
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, explain, listing, unknown, warn
 from pyvil.files import is_manifest, locked, read_json, remove, write_bytes, write_json
 from pyvil.progress import say
-from pyvil.runs.encoding import read_manifest, verified
 from pyvil.runs.folder import RunFolder
+from pyvil.runs.run_format import read_manifest, verified
 from pyvil.settings import FIXED
 from pyvil.sweeps.executors import Resources, execute
 from pyvil.sweeps.layout import Layout

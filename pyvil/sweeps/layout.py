@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyvil.files import remove
-from pyvil.runs.encoding import MANIFEST
 from pyvil.runs.folder import RunFolder
+from pyvil.runs.run_format import MANIFEST
 from pyvil.training.checkpoints import STAGE_FILES
 
 _SUBMITIT = ("submitted.pkl", "result.pkl", "log.out", "submission.sh")

@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from pyvil.data.benchmarks import protocol_holdouts
-from pyvil.data.index import Data
+from pyvil.data.benchmarks.catalogue import protocol_holdouts
+from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, explain
 from pyvil.files import fingerprint
+from pyvil.fitting.partition import check_sources
 from pyvil.methods.search import Around, Choice, LogUniform, Space
-from pyvil.runs.partition import check_sources
 from pyvil.settings import setting
 from pyvil.sweeps.selection import LEAVING_OUT
 from pyvil.training.config import Config, check_names

@@ -9,8 +9,8 @@ import pandas as pd
 
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import read_json, to_csv
-from pyvil.runs.encoding import load_predictions, read_manifest
 from pyvil.runs.migrations import check_version
+from pyvil.runs.run_format import load_predictions, read_manifest
 from pyvil.sweeps import tables
 from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import Job

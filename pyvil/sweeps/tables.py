@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from pyvil.data.index import natural_order
+from pyvil.data.indexing.index import natural_order
 
 #: Each metric's title, the factor that it is shown at, and its decimals.
 METRICS = {

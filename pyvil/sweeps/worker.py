@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
 from pyvil.files import share, write_bytes
-from pyvil.runs.fitting import produce
+from pyvil.fitting.partition import Partition
+from pyvil.fitting.produce import produce
 from pyvil.runs.folder import RunFolder
-from pyvil.runs.partition import Partition
 from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import RunSpec
 from pyvil.training.networks import own_weights

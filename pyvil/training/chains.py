@@ -6,19 +6,19 @@ from pathlib import Path
 
 import torch
 
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.files import fingerprint, locked
 from pyvil.methods.base import Method
 from pyvil.methods.continuing import Continue
 from pyvil.methods.learner import Learner, Task
 from pyvil.settings import AFTERWARDS, Settings
 from pyvil.training.checkpoints import CHECKPOINT
+from pyvil.training.class_names import centre_on_names
 from pyvil.training.config import Config, Stage
 from pyvil.training.feed import Feed, training_entry
 from pyvil.training.inference import infer
 from pyvil.training.isolation import isolated
 from pyvil.training.loop import Rows, run_stage
-from pyvil.training.naming import centre_on_names
 from pyvil.training.networks import set_precision
 
 

@@ -10,7 +10,7 @@ from pyvil.errors import PyvilError, explain, unknown, warn
 from pyvil.methods.base import METHODS, Method
 from pyvil.methods.continuing import Continue
 from pyvil.settings import AFTERWARDS, RUNTIME, WHOLE_RUN, Settings
-from pyvil.training.presets import PRESETS, defaults_for
+from pyvil.training.recipes import PRESETS, defaults_for
 
 DEFAULT_METHOD = "vil"
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from pyvil.data.cache import RowStore
-from pyvil.data.decoding import decode
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
+from pyvil.data.pixel_batches import decode
 from pyvil.errors import PyvilError
 from pyvil.files import fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
-from pyvil.models.acceleration import for_inference
-from pyvil.models.backbones import Entry, probe_pixels
+from pyvil.models.backbones.acceleration import for_inference
+from pyvil.models.backbones.backbone import Entry, probe_pixels
 from pyvil.progress import progress
 from pyvil.settings import Settings
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyvil.errors import PyvilError
 from pyvil.methods.learner import Learner
-from pyvil.models.acceleration import for_inference
+from pyvil.models.backbones.acceleration import for_inference
 from pyvil.models.sites import SiteEffect
 from pyvil.progress import progress
 from pyvil.training.feed import Feed, probe_image

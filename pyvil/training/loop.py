@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pyvil.data.augmentation import augment
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, warn
 from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms

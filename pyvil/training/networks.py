@@ -6,18 +6,18 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from pyvil.data.decoding import decode
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
+from pyvil.data.pixel_batches import decode
 from pyvil.errors import PyvilError, is_out_of_memory
 from pyvil.files import file_sha256, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models import Backbone, Classifier, load_backbone
-from pyvil.models.acceleration import cpu_has_bf16, suits_bf16
-from pyvil.models.backbones import probe_pixels
+from pyvil.models.backbones.acceleration import cpu_has_bf16, suits_bf16
+from pyvil.models.backbones.backbone import probe_pixels
 from pyvil.settings import Settings
+from pyvil.training.class_names import text_tower
 from pyvil.training.config import Config
 from pyvil.training.isolation import isolated, pick_device, reseed
-from pyvil.training.naming import text_tower
 
 Work = Literal["finetune", "extract", "predict"]
 #: On fewer images than this, bf16 would save only seconds.

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.methods.base import METHODS
 from pyvil.settings import RUNTIME

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyvil.data.index import Data
+from pyvil.data.indexing.index import Data
 from pyvil.data.views import views_of
 from pyvil.methods.base import Method
 from pyvil.models.nuisance import VIEW_WEIGHTS, Variation, choose_weights, covariance

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyvil
-from pyvil.data import arrays
+from pyvil.data.indexing import arrays
 from pyvil.data.splits import split_sources
 
 X = np.random.default_rng(0).normal(size=(36, 8)).astype(np.float32)

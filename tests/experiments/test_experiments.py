@@ -14,9 +14,9 @@ from helpers import ROOT, TINY, feature_data
 from nbclient import NotebookClient
 
 import pyvil
-from pyvil.data.rotated import at_source_angles, rotated_domains
-from pyvil.runs.fitting import produce
-from pyvil.runs.partition import Partition
+from pyvil.data.benchmarks.rotated import at_source_angles, rotated_domains
+from pyvil.fitting.partition import Partition
+from pyvil.fitting.produce import produce
 from pyvil.sweeps.plan import plan
 
 EXPERIMENTS = ROOT / "experiments"

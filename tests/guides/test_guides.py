@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyro.infer.autoguide import AutoNormal
 
-from pyvil.guides import AutoNormalAdapter, MeanFieldGuide, PointGuide, aggregate, aggregate_points
+from pyvil.guides import AutoGuideAdapter, MeanFieldGuide, PointGuide, aggregate, aggregate_points
 
 seeds, counts = st.integers(0, 10**6), st.integers(1, 5)
 
@@ -70,7 +70,7 @@ def test_autonormals_that_share_storage_are_refused_and_adapted_ones_share_none(
     first(), second()
     with pytest.raises(ValueError, match="share their parameters"):
         aggregate([first, second])
-    adapted = [AutoNormalAdapter(AutoNormal(model)) for _ in range(2)]
+    adapted = [AutoGuideAdapter(AutoNormal(model)) for _ in range(2)]
     assert len({next(guide.parameters()).data_ptr() for guide in [first, *adapted]}) == 3
 
 

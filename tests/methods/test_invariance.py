@@ -7,7 +7,7 @@ import torch
 from helpers import TINY, feature_data
 
 import pyvil
-from pyvil.data.spurious import spurious_features
+from pyvil.data.benchmarks.spurious import spurious_features
 from pyvil.data.views import View
 from pyvil.models.disagreement import unstable_directions
 from pyvil.sweeps.selection import select

@@ -4,7 +4,7 @@ from helpers import TINY, assert_same_weights, feature_data
 from torch.nn.functional import cross_entropy
 
 import pyvil
-from pyvil.runs.partition import Partition
+from pyvil.fitting.partition import Partition
 from pyvil.training.checkpoints import Checkpoint
 
 FAST = {"steps": 30, "batch_size": 25, "feature_dim": 4, "lr": 0.03, "validations": 1}

@@ -13,8 +13,9 @@ from PIL import Image
 from safetensors import torch as safetensors
 from torch import nn
 
-from pyvil.models import Backbone, hub, load_backbone, make_bayesian
-from pyvil.models.hub import rebuild_backbone
+from pyvil.models import Backbone, load_backbone, make_bayesian
+from pyvil.models.backbones import hub
+from pyvil.models.backbones.hub import rebuild_backbone
 
 SIZE = 32
 VIT = {

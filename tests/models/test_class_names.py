@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pyvil
 from pyvil.models import load_backbone
-from pyvil.models.repositories import Repository
-from pyvil.models.text import fit_trust, zero_shot_weights
-from pyvil.training import naming
+from pyvil.models.backbones.repositories import Repository
+from pyvil.models.backbones.zero_shot import fit_trust, zero_shot_weights
+from pyvil.training import class_names
 from pyvil.training.config import Config
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
@@ -51,7 +51,7 @@ def siglip(tmp_path_factory):
 def test_zero_shot_weights_give_the_models_own_logits(family, tmp_path):
     model, tokenizer = publish(family, tmp_path)
     backbone, pixels = load_backbone(str(tmp_path), 16), torch.rand(1, 3, 16, 16)
-    texts = naming.class_texts(list(CLASSES), {"bars": "stripes."})
+    texts = class_names.class_texts(list(CLASSES), {"bars": "stripes."})
     assert texts == ["stripes.", "a photo of a dots.", "a photo of a rows."]
     tokens = tokenizer(texts, padding="max_length", max_length=8, return_tensors="pt")["input_ids"]
     expected = model(tokens, (pixels - backbone.mean) / backbone.std).logits_per_image
@@ -81,7 +81,7 @@ def test_the_prior_is_centred_on_the_trusted_text_and_outlives_the_text_tower(
     siglip, tree, tmp_path, monkeypatch, depths
 ):
     seen = []
-    monkeypatch.setattr(naming, "fit_trust", lambda *evidence: seen.append(evidence) or 0.5)
+    monkeypatch.setattr(class_names, "fit_trust", lambda *evidence: seen.append(evidence) or 0.5)
     copy = shutil.copytree(siglip, tmp_path / "model")
     with torch.enable_grad():
         pyvil.train(
@@ -105,7 +105,7 @@ def test_names_that_are_not_trusted_change_nothing(siglip, tree):
         pyvil.train(tree, "vil", "sketch", backbone=siglip, **options, **QUICK)
         for options in ({"descriptions": alike}, {"class_prior": "none"})
     ]
-    assert runs[0].predictor.learner.helpers[naming.TRUST] == 0
+    assert runs[0].predictor.learner.helpers[class_names.TRUST] == 0
     np.testing.assert_array_equal(*(run.predictions.probs for run in runs))
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from pyvil.guides import MeanFieldGuide
 from pyvil.models import Backbone, Classifier, NormalPrior, load_backbone, make_bayesian
-from pyvil.models.acceleration import for_inference
+from pyvil.models.backbones.acceleration import for_inference
 
 
 def tiny_dinov2():

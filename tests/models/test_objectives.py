@@ -11,7 +11,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
 
-from pyvil.guides import AutoNormalAdapter, MeanFieldGuide
+from pyvil.guides import AutoGuideAdapter, MeanFieldGuide
 from pyvil.methods import Batch
 from pyvil.methods.elbo import loss_terms
 from pyvil.models import VIL, Classifier, Objective
@@ -26,7 +26,7 @@ def build(autonormal=False, **options):
     model = Classifier(nn.Linear(5, 4), 4, 3, feature_dim=6, **options).double()
     inputs = torch.randn(len(LABELS), 5).double()
     if autonormal:
-        guide = AutoNormalAdapter(AutoNormal(model, init_scale=0.2), inputs, LABELS)
+        guide = AutoGuideAdapter(AutoNormal(model, init_scale=0.2), inputs, LABELS)
     else:
         guide = MeanFieldGuide.from_model(model, inputs, init_scale=0.2)
     with torch.no_grad():

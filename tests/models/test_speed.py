@@ -11,7 +11,8 @@ from helpers import ROOT
 from torch import nn
 
 import pyvil
-from pyvil.models import Backbone, acceleration
+from pyvil.models import Backbone
+from pyvil.models.backbones import acceleration
 from pyvil.training import networks
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")

@@ -12,7 +12,7 @@ from helpers import ROOT, snapshot
 from simulated import DEVICE, simulated_device
 
 import pyvil
-from pyvil.runs.adapting import read_mix
+from pyvil.new_site.adapt import read_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 WIDTH, SIZE = 12, 240

@@ -15,7 +15,7 @@ from PIL import Image
 from pyro.infer import Predictive
 
 import pyvil
-from pyvil.data.decoding import decode
+from pyvil.data.pixel_batches import decode
 
 METHODS = ["erm", "vil", "erm+ptg", "erm+ptg-lite", "vil+ptg"]
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import pyvil
 from pyvil.data.augmentation import augment
-from pyvil.data.decoding import decode
+from pyvil.data.pixel_batches import decode
 from pyvil.methods import Method
 
 FAST = {"steps": 20, "batch_size": 24, "feature_dim": 8, "lr": 0.02, "dropout": 0}

@@ -1,0 +1,1 @@
+"""The networks that turn pixels into features, and how they are loaded."""

@@ -1,0 +1,96 @@
+"""``pyvil check``, ``suggest`` and ``adapt``."""
+
+import json
+import sys
+from typing import Any
+
+import pyvil
+from pyvil.analysis.safeguards import describe_calibration
+from pyvil.cli.common import (
+    Action,
+    Parser,
+    add_data,
+    add_out,
+    print_metrics,
+    print_table,
+    take_data,
+)
+from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_run
+from pyvil.files import to_csv
+from pyvil.progress import say
+
+
+def check(parser: Parser, argv: list[str]) -> Action:
+    _add_site(parser)
+    parser.add_argument(
+        "--min-accuracy", metavar="A", type=float, help="what counts as ready (default: 0.9)"
+    )
+    parser.add_argument("--json", action="store_true", help="the verdict and its figures, as JSON")
+    parser.epilog = "The exit status is 0 whatever the verdict."
+
+    def action(**arguments: Any) -> None:
+        as_json = arguments.pop("json", False)
+        verdict = _call(pyvil.check, arguments)
+        print(json.dumps(verdict.to_dict(), indent=2) if as_json else verdict)
+        if verdict.recall and not as_json:
+            rows = [[n, "-" if r is None else f"{r:.1%}"] for n, r in verdict.recall.items()]
+            print()
+            print_table([["class", "recall"], *rows])
+
+    return action
+
+
+def suggest(parser: Parser, argv: list[str]) -> Action:
+    _add_site(parser)
+    parser.add_argument("--images", metavar="N", type=int, help="how many to pick (default: 30)")
+    parser.add_argument("--out", metavar="FILE.csv", help="default: stdout")
+    parser.epilog = "Fill in the labels, then pass the CSV to `pyvil adapt` beside the site."
+
+    def action(**arguments: Any) -> None:
+        table = _call(pyvil.suggest, arguments)
+        if "out" in arguments:
+            say(f"Wrote {len(table):,} images to {arguments['out']}. {parser.epilog}")
+        else:
+            sys.stdout.write(to_csv(table))
+
+    return action
+
+
+def adapt(parser: Parser, argv: list[str]) -> Action:
+    _add_site(parser)
+    add_out(parser, "RUN2")
+    parser.add_argument(
+        "--class-mix", metavar="a=3,b=1", help="every class's share or count at the site, if known"
+    )
+    add_promises(parser)
+
+    def action(**arguments: Any) -> None:
+        run = _call(pyvil.adapt, arguments)
+        print(run.adaptation, *describe_calibration(run.calibration), sep="\n")
+        if run.record.scored and run.record.scored.role == "held-out":
+            print("\nOn the held-out images whose labels were not used:")
+            print_metrics(run.evaluate()["domains"])
+        say(f"Saved in {run.path}")
+
+    return action
+
+
+def _add_site(parser: Parser) -> None:
+    add_run(parser)
+    parser.add_argument(
+        "site",
+        metavar="SITE",
+        nargs="*",
+        help="a folder of images, a folder <class>/<image>, or a CSV with path and optionally "
+        "label and group; several are merged",
+    )
+    parser.add_argument("--domain", metavar="NAME", help="rehearse on this held-out domain")
+    parser.add_argument("--labels", metavar="N", type=int, help="with N of its labels (default: 0)")
+    parser.add_argument("--seed", metavar="N", type=int, help="which ones (default: 0)")
+    add_data(parser, "--data")
+    add_skip_unreadable(parser)
+
+
+def _call(function: Any, arguments: dict[str, Any]) -> Any:
+    run, site, data = take_run(arguments), arguments.pop("site", []), take_data(arguments)
+    return function(run, *site, data=data, **arguments)

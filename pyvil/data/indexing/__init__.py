@@ -1,0 +1,1 @@
+"""From folders, tables and arrays to an index of examples."""

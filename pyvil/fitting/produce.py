@@ -1,0 +1,193 @@
+"""What training and refining share: from a request and its data to a scored, calibrated run."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from pyvil.analysis.calibration import Calibration, fit_temperature
+from pyvil.analysis.prediction import Prediction
+from pyvil.data.indexing.index import Data
+from pyvil.errors import PyvilError, listing, within_memory
+from pyvil.fitting.partition import Partition
+from pyvil.fitting.source_findings import summarise
+from pyvil.methods.learner import Learner
+from pyvil.progress import say
+from pyvil.runs.folder import RunFolder
+from pyvil.runs.predictor import Predictor
+from pyvil.runs.record import Record, Request
+from pyvil.runs.run import Run
+from pyvil.runs.storage import load, reopen_like
+from pyvil.training.chains import run_chain
+from pyvil.training.checkpoints import STAGE_FILES
+from pyvil.training.config import Config
+from pyvil.training.isolation import pick_device
+from pyvil.training.networks import new_learner, set_precision
+
+#: Of the prior on a source-fitted log temperature.
+_SPREAD = 0.5
+#: What a chain starts from: a run to refine, a backbone of the user's own, or only its settings.
+Start = Run | nn.Module | None
+
+
+@within_memory("Lower batch_size or image_size, or fine-tune less of the backbone.")
+def produce(
+    request: Request,
+    data: Partition,
+    start: Start,
+    folder: RunFolder | None,
+    shared_work: Path | None = None,
+    priors: Mapping[str, Any] = {},
+) -> Run:
+    """Make the run, in ``folder`` if given. A sweep's runs keep checkpoints in ``shared_work``."""
+    device = request.config.settings.device
+    path, work = (folder.path, folder.work) if folder else (None, None)
+    if folder is None or not folder.is_finished(request):
+        if isinstance(start, Run):
+            learner = copy.deepcopy(start.predictor.learner).to(pick_device(device))
+        else:
+            learner = new_learner(
+                request.config, start, data.train
+            )  # It may fail: write nothing yet.
+        learner.priors |= priors
+        with folder.claimed(request, shared_work is not None) if folder else nullcontext() as done:
+            if not done:
+                if folder and any(folder.work.glob(STAGE_FILES[0])):
+                    say(f"Resuming {folder.path}")
+                run = _fit(learner, request, data, start, shared_work or work)
+                if folder:
+                    folder.publish(run.predictor, run.record)
+                return replace(run, path=path)
+    assert folder is not None
+    say(f"{folder.path} is already finished")
+    if isinstance(start, Run):
+        return reopen_like(start, folder.path)
+    return load(folder.path, device=device, backbone=start)
+
+
+def _fit(
+    learner: Learner, request: Request, data: Partition, start: Start, work: Path | None
+) -> Run:
+    config, provenance = request.config, data.provenance
+    classes = start.classes if isinstance(start, Run) else data.train.classes
+    say(
+        f"Training {config.method} on {len(data.train):,} images of {listing(data.train.domains)} "
+        f"({learner.device.type})"
+    )
+    history = pd.DataFrame(run_chain(learner, config, (data.train, data.validation), classes, work))
+    if isinstance(start, Run):
+        history = pd.concat([start.history, history], ignore_index=True)
+        sources = list(dict.fromkeys(start.sources + provenance.sources))
+        fitted = start.provenance.fitted | provenance.fitted
+        provenance = replace(provenance, sources=sources, fitted=fitted)
+    record = Record(request, learner.digest(), provenance, history)
+    run = scored_run(Predictor(learner, classes, config.settings), record, data)
+    if leaves_sources_out(config, start, len(data.train.domains)):
+        left_out = predict_left_out(start, config, data, classes, work, learner.priors)
+        run = Run(run.predictor, replace(run.record, left_out=left_out))
+    set_precision(learner, config.settings.precision)
+    return with_temperature(run)
+
+
+def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
+    """Whether the temperature comes from training again without each source in turn."""
+    if config.settings.temperature != "auto":
+        return config.settings.temperature == "domains"
+    is_cheap = not config.trains_backbone and config.settings.augment == "none" and sources <= 6
+    is_ours = not isinstance(start, Run) or bool(len(start.history))
+    return is_cheap and is_ours and sources >= 3
+
+
+def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
+    """With the predictions of validation and held-out images, and a summary of the sources."""
+    predictor = replace(predictor, reading=data.reading)
+    parts = [part for part in (data.validation, data.held_out) if len(part)]
+    outputs = [predictor.infer(part, pixels=predictor.settings.cache_pixels) for part in parts]
+    # A backbone that was trained on an image embeds it as it would no new one.
+    training = None if record.request.config.trains_backbone else data.train
+    reference, findings = summarise(predictor, data.validation, outputs[0].embedding, training)
+    predictor = replace(predictor, reference=reference)
+    scored = [
+        predictor.prediction(*each, record.provenance.sources) for each in zip(parts, outputs)
+    ]
+    return Run(predictor, replace(record, scored=Prediction.concatenate(scored), findings=findings))
+
+
+def with_temperature(run: Run) -> Run:
+    if (source := run.predictor.settings.temperature) == "none":
+        return run
+    source = "validation" if run.record.left_out is None or source == "validation" else "domains"
+    calibration = fitted_temperature(source_evidence(run, source), source)
+    if source == "domains" and run.predictor.settings.temperature == "auto":
+        # Each of those fits lacked one source in K, and so overstates what a new site costs.
+        familiar = fitted_temperature(source_evidence(run, "validation"), "validation").temperature
+        back = (familiar / calibration.temperature) ** (1 / len(run.sources))
+        calibration = replace(calibration, temperature=calibration.temperature * back)
+    return Run(replace(run.predictor, calibration=calibration), run.record)
+
+
+def predict_left_out(
+    start: Start,
+    config: Config,
+    data: Partition,
+    classes: list[str],
+    work: Path | None,
+    priors: Mapping[str, Any] = {},
+) -> Prediction | None:
+    """Each source domain, predicted by the whole chain trained anew on the others."""
+    module = start.predictor.learner.backbone if isinstance(start, Run) else start
+    config, parts = replace(config, done=0), []
+    untrained = new_learner(config, module, data.train)
+    untrained.priors |= start.predictor.learner.priors if isinstance(start, Run) else priors
+    for domain in data.train.domains:
+        say(f"Calibrating: training again without {domain}")
+        train, validation = (
+            p.select(p.table["domain"] != domain) for p in (data.train, data.validation)
+        )
+        learner = copy.deepcopy(untrained)
+        predictor = Predictor(learner, classes, config.settings, reading=data.reading)
+        run_chain(learner, config, (train, validation if len(validation) else train), classes, work)
+        both = Data(pd.concat([data.train.table, data.validation.table]))[domain]
+        # A class that only this domain has could not be learnt, and says nothing about shift.
+        both = both.select(both.table["label"].isin(train.classes))
+        if len(both):
+            parts.append(predictor.prediction(both, predictor.infer(both), data.train.domains))
+    if not parts and config.settings.temperature != "auto":
+        raise PyvilError("the source domains share no class. Set temperature to validation.")
+    return Prediction.concatenate(parts) if parts else None
+
+
+def require_untouched_backbone(run: Run) -> None:
+    if run.record.request.config.trains_backbone or not run.sources:
+        raise PyvilError(
+            "holding out source domains in turn trains anew, and this run's backbone is already "
+            "fine-tuned. Fit the temperature on validation, or train with temperature=domains."
+        )
+
+
+def source_evidence(run: Run, source: str) -> Prediction:
+    """The predictions of source images from which a calibration is fitted."""
+    if source == "domains":
+        assert run.record.left_out is not None
+        return run.record.left_out
+    predictions = run.predictions
+    return predictions.select(predictions.images["role"] == "source")
+
+
+def fitted_temperature(evidence: Prediction, source: str) -> Calibration:
+    _, domain, sizes = np.unique(evidence.images["domain"], return_inverse=True, return_counts=True)
+    return Calibration(
+        fit_temperature(
+            evidence.raw_log_probs,
+            evidence.labels,
+            1 / sizes[domain],
+            spread=None if source == "site" else _SPREAD,
+        ),
+        source,
+    )

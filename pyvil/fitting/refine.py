@@ -1,0 +1,69 @@
+"""Adding stages to a trained run."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pyvil.errors import PyvilError, listing, warn
+from pyvil.fitting.partition import repartition
+from pyvil.fitting.produce import produce, require_untouched_backbone
+from pyvil.runs.run import Run
+from pyvil.runs.storage import as_run, folder_for
+from pyvil.settings import FIXED
+from pyvil.training.options import as_names, gather_options, warn_of_unused
+
+
+def refine(
+    run: Run | str | Path,
+    data: Any = None,
+    method: str | None = None,
+    *,
+    steps: int | None = None,
+    holdout: str | Sequence[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    config: str | Path | None = None,
+    **settings: Any,
+) -> Run:
+    """Add stages to a trained run, which is left as it is.
+
+    :param data: by default, the run's own, from where it lay.
+    :param method: ``ptg`` (the default), ``ptg-lite``, ``bayesian``, or a control.
+    :param steps: its iterations, the setting ``refine_steps``.
+    :param holdout: domains to hold out besides those that the run held out.
+    :param settings: of the new stages, which otherwise inherit the run's, and its device.
+
+    >>> run = pyvil.refine(pyvil.train(data, "erm", "d", steps=20), data, "ptg", steps=2)
+    >>> list(run.domain_guides)
+    ['a', 'b', 'c']
+    """
+    options = gather_options(config, settings, method=method, steps=steps, holdout=holdout)
+    method, holdout = options.pop("method", "ptg"), options.pop("holdout", None)
+    options.pop("plugin", None)
+    if "steps" in options:
+        options["refine_steps"] = options.pop("steps")
+    parent = as_run(run, options.get("device", "auto"))
+    options.setdefault("device", str(parent.predictor.learner.device))
+    if fixed := sorted(options.keys() & {*FIXED, "preset"}):
+        raise PyvilError(
+            f"refining cannot change {listing(fixed)}. refine_scope sets how much is refined."
+        )
+    if parent.predictor.effect:
+        warn("refining leaves out this run's adaptation to a site: adapt the refined run again")
+    elif parent.calibration.set_threshold is not None:
+        warn("refining leaves out this run's sets and referrals: calibrate the refined run again")
+    # The site's labels served only what is left out, so the new run has never met them.
+    fitted = parent.provenance.fitted.difference(parent.record.findings.spent)
+    record = replace(parent.record, provenance=replace(parent.provenance, fitted=fitted))
+    parent = replace(parent, record=record)
+    folder = None if out is None else folder_for(out, overwrite, parent)
+    chain = parent.record.request.config.then(method, options)
+    warn_of_unused(options, [chain])
+    chain = folder.adopt(chain) if folder else chain
+    partition = repartition(parent, data, chain, as_names(holdout))
+    if chain.settings.temperature == "domains":
+        require_untouched_backbone(parent)
+    request = partition.request(chain, weights=parent.predictor.learner.digest())
+    return produce(request, partition, parent, folder)

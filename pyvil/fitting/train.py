@@ -1,0 +1,69 @@
+"""Training from scratch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pyvil.data.loading import load_data
+from pyvil.errors import PyvilError
+from pyvil.fitting.partition import Partition
+from pyvil.fitting.produce import produce
+from pyvil.runs.folder import RunFolder
+from pyvil.runs.run import Run
+from pyvil.training.guides_and_priors import guide_settings, head_priors, prior_digest
+from pyvil.training.networks import new_learner, own_weights
+from pyvil.training.options import as_names, gather_options, resolve, warn_of_unused
+
+
+def train(
+    data: Any,
+    method: str | None = None,
+    holdout: str | Sequence[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    config: str | Path | None = None,
+    guide: Any = None,
+    prior: Any = None,
+    **settings: Any,
+) -> Run:
+    """Train on every domain but ``holdout``, calibrate on the sources, then score all domains.
+
+    :param data: anything that :func:`load_data` takes.
+    :param method: ``vil`` (the default), ``erm``, ``coral``, ..., or a chain such as ``vil+ptg``.
+    :param out: a folder for checkpoints and the result. The same call resumes an unfinished run
+        there, and returns a finished one.
+    :param config: a TOML file of settings.
+    :param guide: the posterior's family: ``AutoNormal``, ``AutoLowRankMultivariateNormal``,
+        ``AutoDelta``, a ``functools.partial`` of one, or the setting's name for it.
+    :param prior: of the head's Bayesian weights: a Pyro distribution that broadcasts to them, a
+        function from their centre to one, or a dict of these by layer or site.
+    :param settings: ``preset``, or any setting of ``pyvil train --help``, with underscores.
+        ``backbone`` may also be an ``nn.Module``, which is copied. ``ptg={"lr": 1e-4}`` sets one
+        stage's alone.
+
+    >>> pyvil.train(data, "vil", holdout="d", steps=20)
+    Run of vil on feature vectors: 3 classes, 3 source domains, holding out d
+    """
+    preset = settings.pop("preset", None)
+    settings = ({} if guide is None else guide_settings(guide)) | settings
+    options = gather_options(config, settings, method=method, holdout=holdout, preset=preset)
+    holdout = as_names(options.pop("holdout", None))
+    data, backbone = load_data(data), options.get("backbone")
+    module = backbone if isinstance(backbone, nn.Module) else None
+    chain = resolve(options, data)
+    warn_of_unused(options, [chain])
+    folder = None if out is None else RunFolder(Path(out), overwrite)
+    chain = folder.adopt(chain) if folder else chain
+    partition = Partition.of(data, holdout, chain)
+    request = partition.request(chain, weights=own_weights(chain.settings.backbone, module))
+    if prior is None:
+        return produce(request, partition, module, folder)
+    if not any("guide" in stage.values for stage in chain.stages):
+        raise PyvilError(f"{chain.method} has no Bayesian weights to put a prior on")
+    priors = head_priors(prior, new_learner(chain, module, partition.train).model)
+    request = request.with_facts(prior=prior_digest(priors))
+    return produce(request, partition, module, folder, priors=priors)

@@ -1,0 +1,1 @@
+"""The work at a new site: checking, suggesting labels, adapting and calibrating."""

@@ -1,0 +1,313 @@
+"""Fitting a run to one new site."""
+
+import copy
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyvil.analysis.calibration import Calibration, fit_temperature
+from pyvil.analysis.findings import Adaptation
+from pyvil.analysis.herding import stands_for
+from pyvil.analysis.metrics import group_codes
+from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.safeguards import Promises
+from pyvil.data.audit import require_readable
+from pyvil.data.indexing.index import Data
+from pyvil.data.loading import load_data
+from pyvil.errors import PyvilError, listing, unknown, warn
+from pyvil.files import fingerprint
+from pyvil.fitting.source_findings import summarise
+from pyvil.models.sites import SitePosterior, SourcePrior, infer_site, rehearse
+from pyvil.new_site.picks import find_picks
+from pyvil.new_site.site_images import digests, is_labelled, open_site, with_relatives
+from pyvil.progress import progress, say
+from pyvil.runs.predictor import Predictor
+from pyvil.runs.run import Run
+from pyvil.runs.storage import as_run, folder_for, store
+from pyvil.training.isolation import isolated
+
+_FOLDS, _MOST_UNLABELLED = 5, 2000
+#: Below this strength, the user is told that the images were few.
+_WEAK = 0.75
+
+
+def adapt(
+    run: Run | str | Path,
+    *site: Any,
+    class_mix: Mapping[Any, float] | str | None = None,
+    domain: str | None = None,
+    labels: int | None = None,
+    data: Any = None,
+    seed: int = 0,
+    skip_unreadable: bool = False,
+    device: str = "auto",
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    **promises: Any,
+) -> Run:
+    """A run for one site, from its unlabelled images, its class mix, some labels, or all three.
+
+    With labels it is cross-validated and calibrated too; ``adaptation`` says what came of it.
+    A run that was adapted before starts afresh, so pass all that the site has given.
+
+    :param site: what :func:`pyvil.load_site` takes: folders, CSV files, tables or arrays.
+    :param class_mix: each class's share or count at the site, as a dict or as ``"a=3,b=1"``.
+    :param domain: in place of ``site``, rehearse on this held-out domain.
+    :param labels: how many of that domain's labels to show, drawn by ``seed``.
+    :param data: the run's data, if it has moved. Only a rehearsal and a run of format 1 need it.
+    :param promises: ``coverage``, ``max_error``, ``confidence``, ``per_class``, ``positive`` and
+        ``sensitivity``, as for :func:`pyvil.calibrate`.
+
+    >>> run = pyvil.train(data, "erm", "d", steps=20)
+    >>> pyvil.adapt(run, domain="d", data=data, class_mix="0=1,1=1,2=1").adaptation.given
+    '60 images, none of them labelled, and their class mix'
+    """
+    run = as_run(run, device)
+    folder = None if out is None else folder_for(out, overwrite, run)
+    for name in promises.keys() - vars(Promises()).keys():
+        raise unknown("setting", name, vars(Promises()))
+    wanted = Promises(**promises)
+    wanted.check(run.classes)
+    mix = None if class_mix is None else read_mix(class_mix, run.classes)
+    found, hidden = open_site(
+        run,
+        site,
+        domain=domain,
+        labels=labels,
+        data=data,
+        seed=seed,
+        skip_unreadable=skip_unreadable,
+    )
+    if len(found) < 2:
+        raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
+    labelled = is_labelled(found)
+    if mix is not None and (absent := [n for n in found.classes if not mix[run.classes.index(n)]]):
+        raise PyvilError(
+            f"the class mix gives '{absent[0]}' 0, but the site has images labelled so"
+        )
+    if promises and not labelled.any():
+        warn(f"without labels there is nothing to calibrate: {listing(list(promises))} is not used")
+    content = digests(found).tolist(), found.table[["label", "group"]].to_numpy().tolist()
+    asked = [fingerprint(*content), None if mix is None else mix.tolist(), seed, asdict(wanted)]
+    request = run.record.request.with_facts(adaptation=asked)
+    if folder and folder.is_finished(request):
+        return store(Run(run.predictor, replace(run.record, request=request)), folder)
+
+    run = _with_summary(run, data, domain)
+    assert run.predictor.reference is not None
+    sources = run.predictor.reference.sources()
+    base = replace(run.predictor, calibration=Calibration(), reference=sources, effect=None)
+    say(f"Adapting to {len(found):,} images")
+    before = base.infer(found)
+    fit = _Fitter(base, before.embedding, mix, seed)
+    codes = torch.from_numpy(found.codes("label", run.classes))
+    posterior = fit(np.ones(len(found), bool), codes)
+    reference = sources.with_site(before.embedding, found.table["group"])
+    predictor = replace(base, effect=posterior.effect, reference=reference)
+    after = predictor.prediction(found, predictor.infer(found), run.sources)
+
+    picked, score = find_picks(run, found, before.embedding), None
+    scored = _hidden_labels(run, found, hidden)
+    used = with_relatives(found, labelled)
+    sample = None
+    if labelled.any():
+        validated = _cross_validate(predictor, found, fit, seed)
+        if (random := ~picked[labelled]).any():
+            sample = validated.select(random)
+            right = (before.log_probs.argmax(1) == codes)[labelled & ~picked]
+            score = _score(sample, right)
+        weights = stands_for(before.embedding, labelled) if picked.any() else None
+        temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, 0.75)
+        guarantee = "cross-validation" if sample else "none"
+        calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
+    else:
+        calibration = fit.rehearsed()
+    predictor = replace(predictor, calibration=calibration)
+
+    predicted = after.raw_log_probs.argmax(1)
+    shares = predicted.bincount(minlength=len(run.classes)) / len(found) if mix is None else mix
+    adaptation = Adaptation(
+        site=found.domains[0],
+        images=len(found),
+        labels=int(labelled.sum()),
+        picked=int(picked.sum()),
+        mix=dict(zip(run.classes, shares.tolist())),
+        mix_given=mix is not None,
+        strength=posterior.strength,
+        changed=(predicted != before.log_probs.argmax(1)).double().mean().item(),
+        score=score,
+        used=digests(found)[used].tolist(),
+    )
+    adaptation = replace(adaptation, notes=_notes(adaptation))
+    for note in adaptation.notes:
+        warn(note)
+    after = replace(after, images=after.images.assign(label=scored))
+    rows = (scored != "") & ~used & ~run.provenance.was_fitted(found)
+    record = replace(
+        run.record,
+        request=request,
+        provenance=replace(run.provenance, fitted=run.provenance.fitted | set(adaptation.used)),
+        scored=after.select(rows) if rows.any() else sample,
+        findings=replace(run.record.findings.spending(adaptation.used), adaptation=adaptation),
+    )
+    return store(Run(predictor, record), folder)
+
+
+def read_mix(mix: Mapping[Any, float] | str, classes: list[str]) -> Tensor:
+    """Shares that sum to 1, in the order of the classes."""
+    if hasattr(mix, "items"):
+        pairs: list[Any] = list(mix.items())
+    else:
+        parts = re.findall(r"(.+?=[^=,]*|.+)(?:,|$)", str(mix))  # A name may hold a comma.
+        pairs = [part.rpartition("=")[::2] for part in parts]
+    shares: dict[str, float] = {}
+    for key, value in pairs:
+        if not (name := unicodedata.normalize("NFC", str(key).strip())):
+            raise PyvilError(f"write the class mix as {classes[0]}=3,{classes[1]}=1, not '{mix}'")
+        if name not in classes:
+            raise PyvilError(f"the class mix has an {unknown('class', name, classes)}")
+        if name in shares:
+            raise PyvilError(f"the class mix names '{name}' twice")
+        try:
+            shares[name] = float(value.strip("% ") if isinstance(value, str) else value)
+        except (TypeError, ValueError):
+            shares[name] = math.nan
+        if not 0 <= shares[name] < math.inf:
+            raise PyvilError(f"the class mix gives '{name}' {value}; a share is a number from 0 up")
+    if missing := [name for name in classes if name not in shares]:
+        raise PyvilError(f"the class mix omits {listing(missing)}. Give 0 for a class never seen.")
+    if not (total := sum(shares.values())):
+        raise PyvilError("the class mix gives every class 0")
+    return torch.tensor([shares[name] / total for name in classes])
+
+
+def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
+    """A run of format 1, or one made from modules, has yet to summarise its sources."""
+    if run.predictor.reference and run.predictor.reference.labels is not None:
+        return run
+    try:
+        data = run.provenance.reload() if data is None else load_data(data)
+    except PyvilError as error:
+        raise PyvilError(
+            f"this run keeps no summary of its sources, so adapting it needs them: {error}"
+        ) from error
+    data = data[run.sources or [name for name in data.domains if name != rehearsed]]
+    data = require_readable(
+        run.predictor.read(data.select(data.table["label"].isin(run.classes))), skip=True
+    )
+    if len(data.classes) < 2:
+        raise PyvilError(f"the data lacks the run's classes: {listing(run.classes)}")
+    if run.record.request.config.trains_backbone:
+        fresh = data.select(~run.provenance.was_fitted(data))
+        data = fresh if fresh.classes == data.classes else data
+    say(f"Summarising {len(data):,} source images, which this run did not keep")
+    reference, findings = summarise(run.predictor, data, run.predictor.infer(data).embedding)
+    findings = findings.spending(run.record.findings.spent)
+    return Run(replace(run.predictor, reference=reference), replace(run.record, findings=findings))
+
+
+class _Fitter:
+    """Fits the model of a site to any part of one site's images."""
+
+    def __init__(self, base: Predictor, embeddings: Tensor, mix: Tensor | None, seed: int) -> None:
+        known, learner = base.reference, base.learner
+        assert known is not None and known.labels is not None and known.domains is not None
+        self.embeddings, self.mix, self.seed = embeddings.float(), mix, seed
+        self.sources = known.embeddings.float(), known.labels, known.domains
+        with torch.no_grad():
+            network = learner.model.at(next(iter(learner.guide.gaussian().draws(0))))
+            self.head = copy.deepcopy(torch.nn.Sequential(*list(network)[2:])).cpu().eval()
+            self.prior = SourcePrior.fit(*self.sources, self.head(self.sources[0]))
+
+    def __call__(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
+        # The site is in the order of its digests, so its first images are a random sample.
+        unlabelled = labels.numpy() < 0
+        rows = rows & (~unlabelled | (unlabelled.cumsum() <= _MOST_UNLABELLED))
+        with isolated():
+            x = self.embeddings[rows]
+            return infer_site(self.prior, self.head, x, labels[rows], self.mix, self.seed)
+
+    def rehearsed(self) -> Calibration:
+        """For a site with no labels: the temperature that the sources would have needed."""
+        with isolated():
+            parts = list(
+                rehearse(self.prior, *self.sources, len(self.embeddings), self.mix is not None)
+            )
+        if not parts:
+            return Calibration()
+        logits, labels = map(torch.cat, zip(*parts))
+        # Adapting feeds on its own predictions, so the sources may soften them but never sharpen.
+        return Calibration(max(1.0, fit_temperature(logits, labels)), "domains")
+
+
+def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -> Prediction:
+    """Each labelled image, predicted by a fit that met neither it nor its group."""
+    labelled, groups = is_labelled(site), group_codes(site.table["group"])
+    codes = torch.from_numpy(site.codes("label", predictor.classes))
+    names = np.random.default_rng(seed).permutation(np.unique(groups[labelled]))
+    folds = [np.isin(groups, each) for each in np.array_split(names, min(_FOLDS, len(names)))]
+    parts = []
+    with progress("Cross-validating", len(folds)) as advance:
+        for fold in folds:
+            # A site of one group can only lend its images, and hide their labels.
+            rest = fold if fold.all() else ~fold
+            effect = fit(rest, codes.masked_fill(torch.from_numpy(fold), -1)).effect
+            blind, held = replace(predictor, effect=effect), site.select(fold & labelled)
+            parts.append(blind.prediction(held, blind.infer(held), ()))
+            advance(1)
+    order = np.concatenate([np.flatnonzero(fold & labelled) for fold in folds]).argsort()
+    validated = Prediction.concatenate(parts).select(order)
+    return replace(validated, images=validated.images.assign(role="cross-validated"))
+
+
+def _score(sample: Prediction, right_before: Tensor) -> dict[str, float]:
+    low, high = sample.accuracy_interval()
+    accuracy, unadapted = (hits.double().mean().item() for hits in (sample.correct, right_before))
+    return {
+        "n": len(sample),
+        "accuracy": accuracy,
+        "low": low,
+        "high": high,
+        "unadapted": unadapted,
+    }
+
+
+def _hidden_labels(run: Run, site: Data, hidden: np.ndarray) -> np.ndarray:
+    """Labels that only score the result: a rehearsal's, or those of the run's held-out images."""
+    scored = run.record.scored
+    if hidden.any() or scored is None or "digest" not in scored.images:
+        return hidden
+    saved = dict(zip(scored.images["digest"], scored.images["label"]))
+    return np.array([saved.get(digest, "") for digest in digests(site)], dtype=object)
+
+
+def _notes(adaptation: Adaptation) -> list[str]:
+    notes, (commonest, share) = [], max(adaptation.mix.items(), key=lambda item: item[1])
+    if adaptation.strength < _WEAK:
+        notes.append(
+            f"{adaptation.images} images are few, so the run falls back towards the unadapted "
+            f"model: it applies {adaptation.strength:.0%} of the correction. About 100 serve well."
+        )
+    if share > (1 + 1 / len(adaptation.mix)) / 2 and not adaptation.mix_given:
+        notes.append(
+            f"the site looks mostly one class ({share:.0%} '{commonest}'), so the run falls back "
+            "towards the unadapted model: what that class explains is not removed as a shift. "
+            "If you know the class mix, give it."
+        )
+    if adaptation.picked:
+        notes.append(
+            f"{adaptation.picked} labelled images were picked by `suggest`, and are no random "
+            "sample: they adapt the run, but no score or guarantee rests on them."
+        )
+    if (score := adaptation.score) and score["unadapted"] > score["high"]:
+        notes.append("cross-validation finds the unadapted run more accurate here: prefer it.")
+    return notes

@@ -1,0 +1,163 @@
+"""A run as one ONNX file, which needs neither Pyro nor torch."""
+
+import copy
+import json
+import logging
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyvil.analysis.calibration import prediction_sets, referrals, temper
+from pyvil.errors import PyvilError, require, warn
+from pyvil.files import check_output, write_bytes
+from pyvil.runs.run import Run
+from pyvil.runs.run_format import preprocessing
+from pyvil.runs.storage import as_run
+from pyvil.training.inference import count_draws
+from pyvil.training.isolation import isolated
+
+OUTPUTS = ("probabilities", "entropy", "mutual_information")
+SAFEGUARDS = ("prediction_set", "refer", "novelty", "embedding")
+_PROTOBUF_LIMIT = 2**31
+
+
+def export(
+    run: Run | str | Path,
+    out: str | os.PathLike[str],
+    draws: int | None = None,
+    safeguards: bool = False,
+) -> Path:
+    """Write an ONNX model with the run's seeded draws, site effect and temperature inside.
+
+    The input ``pixels`` is float32 ``[batch, 3, size, size]`` in [0, 1]; normalising is part of
+    the model. The metadata holds ``classes``, and what is left to the caller: ``preprocessing``,
+    and the thresholds of ``calibration``.
+
+    :param safeguards: add the outputs ``prediction_set``, ``refer``, ``novelty`` and ``embedding``.
+    """
+    require("onnx", "exporting", "onnx", "onnxscript")
+    run = as_run(run, "cpu")
+    check_output(out, run.provenance.files())
+    if safeguards and run.calibration.set_threshold is None:
+        raise PyvilError(
+            "this run has no prediction sets or referral threshold to export: "
+            "calibrate it, or adapt it with labels"
+        )
+    if safeguards and run.predictor.reference is None:
+        raise PyvilError("this run has seen no source images, so it has no novelty to export")
+    draws = count_draws(run.predictor.learner, run.config["draws"] if draws is None else draws)
+    _check_size(run, draws)
+    if run.predictor.learner.backbone.autocast:
+        warn(
+            "the export is fp32, and this run predicts in bf16, so their probabilities differ. "
+            "Train with precision fp32 if they must agree."
+        )
+    vectors, size = run.predictor.takes_vectors, run.config["image_size"]
+    example = torch.zeros((2, len(run.model.standardize.mean)) if vectors else (2, 3, size, size))
+    with isolated(), _quiet_exporter():
+        program = torch.onnx.export(
+            _Graph(run, draws, safeguards).eval(),
+            (example,),
+            input_names=["features" if vectors else "pixels"],
+            output_names=OUTPUTS + SAFEGUARDS * safeguards,
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # Stack traces, with the paths of this machine.
+    facts = {"classes": run.classes, "draws": draws} | _callers_part(run, safeguards)
+    for key, value in facts.items():
+        model.metadata_props.add(key=key, value=json.dumps(value))
+    write_bytes(Path(out), model.SerializeToString())
+    return Path(out)
+
+
+def _callers_part(run: Run, safeguards: bool) -> dict[str, Any]:
+    """Nothing that the graph has applied, lest a careful caller apply it again."""
+    if (steps := preprocessing(run.predictor)) and not run.predictor.takes_vectors:
+        steps = {name: step for name, step in steps.items() if name not in ("mean", "std")}
+        steps["pixels"] = "float32 [batch, 3, size, size], divided by 255 and not normalised"
+    names = ["positive", "flag_threshold"]
+    names += [] if safeguards else ["set_threshold", "class_thresholds", "referral_threshold"]
+    thresholds = {n: value for n in names if (value := getattr(run.calibration, n)) is not None}
+    return {"preprocessing": steps, "calibration": thresholds}
+
+
+def _check_size(run: Run, draws: int) -> None:
+    """Before any weight is drawn."""
+    points = sum(tensor.nbytes for tensor in run.model.state_dict().values())
+    drawn = sum(tensor.nbytes for tensor in run.guide.gaussian().loc.values())
+    copies = max(draws, 1) if run.predictor.learner.has_bayesian_backbone else 1
+    if (size := points * copies + drawn * max(draws, 1)) > 0.9 * _PROTOBUF_LIMIT:
+        advice = "Use fewer draws." if draws > 1 else "Train with a smaller backbone."
+        raise PyvilError(f"the file would take {size / 2**30:.1f} GB; ONNX allows 2 GB. {advice}")
+
+
+class _Member(nn.Module):
+    """The network with its sites fixed, and nothing of Pyro left in it."""
+
+    def __init__(self, run: Run, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.layers = copy.deepcopy(run.model.at(weights)).cpu()
+        self.layers.get_submodule("backbone").autocast = None
+        self.effect = run.predictor.effect
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        backbone, standardize, represent, classify = self.layers
+        embedding = standardize(backbone(inputs))
+        if self.effect:
+            logits = self.effect(lambda shifted: classify(represent(shifted)), embedding)
+        else:
+            logits = classify(represent(embedding))
+        log_probs = logits.log_softmax(-1)
+        return log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(0), embedding
+
+
+class _Graph(nn.Module):
+    def __init__(self, run: Run, draws: int, safeguards: bool) -> None:
+        super().__init__()
+        with torch.no_grad():
+            samples = list(run.predictor.learner.draws(draws))
+        if not run.predictor.learner.has_bayesian_backbone:  # One pass, then all draws at once.
+            samples = [{n: torch.stack([s[n] for s in samples]).unsqueeze(1) for n in samples[0]}]
+        self.members = nn.ModuleList(_Member(run, sample) for sample in samples)
+        self.calibration = run.calibration
+        self.reference = run.predictor.reference if safeguards else None
+        self.familiar = self.reference.familiar() if self.reference else ()
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        log_probs, (embedding, *_) = zip(*(member(inputs) for member in self.members))
+        each = torch.cat(log_probs)
+        peak = each.amax(0)
+        pooled = peak + (each - peak).exp().sum(0).log() - math.log(len(each))
+        information = (each.exp() * (each - pooled)).sum(-1).mean(0)
+        outputs = temper(pooled, information, self.calibration)
+        if not self.reference:
+            return outputs
+        probs, novelty = outputs[0], self.reference.rank(embedding, *self.familiar)
+        refer = referrals(probs, novelty, self.calibration)
+        return *outputs, prediction_sets(probs, self.calibration), refer, novelty, embedding
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """The exporter talks of its own internals, which a user can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
