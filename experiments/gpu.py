@@ -19,7 +19,7 @@ import pyro
 import torch
 
 import pyvil
-from pyvil.files import check_output, write_bytes
+from pyvil.files import check_output, write_output
 
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("tests", "speed", "vil", "ptg")
@@ -81,7 +81,7 @@ def main(arguments=None):
         parts = commands(str(given.data.resolve()), holdout, scratch, options)
         for name in given.only.split(","):
             results.append(section(name, parts[name]))
-            write_bytes(out, "\n\n".join([machine(), *(text for _, text in results), ""]).encode())
+            write_output(out, "\n\n".join([machine(), *(text for _, text in results), ""]).encode())
     print(f"Wrote {out}", file=sys.stderr)
     return int(not all(passed for passed, _ in results))
 

@@ -11,7 +11,7 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from .bayesian import make_bayesian, with_weights
-from .layers import Dense, Standardize, Whiten
+from .layers import Dense, SiteEffect, Standardize, Whiten
 from .priors import Prior, ScaleMixturePrior
 
 
@@ -66,6 +66,7 @@ class Classifier(PyroModule):
         self.features = Dense(width if extra_layer else in_features, width) if feature_dim else None
         self.dropout = nn.Dropout(dropout)
         self.classifier: nn.Module = Dense(width, num_classes)
+        self.site_effect: SiteEffect | None = None
         if classifier_hidden:
             self.classifier = nn.Sequential(
                 Dense(width, classifier_hidden),
@@ -93,7 +94,8 @@ class Classifier(PyroModule):
     @pyro.nn.pyro_method
     def represent(self, embedding: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The classifier's input z, and what went into each feature layer."""
-        z, layer_inputs = embedding if self.whiten is None else self.whiten(embedding), {}
+        z = embedding if self.site_effect is None else embedding - self.site_effect.shift
+        z, layer_inputs = z if self.whiten is None else self.whiten(z), {}
         for name, layer in [("extra", self.extra), ("features", self.features)]:
             if layer is not None:
                 layer_inputs[name] = z
@@ -101,23 +103,28 @@ class Classifier(PyroModule):
         return z, layer_inputs
 
     @pyro.nn.pyro_method
-    def classify(self, z: Tensor) -> Tensor:
-        """The logits."""
-        return self.classifier(self.dropout(z))
+    def classify(self, z: Tensor, embedding: Tensor | None = None) -> Tensor:
+        """The logits. Those of a model with a site's effect also depend on the ``embedding``."""
+        logits = self.classifier(self.dropout(z))
+        if self.site_effect is None or embedding is None:
+            return logits
+        return self.site_effect(logits, embedding)
 
     def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Tensor:
         """The logits, under one draw of the weights."""
-        logits = self.classify(self.represent(self.embed(inputs))[0])
+        embedding = self.embed(inputs)
+        logits = self.classify(self.represent(embedding)[0], embedding)
         scale = (self.dataset_size or len(inputs)) / len(inputs)
         with pyro.plate("images", len(inputs), dim=-1), pyro.poutine.scale(scale=scale):
             pyro.deterministic("logits", logits, event_dim=1)
             pyro.sample("label", dist.Categorical(logits=logits), obs=labels)
         return logits
 
-    def at(self, weights: Mapping[str, Tensor]) -> Any:
+    def at(self, weights: Mapping[str, Tensor]) -> "Network":
         """The network at one draw, as an ``nn.Sequential`` that is free of Pyro.
 
-        Its parts are ``backbone``, ``standardize``, ``represent`` and ``classify``.
+        Its parts are ``backbone``, ``standardize``, ``represent``, ``classify`` and any
+        ``site_effect``.
         """
         parts = {
             n: with_weights(part, weights, f"{n}.")
@@ -127,11 +134,29 @@ class Classifier(PyroModule):
         hidden = [parts["whiten"]] if "whiten" in parts else []
         for name in (name for name in ("extra", "features") if name in parts):
             hidden += [parts[name]] + [nn.ReLU()] * (not self.linear)
-        return nn.Sequential(
-            OrderedDict(
-                backbone=parts["backbone"],
-                standardize=parts["standardize"],
-                represent=nn.Sequential(*hidden),
-                classify=parts["classifier"],
-            )
+        layers = OrderedDict(
+            backbone=parts["backbone"],
+            standardize=parts["standardize"],
+            represent=nn.Sequential(*hidden),
+            classify=parts["classifier"],
         )
+        return Network(layers | {n: parts[n] for n in ["site_effect"] if n in parts})
+
+
+class Network(nn.Sequential):
+    """A :class:`Classifier` at fixed weights. Predicting, exporting and adapting all call it."""
+
+    backbone: Any
+    standardize: nn.Module
+    represent: nn.Module
+    classify: nn.Module
+
+    def forward(self, input: Tensor) -> Tensor:
+        """The logits."""
+        return self.read_out(self.standardize(self.backbone(input)))[0]
+
+    def read_out(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits and z, from the standardised output of the backbone."""
+        site: Any = self._modules.get("site_effect")
+        z = self.represent(embedding if site is None else embedding - site.shift)
+        return self.classify(z) if site is None else site(self.classify(z), embedding), z

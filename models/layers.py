@@ -87,3 +87,19 @@ def activation_moments(
     mean = nn.functional.linear(inputs, weight[0], bias[0])
     variance = nn.functional.linear(inputs.square(), weight[1].square(), bias[1].square())
     return mean, variance
+
+
+class SiteEffect(nn.Module):
+    """What fits a classifier to one site: ``scale·classify(x − shift) + effect(x)``."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(()))
+        self.effect = torch.nn.utils.skip_init(Dense, width, classes)
+
+    def forward(self, logits: Tensor, embedding: Tensor) -> Tensor:
+        return self.scale * logits + self.effect(embedding)

@@ -95,7 +95,7 @@ class Objective:
             with self._drawing("features", plates):
                 z, layer_inputs = self.network.represent(embedding)
             with self._drawing("classifier", plates):
-                logits = self.network.classify(z)
+                logits = self.network.classify(z, embedding)
 
         if views is not None:
             logits, shifted = logits.chunk(2, dim=-2)
@@ -231,5 +231,6 @@ class _RequireOwnGuide(Messenger):
 
 
 def _part_of(site: str) -> str:
-    parts = {"extra": "features", "features": "features", "classifier": "classifier"}
+    parts = {"extra": "features", "features": "features"}
+    parts |= {"classifier": "classifier", "site_effect": "classifier"}
     return parts.get(site.split(".")[0], "backbone")

@@ -14,7 +14,7 @@ from pyvil.data.benchmarks.rotated import HELD_OUT_ANGLES, rotated_digits
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data, load_site
 from pyvil.errors import PyvilWarning
-from pyvil.files import to_csv, write_bytes
+from pyvil.files import to_csv, write_bytes, write_output
 from pyvil.fitting.train import train
 from pyvil.new_site.adapt import adapt
 from pyvil.new_site.check import check
@@ -55,7 +55,7 @@ def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[st
     plt.close(figure)
     report(runs["vil"], data=data)
     steps = pd.DataFrame(_visit_site(runs["vil"], data["0"], out, overwrite))
-    write_bytes(out / "site.csv", to_csv(steps).encode())
+    write_output(out / "site.csv", to_csv(steps).encode())
     return runs
 
 
@@ -69,8 +69,8 @@ def _visit_site(run: Run, digits: Data, out: Path, overwrite: bool) -> Iterator[
             ImageOps.colorize(row.example.content().convert("L"), "#686868", "#c8c8c8").save(path)
         rows.append({"path": str(path), "label": row.label})
     truth = pd.DataFrame(rows)
-    picks = truth[truth["path"].isin(suggest(run, images, images=30)["path"])]
-    others = load_site(truth.drop(picks.index))
+    picks = suggest(run, images, images=30).drop(columns="label").merge(truth)
+    others = load_site(truth[~truth["path"].isin(picks["path"])])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PyvilWarning)  # That 30 picks guarantee nothing.
         labelled = adapt(run, images, picks, out=out / "adapted", overwrite=overwrite)

@@ -1,14 +1,14 @@
 """The one owner of what pyvil writes and deletes.
 
 A crash never leaves half a file. Only files that pyvil names are deleted, never a whole folder,
-and no output lands on an input or on a run's own files.
+and an output replaces only an earlier one that nobody has changed.
 """
 
-import codecs
 import hashlib
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -90,43 +90,53 @@ def is_manifest(path: Path) -> bool:
     return path.is_file() and b'"format_version"' in path.read_bytes()
 
 
-def check_output(path: str | os.PathLike[str], inputs: Iterable[Any] = ()) -> Path:
-    """Refuse a file to write that is an input, binary data, a table of labels or part of a run."""
-    from PIL import Image
+def write_output(path: str | os.PathLike[str], content: bytes) -> None:
+    """Write a file for the user, sealed so that :func:`check_output` can tell if it was changed.
 
+    A page carries its seal. For a format with no place for one, it is the fraction of a second in
+    the file's time of modification, which any editor resets.
+    """
+    path = check_output(path)
+    if path.suffix.lower() == ".html":
+        content += b"<!-- %06d -->\n" % _seal(content)
+    write_bytes(path, content)
+    if path.is_file():
+        seconds = path.stat().st_mtime_ns // 10**9
+        os.utime(path, ns=(seconds * 10**9, seconds * 10**9 + 1000 * _seal(content)))
+
+
+def check_output(path: str | os.PathLike[str], inputs: Iterable[Any] = ()) -> Path:
+    """Refuse to write over an input, or over any file that is not just as pyvil wrote it."""
     path = Path(path)
     if path.is_dir():
         raise PyvilError(f"{path} is a folder, but the output is a file")
-    if not path.is_file():
+    if not path.is_file() or not path.stat().st_size:
         return path
-    real = path.resolve()
-    with path.open("rb") as file:
-        start = file.read(2**16)
-    manifest = real.with_name("run.json")
-    if real.name in ("run.json", "sweep.json") or (
-        is_manifest(manifest) and f'"{real.name}"'.encode() in manifest.read_bytes()
-    ):
-        kind = "part of a run or sweep"
-    elif any(os.path.exists(each) and path.samefile(each) for each in inputs):  # noqa: PTH110
-        kind = "one of the inputs"
-    elif _holds_labels(path, start):
-        kind = "a table of labels"
-    elif path.suffix.lower() in Image.registered_extensions():
-        kind = "an image"
-    elif b"\0" in start and path.suffix.lower() != ".onnx":  # pyvil's other outputs are text.
-        kind = "an image or other binary data"
-    else:
-        return path
-    raise PyvilError(f"{path} is {kind}, which the output would replace. Write to another file.")
+    if any(os.path.exists(each) and path.samefile(each) for each in inputs):  # noqa: PTH110
+        raise PyvilError(
+            f"{path} is one of the inputs, which the output would replace. Write to another file."
+        )
+    if not is_untouched_output(path):
+        raise PyvilError(
+            f"{path} is not as pyvil wrote it and may hold your work, which the output would "
+            "replace. Write to another file, or delete this one."
+        )
+    return path
 
 
-def _holds_labels(path: Path, start: bytes) -> bool:
-    """A manifest, even below a title; but not predictions, nor picks that are still blank."""
-    if start.startswith(b"path,label\n"):
-        return any(not line.endswith(b",") for line in path.read_bytes().splitlines()[1:])
-    lines = start.removeprefix(codecs.BOM_UTF8).lower().splitlines()[:30]
-    headers = ({cell.strip(b' "') for cell in re.split(rb"[,;\t|]", line)} for line in lines)
-    return any({b"path", b"label"} <= cells and b"prediction" not in cells for cells in headers)
+def is_untouched_output(path: Path) -> bool:
+    """Whether the file is just as :func:`write_output` left it."""
+    content = path.read_bytes()
+    if path.suffix.lower() != ".html":
+        return path.stat().st_mtime_ns % 10**9 == 1000 * _seal(content)
+    if sealed := re.search(rb"<!-- ([0-9]{6}) -->\s*", content):
+        return sealed.end() == len(content) and int(sealed[1]) == _seal(content[: sealed.start()])
+    return b"<footer>Written by pyvil" in content  # The pages of format 2 had no seal.
+
+
+def _seal(content: bytes) -> int:
+    # Never 0, which every file has on a file system that keeps whole seconds.
+    return 1 + zlib.crc32(content) % 999_999
 
 
 @contextmanager

@@ -23,10 +23,13 @@ def setting(default: Any, description: str, *, before: Any = ..., **limits: Any)
 
 
 class Settings(BaseModel):
-    """What one stage runs with. The defaults suit a frozen backbone, and adapt to other kinds."""
+    """What one stage runs with. The defaults here are those of the recipe ``hidden-layer``."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    recipe: str | None = setting(
+        None, "the named set of defaults; by default it follows from what is trained"
+    )
     backbone: str | None = setting(
         "facebook/dinov2-small",
         "small-cnn, a timm name, torchvision:NAME, a Hugging Face id or a local folder",
@@ -54,7 +57,9 @@ class Settings(BaseModel):
     )
 
     standardize: bool = setting(True, "scale the backbone's features by source statistics")
-    feature_dim: int = setting(256, "units of the feature layer; 0 leaves it out", ge=0, le=2**16)
+    feature_dim: int = setting(
+        256, "units of a relu head's feature layer; 0 leaves it out", ge=0, le=2**16
+    )
     head: Literal["relu", "linear"] = setting(
         "relu",
         "linear has a feature unit per class and no ReLU; vil takes it over wide, frozen features",
@@ -143,6 +148,21 @@ class Settings(BaseModel):
         except (OSError, ValueError) as error:
             raise ValueError(f'give a FILE.toml, or JSON: {{"name": "value"}} ({error})') from error
 
+    def idle(self) -> dict[str, str]:
+        """The settings that the others leave without effect, each with the reason."""
+        is_cached = self.finetune == "none" and self.augment == "none"
+        rules = [
+            (
+                self.head == "linear",
+                HEAD_SIZES,
+                "a linear head has no such size; set `head` to relu",
+            ),
+            (not self.views, ["view_weight"], "`views` is 0"),
+            (not is_cached, ["views"], "views are for a frozen backbone with `augment` none"),
+            (self.backbone is None, _FOR_IMAGES, "the data holds feature vectors"),
+        ]
+        return {name: why for holds, names, why in rules if holds for name in names}
+
     @classmethod
     def owner(cls, name: str) -> type | None:
         """The class that declares a setting. Two stages share it only if that is the same."""
@@ -156,6 +176,8 @@ class Settings(BaseModel):
         return {n: x["before"] for n, x in extras.items() if isinstance(x, dict) and "before" in x}
 
 
+HEAD_SIZES = ("feature_dim", "classifier_hidden", "extra_layer")
+_FOR_IMAGES = ("views", "image_size", "depths", "backbone_options", "freeze_batchnorm", "precision")
 #: These say how to do the work, not what it is, so they may change when a run is resumed.
 RUNTIME = frozenset({"device", "cache_pixels", "checkpoint_seconds"})
 #: These matter only once training is over.
@@ -171,7 +193,7 @@ FIXED = frozenset({"backbone", "finetune", "image_size", "standardize", "dropout
         "bands",
         "frame",
     },
-    {"backbone_options", "depths", "class_prior", "descriptions"},
+    {"recipe", "backbone_options", "depths", "class_prior", "descriptions"},
 )
 #: No stage has its own value of these.
 WHOLE_RUN = (

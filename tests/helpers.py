@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import pytest
 import torch
 from PIL import Image
@@ -71,6 +72,18 @@ def write_tree(root, domains=DOMAINS, classes=CLASSES, count=10, seed=0):
             for index in range(count):
                 picture(c, d, rng).save(root / domain / name / f"{index}.png")
     return root
+
+
+def write_dicom(path, values, colours="MONOCHROME2", **tags):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+    dataset.set_pixel_data(
+        values, colours, min(12, 8 * values.itemsize), generate_instance_uid=False
+    )
+    dataset.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
 
 
 def feature_data(count=60, classes=3, width=8, domains="abcd", seed=0):

@@ -10,13 +10,26 @@ from importlib import import_module
 import pytest
 import torch
 from helpers import ROOT, feature_data
-from release.surface import members, public_objects
 
 import pyvil
 
 MODULES = [
     m.name for m in pkgutil.walk_packages(pyvil.__path__, "pyvil.") if "__main__" not in m.name
 ]
+
+
+def public_objects():
+    for package in ["", ".analysis", ".data", ".guides", ".methods", ".models", ".plots"]:
+        module = import_module(f"pyvil{package}")
+        for name in module.__all__:
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield f"pyvil{package}.{name}", value
+
+
+def members(cls):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("pyvil")]
+    names = {name for base in own for name in vars(base)}
+    return sorted(name for name in names if not name.startswith(("_", "model_")))
 
 
 def test_every_public_member_has_a_docstring():

@@ -46,6 +46,12 @@ class Calibration:
     flag_threshold: float | None = None
     #: The share of the other classes' images that this threshold leaves unflagged.
     specificity: float | None = None
+    #: If no limit was asked for and 5% is not shown: the fewest more labels that could show it.
+    labels_short: int | None = None
+    #: The same for positive labels, and a sensitivity of 95%.
+    positives_short: int | None = None
+    #: The share of the labelled images that is referred.
+    referred: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < math.inf:
@@ -54,6 +60,11 @@ class Calibration:
         for name in ("coverage", "max_error", *thresholds):
             if not 0 <= (getattr(self, name) or 0) <= math.nextafter(1.0, 2.0):
                 raise PyvilError(f"{name} is {getattr(self, name)}; it must lie between 0 and 1")
+
+    @property
+    def refers_everything(self) -> bool:
+        """Whether no image is left to the model."""
+        return (self.referral_threshold or 0) > 1
 
 
 def temper(

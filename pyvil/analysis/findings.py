@@ -1,7 +1,6 @@
 """What a run has found out about its sources and about a site, as values that JSON can hold."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from pyvil.analysis.probing import Forecast
@@ -29,8 +28,6 @@ class Adaptation:
     score: dict[str, float] | None = None
     #: Where it held back, and why.
     notes: list[str] = field(default_factory=list)
-    #: The digests of the labelled images and of the others in their groups.
-    used: list[str] = field(default_factory=list, repr=False)
 
     @property
     def given(self) -> str:
@@ -58,16 +55,11 @@ class Adaptation:
 @dataclass(frozen=True)
 class Findings:
     forecast: Forecast | None = None
-    #: Rows of :attr:`pyvil.Run.doubtful_labels`.
+    #: Rows of :attr:`pyvil.Run.doubtful_labels`, with a digest in place of each path.
     doubts: list[dict[str, Any]] = field(default_factory=list)
     adaptation: Adaptation | None = None
-    #: Of the digests that the run was fitted to, those that belong to a site and not to a source.
-    spent: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Findings":
         kinds = {"forecast": Forecast, "adaptation": Adaptation}
         return cls(**values | {n: kind(**values[n]) for n, kind in kinds.items() if values.get(n)})
-
-    def spending(self, digests: Iterable[str]) -> "Findings":
-        return replace(self, spent=sorted({*self.spent, *digests}))

@@ -15,7 +15,9 @@ from pyvil.errors import PyvilError
 
 #: A threshold that no probability reaches.
 NEVER = math.nextafter(1.0, 2.0)
-_MOST_STARTS = 4
+_MOST_STARTS, _DRAWS = 4, 10_000
+#: The shares of the images, surest first, for which the tightest limit is sought.
+_KEPT = (1.0, 0.75, 0.5)
 
 
 def check_share(name: str, value: float, example: float) -> None:
@@ -31,28 +33,27 @@ def one_per_group(groups: Any, seed: int = 0) -> np.ndarray:
 
 
 def share_interval(hits: Any, groups: Any = None, level: float = 0.95) -> tuple[float, float]:
-    """The Clopper-Pearson interval of a share, such as an accuracy.
+    """An interval for a share, such as an accuracy, that holds for any number of groups.
 
-    With groups it counts only as many images as they are worth (Korn and Graubard, 1998): from
-    one per group, if a group's images all agree, up to all of them.
+    Without groups it is Clopper and Pearson's. With them it is Gaffke's (2005), which extends it:
+    the groups get Dirichlet weights, beside one more that has yet to be met. That one is all wrong
+    for the lower end, and all right for the upper. So a few patients never pass for many images.
     """
     hits, tail = np.asarray(hits).astype(float), (1 - level) / 2
-    size, share = float(len(hits)), hits.mean()
     codes = np.arange(len(hits)) if groups is None else group_codes(groups)
-    if (count := codes.max() + 1) < size:
-        least = size**2 / np.square(np.bincount(codes)).sum()
-        if count > 1 and 0 < share < 1:
-            spread = np.square(np.bincount(codes, hits - share)).sum() * count / (count - 1)
-            worth = size**2 * share * (1 - share) / max(spread, 1e-12)
-            few_groups = (
-                scipy.stats.t.ppf(tail, size - 1) / scipy.stats.t.ppf(tail, count - 1)
-            ) ** 2
-            least = max(least, min(worth, size) * few_groups)
-        size = least
-    right, wrong = share * size, (1 - share) * size
-    low = scipy.stats.beta.ppf(tail, right, wrong + 1) if right else 0.0
-    high = scipy.stats.beta.isf(tail, right + 1, wrong) if wrong else 1.0
-    return float(low), float(high)
+    sizes, right = np.bincount(codes), np.bincount(codes, hits)
+    if sizes.max() == 1:
+        found, missed = right.sum(), len(hits) - right.sum()
+        low = scipy.stats.beta.ppf(tail, found, missed + 1) if found else 0.0
+        high = scipy.stats.beta.isf(tail, found + 1, missed) if missed else 1.0
+        return float(low), float(high)
+    # Groups that are alike share one draw, since a sum of exponentials is a gamma.
+    kinds, alike = np.unique(np.column_stack([right, sizes]), axis=0, return_counts=True)
+    rng = np.random.default_rng(0)
+    found, total = (rng.standard_gamma(alike, (_DRAWS, len(alike))) @ kinds).T
+    unmet = rng.standard_exponential(_DRAWS) * sizes.max()
+    low = np.quantile(found / (total + unmet), tail)
+    return float(low), float(np.quantile((found + unmet) / (total + unmet), 1 - tail))
 
 
 def images_needed(failures: float, confidence: float) -> int:
@@ -88,6 +89,30 @@ def certified_referral(probs: Any, labels: Any, max_error: float, confidence: fl
         if length := int(np.append(passes[first:], False).argmin()):
             best = min(best, float(thresholds[first + length - 1]))
     return best
+
+
+def tightest_referral(probs: Any, labels: Any, confidence: float = 0.9) -> tuple[float, float]:
+    """The lowest error limit that holds with this ``confidence``, and its threshold.
+
+    It refers at most half of the images. The few thresholds tried share the risk, so the limit of
+    each holds whichever is chosen.
+    """
+    probs, labels = check_probabilities(probs, labels)
+    sure, wrong = probs.max(1), probs.argmax(1) != labels
+    ranked = np.append(np.nextafter(np.sort(sure)[::-1], 2.0), 0.0)
+    risk, choices = (1 - confidence) / len(_KEPT), []
+    for share in _KEPT:
+        threshold = float(ranked[math.ceil(share * len(sure))])
+        errors, kept = wrong[sure >= threshold].sum(), (sure >= threshold).sum()
+        limit = scipy.stats.beta.isf(risk, errors + 1, kept - errors) if errors < kept else 1.0
+        choices.append((math.ceil(100 * limit) / 100, threshold))
+    return min(choices)
+
+
+def labels_short(errors: int, kept: int, max_error: float, confidence: float) -> int:
+    """The fewest further labels, all of them right, with which these would show ``max_error``."""
+    needed = scipy.stats.nbinom.ppf(confidence, errors + 1, max_error) + errors + 1
+    return max(int(needed) - kept, 1)
 
 
 def class_thresholds(probs: Any, labels: Any, coverage: float) -> list[float]:

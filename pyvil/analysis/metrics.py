@@ -51,7 +51,7 @@ def bootstrap_intervals(
     values: dict[str, list[float]] = {"accuracy": [], "nll": [], "brier": [], "ece": []}
     codes = np.arange(len(labels)) if groups is None else group_codes(groups)
     count = codes.max() + 1
-    for _ in range(resamples):
+    for _ in range(resamples if count > 1 else 0):  # One group shows nothing of another.
         times = np.bincount(rng.integers(count, size=count), minlength=count)
         rows = np.repeat(np.arange(len(labels)), times[codes])
         values["accuracy"].append(correct[rows].mean())

@@ -15,6 +15,10 @@ NOVEL = 0.99
 #: Stands in ``domains`` for the site that a run was adapted to or calibrated on.
 SITE = -1
 _PER_DOMAIN, _IN_ALL, _PER_CLASS = 400, 2000, 5
+#: The most distances that are held at once.
+_MOST_PAIRS = 2**23
+#: A straggler is this many robust deviations further than usual from the nearest tenth of its site.
+_ASTRAY, _NEIGHBOURHOOD = 4.0, 0.1
 _FALSE_ALARMS = 0.05
 _SHIFTED = 0.1
 _LEAST_PAIRS = 200
@@ -46,7 +50,8 @@ class Reference:
         turns = table.iloc[order].groupby(["domain", "label"]).cumcount().to_numpy()
         order = order[turns.argsort(kind="stable")]
         domains, names = pd.factorize(table["domain"])
-        most = max(min(_PER_DOMAIN, _IN_ALL // len(names)), _PER_CLASS * table["label"].nunique())
+        in_all = max(_IN_ALL, _PER_CLASS * table["label"].nunique())
+        most = max(min(_PER_DOMAIN, in_all // len(names)), table["label"].nunique())
         groups = group_codes(table["group"])
         parts = [order[domains[order] == domain][:most] for domain in range(len(names))]
         thresholds = torch.cat([_thresholds(embeddings[rows], groups[rows]) for rows in parts])
@@ -66,6 +71,18 @@ class Reference:
             return self
         rows = self.domains != SITE
         return replace(self, **{n: x[rows] for n, x in vars(self).items() if x is not None})
+
+    def stragglers(self, embeddings: Tensor) -> np.ndarray:
+        """Which of a site's images are unlike the sources and unlike the rest of the site too."""
+        placed = self._placed(embeddings)
+        landmarks = placed[np.random.default_rng(0).permutation(len(placed))[:_PER_DOMAIN]]
+        rank = min(len(landmarks), 2 + int(_NEIGHBOURHOOD * len(landmarks)))
+        chunks = _chunks(placed, len(landmarks))
+        squares = [_squared_distances(c, landmarks).kthvalue(rank).values for c in chunks]
+        reach = torch.cat(squares).sqrt().numpy()
+        spread = scipy.stats.median_abs_deviation(reach, scale="normal")
+        is_astray = reach > np.median(reach) + _ASTRAY * spread
+        return is_astray & (self.sources().novelty(embeddings) > NOVEL).numpy()
 
     def with_site(self, embeddings: Tensor, groups: pd.Series) -> "Reference":
         """With some of a site's images as well, so that the site is no longer novel."""
@@ -96,7 +113,8 @@ class Reference:
     def novelty(self, embeddings: Tensor) -> Tensor:
         """The share of familiar images that lie closer to their neighbour than each does."""
         familiar = self.familiar()
-        return torch.cat([self.rank(chunk, *familiar) for chunk in embeddings.split(4096)])
+        chunks = _chunks(embeddings, len(self.embeddings))
+        return torch.cat([self.rank(chunk, *familiar) for chunk in chunks])
 
     def rank(self, embeddings: Tensor, distances: Tensor, weights: Tensor) -> Tensor:
         """:meth:`novelty` for one batch, given :meth:`familiar`, in steps that ONNX has."""
@@ -128,7 +146,7 @@ class Reference:
         """
         known, unit = _unit(self.embeddings.float()), _unit(embeddings)
         unfamiliar, departures = 0, []
-        for chunk in unit.split(4096):
+        for chunk in _chunks(unit, len(known)):
             similarity = chunk @ known.T
             unfamiliar += int((similarity < self.thresholds).all(1).sum())
             neighbours = known[similarity.topk(min(5, len(known)), dim=1).indices].mean(1)
@@ -161,21 +179,23 @@ def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
     return (a.square().sum(1, keepdim=True) - 2 * a @ b.T + b.square().sum(1)).clamp(min=0)
 
 
-def _related(groups: np.ndarray) -> Tensor:
-    """The pairs that are no evidence of each other. In a lone group, only an image and itself."""
-    groups = groups if len(set(groups)) > 1 else np.arange(len(groups))
-    return torch.from_numpy(groups[:, None] == groups)
+def _chunks(rows: Tensor, columns: int) -> tuple[Tensor, ...]:
+    return rows.split(max(1, _MOST_PAIRS // columns))
 
 
 def _spacings(embeddings: Tensor, groups: np.ndarray) -> Tensor:
-    squares = _squared_distances(embeddings, embeddings)
-    return squares.masked_fill(_related(groups), torch.inf).amin(1).sqrt()
+    """Each one's distance to the nearest of another group; in a lone group, to any other."""
+    codes = torch.from_numpy(groups if len(set(groups)) > 1 else np.arange(len(groups)))
+    nearest = [
+        _squared_distances(chunk, embeddings).masked_fill(own[:, None] == codes, torch.inf).amin(1)
+        for chunk, own in zip(_chunks(embeddings, len(codes)), _chunks(codes, len(codes)))
+    ]
+    return torch.cat(nearest).sqrt()
 
 
 def _thresholds(embeddings: Tensor, groups: np.ndarray) -> Tensor:
-    unit = _unit(embeddings)
-    nearest = (unit @ unit.T).masked_fill(_related(groups), -1).amax(1)
-    return nearest.quantile(_FALSE_ALARMS).expand(len(unit))
+    cosines = (1 - _spacings(_unit(embeddings), groups).square() / 2).clamp(min=-1)
+    return cosines.quantile(_FALSE_ALARMS).expand(len(embeddings))
 
 
 def _agreement(directions: Tensor, classes: Tensor) -> float:

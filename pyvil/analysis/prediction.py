@@ -140,7 +140,7 @@ class Prediction:
         """For screening: whether the positive class reaches the threshold of its sensitivity."""
         positive, least = self.calibration.positive, self.calibration.flag_threshold
         if positive is None or least is None:
-            raise PyvilError("this run flags no class: calibrate it with positive and sensitivity")
+            raise PyvilError("this run flags no class: calibrate it with `positive`")
         return self._exact[0][:, self.classes.index(positive)] >= least
 
     @property
@@ -149,7 +149,7 @@ class Prediction:
         return self.images.get("group", pd.Series("", self.images.index)).fillna("").to_numpy()
 
     def accuracy_interval(self, level: float = 0.95) -> tuple[float, float]:
-        """An exact binomial interval, widened for images that share a group."""
+        """The interval of :func:`share_interval`, which allows for groups."""
         return share_interval(self.correct.numpy(), self.groups, level)
 
     def metrics(self, intervals: bool = False) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From what a user wants promised, and labelled predictions, to a calibration's thresholds."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,9 @@ from pyvil.analysis.calibration import Calibration, conformal_threshold
 from pyvil.analysis.novelty import NOVEL
 from pyvil.analysis.prediction import Prediction
 from pyvil.errors import PyvilError, listing, unknown, warn
+
+#: What is aimed at when nothing is asked for. Fewer labels get the best that they support.
+USUAL_ERROR, USUAL_SENSITIVITY = 0.05, 0.95
 
 
 def majority_baseline(prediction: Prediction) -> float:
@@ -22,7 +26,7 @@ class Promises:
     """The settings that :func:`pyvil.calibrate` and :func:`pyvil.adapt` share."""
 
     coverage: float = 0.9
-    max_error: float = 0.05
+    max_error: float | None = None
     confidence: float = 0.9
     per_class: bool = False
     positive: str | None = None
@@ -37,27 +41,25 @@ class Promises:
         if self.sensitivity is not None:
             guarantees.check_share("sensitivity", self.sensitivity, 0.95)
             if self.positive is None:
-                raise PyvilError("a sensitivity is that of one class: name it with positive")
+                raise PyvilError("a sensitivity is that of one class: name it with `positive`")
         if self.positive is not None and str(self.positive) not in classes:
             raise unknown("class", str(self.positive), classes)
 
     def facts(self) -> dict[str, Any]:
-        """For a run's identity: those that format 1 did not have, where they were set."""
-        names = ("confidence", "per_class", "positive", "sensitivity")
-        return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(Promises, n)}
+        """For a run's identity: the values that are not the usual ones."""
+        usual = vars(Promises()) | {"max_error": None if self.max_error is None else USUAL_ERROR}
+        return {name: value for name, value in vars(self).items() if value != usual[name]}
 
     def fit(self, evidence: Prediction, calibration: Calibration, guarantee: str) -> Calibration:
         """``calibration``, which brings the temperature, with every threshold."""
         evidence = evidence.with_calibration(calibration)
         sample = evidence.select(guarantees.one_per_group(evidence.groups))
-        unit = "images" if len(sample) == len(evidence) else "groups"
+        unit = "images" if len(sample) == len(evidence) else "patients or groups"
         calibration = replace(
             calibration,
             coverage=self.coverage,
             set_threshold=conformal_threshold(sample._exact[0], sample.labels, self.coverage),
             class_thresholds=self._class_thresholds(evidence) if self.per_class else None,
-            max_error=self.max_error,
-            referral_threshold=self._referral(sample, unit),
             novelty_threshold=NOVEL,
             confidence=self.confidence,
             guarantee=guarantee,
@@ -65,30 +67,37 @@ class Promises:
             accuracy=evidence.correct.double().mean().item(),
             accuracy_interval=list(evidence.accuracy_interval()),
         )
+        calibration = replace(calibration, **self._referral(sample, unit))
+        referred = evidence.with_calibration(calibration).referred.double().mean().item()
+        calibration = replace(calibration, referred=referred)
         return calibration if self.positive is None else self._screen(evidence, calibration, unit)
 
-    def _referral(self, sample: Prediction, unit: str) -> float:
+    def _referral(self, sample: Prediction, unit: str) -> dict[str, Any]:
         # The limit concerns the images that are kept, and novel ones never are.
-        familiar = (
-            np.ones(len(sample), bool)
-            if sample.novelty is None
-            else (sample.novelty <= NOVEL).numpy()
-        )
-        probs, labels = sample._exact[0][familiar], sample.labels[familiar]
-        if len(labels):
-            threshold = guarantees.certified_referral(
-                probs, labels, self.max_error, self.confidence
-            )
-            if threshold <= 1:
-                return threshold
-        needed = guarantees.images_needed(self.max_error, self.confidence) if self.max_error else 0
-        promise = f"an error within {self.max_error:.1%} at {self.confidence:.0%} confidence"
-        if len(labels) < needed:
-            why = f"{len(labels)} labelled {unit} are too few for {promise}, which takes {needed}"
+        if sample.novelty is not None:
+            sample = sample.select(sample.novelty <= NOVEL)
+        limit = USUAL_ERROR if self.max_error is None else self.max_error
+        size, confidence, threshold = len(sample), self.confidence, guarantees.NEVER
+        if size:
+            probs, labels = sample._exact[0], sample.labels
+            threshold = guarantees.certified_referral(probs, labels, limit, confidence)
+        if threshold <= 1:
+            return {"max_error": limit, "referral_threshold": threshold}
+        if self.max_error is None and size >= guarantees.images_needed(0.5, confidence):
+            limit, threshold = guarantees.tightest_referral(probs, labels, confidence)
+            kept = sample.correct[probs.amax(1) >= threshold]
+            short = guarantees.labels_short(int((~kept).sum()), len(kept), USUAL_ERROR, confidence)
+            short_of = {"labels_short": short} if limit > USUAL_ERROR else {}
+            return {"max_error": limit, "referral_threshold": threshold} | short_of
+        needed = guarantees.images_needed(limit, confidence) if limit else 0
+        promise = f"at most {_percent(limit)} wrong"
+        if size < needed:
+            why = f"{size} labelled {unit} are too few to show {promise}, which takes {needed}"
         else:
-            why = f"no threshold shows {promise} on these {len(labels)} labelled {unit}"
-        warn(f"{why}: every image will be referred. Label more, or raise max_error.")
-        return guarantees.NEVER
+            why = f"these {size} labelled {unit} do not show {promise}, even among the surest"
+        advice = "" if self.max_error is None else ", or leave out max_error"
+        warn(f"{why}: every image will be referred. Label more{advice}.")
+        return {"max_error": limit, "referral_threshold": threshold}
 
     def _class_thresholds(self, evidence: Prediction) -> list[float]:
         labels = evidence.labels.numpy()
@@ -101,16 +110,23 @@ class Promises:
         return thresholds
 
     def _screen(self, evidence: Prediction, calibration: Calibration, unit: str) -> Calibration:
-        positive, sensitivity = str(self.positive), self.sensitivity or 0.95
-        index = evidence.classes.index(positive)
+        positive, sensitivity = str(self.positive), self.sensitivity or USUAL_SENSITIVITY
+        index, confidence = evidence.classes.index(positive), self.confidence
         scores, is_positive = evidence._exact[0][:, index].numpy(), evidence.labels.numpy() == index
+        if not is_positive.any():
+            raise PyvilError(f"no label is '{positive}', so nothing shows how to flag it")
         found = scores[_independent(evidence, is_positive)]
-        threshold = guarantees.sensitivity_threshold(found, sensitivity, self.confidence)
-        if len(found) < (needed := guarantees.images_needed(1 - sensitivity, self.confidence)):
+        needed, short = guarantees.images_needed(1 - sensitivity, confidence), None
+        if len(found) < needed and self.sensitivity is None:
+            # What the lowest positive's score flags, by the same tolerance limit.
+            sensitivity = math.floor(100 * (1 - confidence) ** (1 / len(found))) / 100
+            threshold, short = float(found.min()), needed - len(found)
+        else:
+            threshold = guarantees.sensitivity_threshold(found, sensitivity, confidence)
+        if not threshold:
             warn(
                 f"{len(found)} {unit} of '{positive}' are too few for a sensitivity of "
-                f"{sensitivity:.1%} at {self.confidence:.0%} confidence, which takes {needed}: "
-                "every image will be flagged"
+                f"{_percent(sensitivity)}, which takes {needed}: every image will be flagged"
             )
         cleared = scores[~is_positive] < threshold
         return replace(
@@ -119,36 +135,87 @@ class Promises:
             sensitivity=sensitivity,
             flag_threshold=threshold,
             specificity=float(cleared.mean()) if len(cleared) else None,
+            positives_short=short,
         )
 
 
 def describe_calibration(c: Calibration) -> list[str]:
-    """Sentences that say what the thresholds are, and what they rest on."""
+    """Sentences that say what the run does with an image, and what that rests on."""
     if c.set_threshold is None or c.referral_threshold is None:
         return []
-    sets = f"Sets hold classes of probability {c.set_threshold:.3f} or more"
-    sets = "Sets have a threshold for each class" if c.class_thresholds else sets
-    limit = f"an error within {c.max_error:.1%}"
-    limit += f" at {c.confidence:.0%} confidence" if c.confidence else ""
-    novel = "" if c.novelty_threshold is None else ", and so is a novel image"
-    lines = [
-        f"Temperature {c.temperature:.3f}. {sets}, for {c.coverage:.1%} coverage.",
-        f"Confidence below {c.referral_threshold:.3f} is referred, for {limit}{novel}."
-        if c.referral_threshold <= 1
-        else f"Every image is referred: the labels do not show {limit}.",
-    ]
-    if c.positive is not None:
-        cost = "unknown" if c.specificity is None else f"{c.specificity:.1%}"
-        lines.append(
-            f"'{c.positive}' is flagged from probability {c.flag_threshold:.3g}, for a sensitivity "
-            f"of {c.sensitivity:.1%}. The specificity is {cost}."
-        )
+    lines = _describe_referral(c) + (_describe_flag(c) if c.positive is not None else [])
+    each = ", for every class" if c.class_thresholds else ""
+    lines.append(
+        "Each image gets a short list of possible classes, which holds the true one at least "
+        f"{_percent(c.coverage)} of the time{each}."
+    )
+    sure = f", with {_percent(c.confidence)} confidence," if c.confidence else ""
     caveats = {
-        "sample": "This holds if the labelled images are a random sample of the site.",
+        "sample": f"This holds{sure} if the labelled images are a random sample of the site.",
         "cross-validation": "This rests on cross-validation, and so holds only approximately.",
         "none": "None of this is guaranteed at a new site: that takes random labels from it.",
     }
     return [*lines, caveats[c.guarantee]]
+
+
+def warn_of_lost_safeguards(before: Calibration, after: Calibration, what: str) -> list[str]:
+    """Say which outputs ``what`` no longer has, and how to get them back. Returns the warning."""
+    lost = []
+    if before.set_threshold is not None and after.set_threshold is None:
+        lost += ["prediction sets", "referrals"]
+    if before.positive is not None and after.positive is None:
+        lost += [f"flag for '{before.positive}'"]
+    if not lost:
+        return []
+    again = f" and `positive` set to '{before.positive}'" if before.positive is not None else ""
+    message = f"{what} has no {' or '.join(lost)}: calibrate it again, with site labels{again}."
+    warn(message)
+    return [message]
+
+
+def _describe_referral(c: Calibration) -> list[str]:
+    limit = _percent(c.max_error)
+    if c.refers_everything:
+        return [
+            "Every image is referred to a person: the labels do not show that at most "
+            f"{limit} of the model's answers are wrong."
+        ]
+    reasons = ["it looks unfamiliar"] if c.novelty_threshold is not None else []
+    if c.referral_threshold:
+        reasons.insert(0, f"the model is less than {c.referral_threshold:.1%} sure of it")
+    rule = f"An image is referred to a person if {', or if '.join(reasons)}"
+    rule += "" if c.referred is None else f"; that was {c.referred:.0%} of the labelled ones"
+    lines = [f"{rule}." if reasons else "No image is referred to a person."]
+    lines.append(f"Of the answers that the model gives by itself, at most {limit} are wrong.")
+    if c.labels_short:
+        lines.append(
+            f"That is the tightest limit that these labels support. Showing "
+            f"{_percent(USUAL_ERROR)} would take at least {c.labels_short:,} more labels, "
+            "with the model right on all of them."
+        )
+    return lines
+
+
+def _describe_flag(c: Calibration) -> list[str]:
+    name, target = f"'{c.positive}'", _percent(c.sensitivity)
+    if not c.flag_threshold:
+        return [f"Every image is flagged as {name}: too few labels show how to catch {target}."]
+    lines = [
+        f"An image is flagged if its probability of {name} is {100 * c.flag_threshold:.3g}% or "
+        f"more. That is set to catch at least {target} of them; this is a target, not a result."
+    ]
+    if c.specificity is not None:
+        lines.append(f"It also flagged {1 - c.specificity:.0%} of the other labelled images.")
+    if c.positives_short:
+        lines.append(
+            f"Aiming at {_percent(USUAL_SENSITIVITY)} would take {c.positives_short:,} more "
+            f"labels of {name}."
+        )
+    return lines
+
+
+def _percent(share: float | None) -> str:
+    return f"{100 * (share or 0):.4g}%"
 
 
 def _independent(evidence: Prediction, wanted: np.ndarray) -> np.ndarray:

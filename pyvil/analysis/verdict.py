@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pyvil.analysis.guarantees import share_interval
+from pyvil.analysis.guarantees import one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.probing import Forecast
 from pyvil.analysis.safeguards import majority_baseline
@@ -57,6 +57,9 @@ class Verdict:
             if r.any() and share_interval(correct[r], sample.groups[r])[1] < 0.5
         ]
 
+        count = len(one_per_group(sample.groups))
+        whose = f", from {count:,} patients or groups," if count < len(sample) else ""
+        more = "labels of more patients" if whose else "more labels"
         bar, guess = (
             f"the {min_accuracy:.0%} required",
             "Always guessing the commonest class scores",
@@ -67,13 +70,13 @@ class Verdict:
             f"It misses most images of {listing(missed)}.": bool(missed),
         }
         doubts = {
-            f"The interval spans {bar}: more labels would settle it.": low < min_accuracy <= high,
+            f"The interval spans {bar}: {more} would settle it.": low < min_accuracy <= high,
             f"{guess} {baseline:.0%}, which it does not beat.": estimate <= baseline <= high,
         }
         against = [reason for reason, holds in (faults | doubts).items() if holds]
         verdict = "not-ready" if any(faults.values()) else "unproven" if against else "ready"
         reasons = [
-            f"On {len(sample):,} labelled images of the site it is {estimate:.1%} accurate "
+            f"On {len(sample):,} labelled images of the site{whose} it is {estimate:.1%} accurate "
             f"(95% interval {low:.1%} to {high:.1%}).",
             *(against or [f"That is above {bar}, and above the {baseline:.0%} of guessing."]),
         ]

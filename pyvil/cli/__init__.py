@@ -3,11 +3,12 @@
 import argparse
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from pyvil.errors import PyvilError, PyvilWarning
 from pyvil.version import __version__
@@ -33,6 +34,11 @@ _COMMANDS = {
     "download": ("data", "Fetch and lay out a benchmark"),
     "cache": ("data", "Show or clear the cache of features and decoded images"),
 }
+#: How a message shows an argument: in backticks, with an underscore, or as "seed is ...".
+#: A name within quotes or a path is the user's own text.
+_ARGUMENT = re.compile(
+    r"`\w+`|(?<![\w/\\.'-])[a-z]+(?:_[a-z0-9]+)+(?![\w/\\']|\.\w)|(?:^|(?<=; ))\w+(?= is )"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,23 +51,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # File names come out as they went in.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    flags: dict[str, str] = {}
+
+    def show(kind: str, message: object) -> None:
+        print(f"{kind}: {_name_flags(str(message), flags)}", file=sys.stderr)
+
     with warnings.catch_warnings():
         warnings.simplefilter("always", PyvilWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: show("warning", message)
         try:
-            return _dispatch(argv)
+            return _dispatch(argv, flags)
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except (PyvilError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            show("error", error)
             return 2
         except KeyboardInterrupt:
             print("\nInterrupted. The same command resumes any training.", file=sys.stderr)
             return 130
 
 
-def _dispatch(argv: list[str]) -> int:
+def _dispatch(argv: list[str], flags: dict[str, str]) -> int:
+    """``flags`` learns the command's flag for each Python argument."""
     parser = _Parser(
         prog="pyvil",
         description="Image classifiers that hold up in an unseen domain and say how sure they are.",
@@ -79,6 +91,7 @@ def _dispatch(argv: list[str]) -> int:
         if argv[:1] == [name]:
             action = getattr(import_module(f"pyvil.cli.{module}_commands"), name)(command, argv)
             command.add_argument("--quiet", action="store_true", help="show no progress")
+            flags |= {a.dest: a.option_strings[0] for a in command._actions if a.option_strings}
     arguments = vars(parser.parse_args(argv))
     if arguments.pop("command") is None:
         parser.print_help()
@@ -90,5 +103,6 @@ def _dispatch(argv: list[str]) -> int:
         return action(**arguments) or 0
 
 
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _name_flags(message: str, flags: dict[str, str]) -> str:
+    """The library's messages name Python arguments; here the user typed flags."""
+    return _ARGUMENT.sub(lambda found: flags.get(found[0].strip("`"), found[0]), message)

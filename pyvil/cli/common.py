@@ -40,7 +40,7 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
     from pyvil.methods.base import METHODS
     from pyvil.settings import Settings
     from pyvil.training.options import gather_options
-    from pyvil.training.recipes import FINETUNING, FROM_SCRATCH, PRESETS
+    from pyvil.training.recipes import PRESETS, RECIPES
 
     early = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for each in (parser, early):
@@ -52,10 +52,12 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
         parser.add_argument("--preset", metavar="NAME", help=f"one of {', '.join(PRESETS)}")
 
     def other_defaults(name: str) -> str:
-        kinds = [("fine-tuning", FINETUNING), ("small-cnn", FROM_SCRATCH)]
-        return "".join(f"; {kind}: {values[name]}" for kind, values in kinds if name in values)
+        return "".join(f"; {n}: {values[name]}" for n, values in RECIPES.items() if name in values)
 
-    parser.epilog = "--STAGE.SETTING, such as --ptg.lr, sets one stage's alone."
+    parser.epilog = (
+        f"The recipes are {', '.join(RECIPES)}. vil over a frozen backbone takes linear, and other "
+        "methods hidden-layer. --STAGE.SETTING, such as --ptg.lr, sets one stage's alone."
+    )
     for flag in {a.partition("=")[0] for a in argv if re.match(r"--[\w-]+\.[\w-]+(=|$)", a)}:
         parser.add_argument(flag, dest=flag[2:], nargs="?", const=True, help=argparse.SUPPRESS)
     done = set(skip)

@@ -14,7 +14,7 @@ from pyvil.data.benchmarks.catalogue import BENCHMARKS
 from pyvil.data.cache import cache_sizes
 from pyvil.data.indexing.index import Data, FileCount
 from pyvil.errors import PyvilError, listing
-from pyvil.files import write_bytes
+from pyvil.files import check_output, write_output
 from pyvil.progress import say
 
 _PROBLEMS_SHOWN = 30
@@ -93,6 +93,7 @@ def _check_sheet(path: Path, image_size: int, indexed: Data) -> None:
     source = Path((indexed.origin or {})["source"]).resolve()
     if is_input or path.resolve().is_relative_to(source):
         raise PyvilError(f"{path} would lie among the data's images. Write the sheet elsewhere.")
+    check_output(path)
 
 
 def _write_sheet(path: Path, image_size: int, bound: Data) -> None:
@@ -104,7 +105,7 @@ def _write_sheet(path: Path, image_size: int, bound: Data) -> None:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The printed table has the names.
         figure.savefig(content, format="png", dpi=150)
     plt.close(figure)
-    write_bytes(path, content.getvalue())
+    write_output(path, content.getvalue())
     say(f"Wrote {path}")
 
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import pyvil
@@ -15,13 +15,14 @@ from pyvil.cli.common import (
     print_table,
     take_data,
 )
-from pyvil.files import check_output, to_csv, write_bytes
+from pyvil.errors import PyvilError
+from pyvil.files import check_output, to_csv, write_output
 from pyvil.progress import say
 
 
 def evaluate(parser: Parser, argv: list[str]) -> Action:
     add_run(parser)
-    add_data(parser, nargs="?")
+    _add_data_or_site(parser)
     parser.epilog = "Without DATA, the metrics come from the predictions saved with the run."
     parser.add_argument("--domain", metavar="NAME", help="only this domain")
     add_skip_unreadable(parser)
@@ -31,12 +32,14 @@ def evaluate(parser: Parser, argv: list[str]) -> Action:
 
     def action(**arguments: Any) -> None:
         options = {n: arguments[n] for n in ("domain", "skip_unreadable") if n in arguments}
-        source, run, data = arguments.get("data", ""), take_run(arguments), take_data(arguments)
+        run, data = take_trained(arguments), _take_data_or_site(arguments)
         if "predictions" in arguments:
-            paths = [] if data is None else list(data.table["path"])
-            check_output(arguments["predictions"], [source, *paths, *run.provenance.files()])
-        prediction = run.score(data, **options)
-        result = prediction.evaluate()
+            check_output(arguments["predictions"], arguments.get("data", []))
+        if arguments.keys() & {"by_group", "predictions"}:
+            prediction = run.score(data, **options)
+            result = prediction.evaluate()
+        else:
+            result = run.evaluate(data, **options)
         if "by_group" in arguments:
             table = prediction.metrics_by_group().reset_index()
             result["groups"] = json.loads(table.to_json(orient="records"))
@@ -59,9 +62,9 @@ def predict(parser: Parser, argv: list[str]) -> Action:
     parser.epilog = "If some files cannot be read, the rest are scored and the exit status is 1."
 
     def action(paths: list[str], out: str | None = None, **arguments: Any) -> int:
-        run = take_run(arguments)
+        run = take_trained(arguments)
         if out is not None:
-            check_output(out, [*paths, *run.provenance.files()])
+            check_output(out, paths)
         prediction = run.predict(paths, **arguments)
         _write_csv(prediction, out)
         return 1 if prediction.skipped else 0
@@ -71,7 +74,7 @@ def predict(parser: Parser, argv: list[str]) -> Action:
 
 def calibrate(parser: Parser, argv: list[str]) -> Action:
     add_run(parser)
-    add_data(parser, nargs="?")
+    _add_data_or_site(parser)
     add_out(parser, "RUN2")
     add_skip_unreadable(parser)
     parser.add_argument(
@@ -84,15 +87,12 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--images", metavar="N", type=int, help="use only N of the site's images")
     parser.add_argument("--seed", metavar="N", type=int, help="which ones (default: 0)")
     add_promises(parser)
-    parser.epilog = (
-        "DATA may also be one site: a folder <class>/<image>, or a CSV with path and label."
-    )
 
     def action(**arguments: Any) -> None:
         from pyvil.analysis.safeguards import describe_calibration
 
-        data = take_data(arguments) if "splits" in arguments else arguments.pop("data", None)
-        run = pyvil.calibrate(take_run(arguments), data, **arguments)
+        data, _ = _take_data_or_site(arguments), arguments.pop("data", None)
+        run = pyvil.calibrate(take_trained(arguments), data, **arguments)
         fitted = run.calibration
         print(*describe_calibration(fitted), sep="\n")
         if fitted.fitted_on == "site" and fitted.accuracy_interval:
@@ -100,9 +100,10 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
                 f"On the site's {fitted.images:,} labelled images it is {fitted.accuracy:.1%} "
                 "accurate (95% interval {:.1%} to {:.1%}).".format(*fitted.accuracy_interval)
             )
-        if run.record.scored:
+        with suppress(PyvilError):  # No saved prediction may be left.
+            domains = run.evaluate()["domains"]
             print()
-            print_metrics(run.evaluate()["domains"])
+            print_metrics(domains)
 
     return action
 
@@ -131,8 +132,10 @@ def add_run(parser: Parser) -> None:
     parser.add_argument("--device", metavar="D", help="cpu, cuda, ... (default: auto)")
 
 
-def take_run(arguments: dict[str, Any]) -> "pyvil.Run":
-    return pyvil.load(arguments.pop("run"), device=arguments.pop("device", "auto"))
+def take_trained(arguments: dict[str, Any]) -> "pyvil.Run | pyvil.Ensemble":
+    from pyvil.runs.ensembles import open_trained
+
+    return open_trained(arguments.pop("run"), arguments.pop("device", "auto"))
 
 
 def add_promises(parser: Parser) -> None:
@@ -146,7 +149,8 @@ def add_promises(parser: Parser) -> None:
         "--max-error",
         metavar="X",
         type=float,
-        help="error rate of images not referred (default: 0.05)",
+        help="error rate of images not referred (default: 0.05, or else the tightest that the "
+        "labels support)",
     )
     parser.add_argument(
         "--confidence",
@@ -159,12 +163,31 @@ def add_promises(parser: Parser) -> None:
     )
     parser.add_argument("--positive", metavar="CLASS", help="for screening, the class to flag")
     parser.add_argument(
-        "--sensitivity", metavar="X", type=float, help="the share of it to flag (default: 0.95)"
+        "--sensitivity",
+        metavar="X",
+        type=float,
+        help="the share of it to flag (default: 0.95, or else the most that the labels support)",
     )
 
 
 def add_skip_unreadable(parser: Parser) -> None:
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out such images")
+
+
+def _add_data_or_site(parser: Parser) -> None:
+    parser.add_argument(
+        "data",
+        metavar="DATA_OR_SITE",
+        nargs="*",
+        help="labelled domains as for train; or one site's files, such as a folder "
+        "<class>/<image> or a CSV with path and label",
+    )
+    parser.add_argument("--splits", metavar="DIR", help="a folder of PACS-style split lists")
+
+
+def _take_data_or_site(arguments: dict[str, Any]) -> Any:
+    files, splits = arguments.get("data") or None, arguments.pop("splits", None)
+    return pyvil.load_data(files[0], splits=splits) if files and splits else files
 
 
 def _add_draws(parser: Parser) -> None:
@@ -184,5 +207,5 @@ def _write_csv(prediction: "pyvil.Prediction", out: str | None) -> None:
     if out is None:
         sys.stdout.write(text)
     else:
-        write_bytes(Path(out), text.encode(errors="surrogateescape"))
+        write_output(out, text.encode(errors="surrogateescape"))
         say(f"Wrote {len(prediction):,} rows to {out}")

@@ -15,7 +15,7 @@ from pyvil.cli.common import (
     print_table,
     take_data,
 )
-from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_run
+from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_trained
 from pyvil.files import to_csv
 from pyvil.progress import say
 
@@ -92,5 +92,5 @@ def _add_site(parser: Parser) -> None:
 
 
 def _call(function: Any, arguments: dict[str, Any]) -> Any:
-    run, site, data = take_run(arguments), arguments.pop("site", []), take_data(arguments)
+    run, site, data = take_trained(arguments), arguments.pop("site", []), take_data(arguments)
     return function(run, *site, data=data, **arguments)

@@ -89,6 +89,6 @@ def _show(run: "pyvil.Run") -> None:
     print_metrics(run.evaluate()["domains"])
     if run.forecast:
         print(f"\nForecast for a new site. {run.forecast}")
-    if count := len(run.doubtful_labels):
+    if count := len(run.record.findings.doubts):
         say(f"{count} source labels look doubtful: `pyvil report` lists them.")
     say(f"Saved in {run.path}")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import Example, ImageFile
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.index import Data, FileCount, Problem
+from pyvil.data.indexing.patients import patient_keys
 from pyvil.data.indexing.walking import DOCUMENTS, kind_of
 from pyvil.data.loading import load_data
 from pyvil.data.pixel_batches import map_batches
@@ -65,7 +67,7 @@ def audit_data(
     problems += [*gaps(data), *repeats(readable), *shared_groups(data)]
     paths = [example.path for example in readable.examples if isinstance(example, ImageFile)]
     read = Counter((str(Path(path).parent), kind_of(path)) for path in paths)
-    counts = [FileCount(*place, count) for place, count in sorted(read.items())]
+    counts = [FileCount(*place, files) for place, files in sorted(read.items())]
     return Audit(data.counts(), problems, counts, data.passed_over, reading, readable)
 
 
@@ -97,14 +99,17 @@ def prepare(
 
 
 def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Problem]]:
-    """Decode each image that is not known to be readable, and set the failures apart."""
-    store = RowStore("readable", "1", (1,), np.uint8)
-    known = store.index() if use_cache else {}
+    """Decode each image that is not known to be readable, and set the failures apart.
+
+    The others learn their ``picture``, which the cache remembers.
+    """
+    store = RowStore("readable", "pictures", (16,), np.uint8)
+    known = store.read_all() if use_cache else {}
 
     def fault(example: Example) -> str:
         try:
-            if not use_cache or example.key not in known:
-                example.content()
+            is_known = use_cache and example.key in known
+            example.picture = known[example.key].tobytes().hex() if is_known else example.picture
         except UnreadableImage as error:
             return error.reason
         return ""
@@ -116,12 +121,13 @@ def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Prob
     ]
     faults: dict[Example, str] = {}
     with progress("Checking images", len(doubtful)) as advance:
-        for batch in map_batches(fault, doubtful, 256):
-            faults.update(zip(doubtful[len(faults) : len(faults) + len(batch)], batch))
+        for start, batch in zip(count(0, 256), map_batches(fault, doubtful, 256)):
+            faults.update(zip(doubtful[start : start + 256], batch))
             advance(len(batch))
-    if use_cache and (sound := [example.key for example in doubtful if not faults[example]]):
+    if use_cache and (sound := [e for e in doubtful if not faults[e] and e.key not in known]):
+        pictures = np.array([list(bytes.fromhex(example.picture)) for example in sound])
         with suppress(PermissionError):  # Only a shortcut for next time.
-            store.fill(sound, lambda missing: [np.ones((len(missing), 1))])
+            store.fill([example.key for example in sound], lambda missing: [pictures[missing]])
     reasons = [faults.get(example) for example in data.examples]
     problems = [
         Problem(path, f"unreadable: {reason}")
@@ -155,16 +161,16 @@ def require_readable(data: Data, skip: bool) -> Data:
 
 
 def gaps(data: Data) -> Iterator[Problem]:
-    for (domain, label), count in data.counts().stack().items():
-        if not count:
+    for (domain, label), images in data.counts().stack().items():
+        if not images:
             yield Problem(f"{domain}/{label}", f"gap: '{domain}' has no image of class '{label}'")
 
 
 def repeats(data: Data) -> Iterator[Problem]:
-    """Files with the bytes of an earlier one: a leak if that is in another domain."""
+    """Files with the pixels of an earlier one: a leak if that is in another domain."""
     first: dict[str, Any] = {}
     for row in data.table.itertuples():
-        other = first.setdefault(row.example.exact_digest, row)
+        other = first.setdefault(row.example.picture, row)
         if other is not row:
             kind = "duplicate" if other.domain == row.domain else "leak between domains"
             labels = "" if other.label == row.label else f", labelled '{other.label}' there"
@@ -172,7 +178,8 @@ def repeats(data: Data) -> Iterator[Problem]:
 
 
 def shared_groups(data: Data) -> Iterator[Problem]:
-    rows = data.table[data.table["group"] != ""].drop_duplicates(["group", "domain"])
+    rows = data.table.assign(group=patient_keys(data.table))
+    rows = rows[rows["group"] != ""].drop_duplicates(["group", "domain"])
     home = dict(zip(rows["group"][::-1], rows["domain"][::-1]))
     for row in rows[rows.duplicated("group")].drop_duplicates("group").itertuples():
         yield Problem(row.path, f"group '{row.group}' is in '{home[row.group]}' and '{row.domain}'")

@@ -93,6 +93,18 @@ class RowStore:
                 raise OSError(f"the cache in {self.folder} was cut short while in use")
         return out
 
+    def read_all(self) -> dict[str, np.ndarray]:
+        """Every sound row, by key, of a store that is small enough to hold in memory."""
+        if not len(entries := self._entries()):
+            return {}
+        rows = np.fromfile(self.folder / "rows", self.dtype, len(entries) * math.prod(self.shape))
+        stored = zip(entries.tolist(), rows.reshape(-1, *self.shape))
+        return {
+            key.decode("latin-1"): row
+            for (key, checksum), row in stored
+            if _checksum(key, row) == checksum
+        }
+
     def index(self) -> dict[str, int]:
         return {key.decode("latin-1"): row for row, key in enumerate(self._entries()["key"])}
 
@@ -104,4 +116,8 @@ class RowStore:
 
 
 def _entry(key: str, row: np.ndarray) -> tuple[bytes, int]:
-    return key.encode(), zlib.crc32(row.tobytes(), zlib.crc32(key.encode()))
+    return key.encode(), _checksum(key.encode(), row)
+
+
+def _checksum(key: bytes, row: np.ndarray) -> int:
+    return zlib.crc32(row.tobytes(), zlib.crc32(key))

@@ -55,10 +55,15 @@ class Example(ABC):
     @property
     def key(self) -> str:
         """32 hex digits that change whenever ``content()`` does. Caches file things under it."""
-        if self.rendering.legacy or (not self.rendering.bands and self.is_plain):
+        if not self.rendering.bands and self.is_plain:
             return self.digest
         text = self.exact_digest + _rendering_digest(self.rendering)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    @cached_property
+    def picture(self) -> str:
+        """32 hex digits that identify ``content()``, in whatever file or format it is saved."""
+        return _array_digest(self.content())
 
     def under(self, rendering: Rendering) -> "Example":
         """A copy that is read in another way."""
@@ -67,7 +72,10 @@ class Example(ABC):
             if not given or not wanted or given == wanted:
                 return self
             return InMemory(self.content()[_positions(given, wanted)], wanted)
+        if rendering == self.rendering:
+            return self
         other = copy.copy(self)
+        vars(other).pop("picture", None)
         other.rendering = rendering
         return other
 
@@ -118,8 +126,6 @@ class InMemory(Example):
 
     def decoded(self) -> Image.Image | Raster:
         value, rendering = self.value, self.rendering
-        if rendering.legacy and (picture := _as_8_bit_picture(value)):
-            return picture
         if isinstance(value, Image.Image):
             return from_pillow(value, rendering.bands)
         # Floats in memory are more often a normalised tensor than a measurement.
@@ -231,6 +237,6 @@ def _to_uint8(array: np.ndarray) -> np.ndarray:
         raise PyvilError(
             f"it has values from {array.min():.3g} to {array.max():.3g}. Pass PIL images, 8-bit or "
             "16-bit integers, or floats in [0, 1]: pyvil normalises them itself. For an array of "
-            "measurements, set intensity to LOW:HIGH."
+            "measurements, set `intensity` to LOW:HIGH."
         )
     return np.rint(array * 255.0).astype(np.uint8)

@@ -31,7 +31,7 @@ _TOLERANCE = 0.05
 class Reading(Rendering):
     """How images become 8-bit RGB: the intensity mapping, the bands and the frame.
 
-    Make one with :meth:`fit`. ``Reading()`` is that of a run which stored none.
+    Make one with :meth:`fit`. ``Reading()`` has no mapping, and chooses nothing.
     """
 
     @classmethod
@@ -49,9 +49,9 @@ class Reading(Rendering):
         :param frame: which frame of a stack to take, from 1.
         """
         given = parse_intensity(intensity)
-        reading = cls(given, parse_bands(bands), parse_frame(frame), not given, legacy=False)
+        reading = cls(given, parse_bands(bands), parse_frame(frame), not given)
         if len(sources) and sources.is_features:
-            if reading != cls(legacy=False):
+            if reading != cls():
                 raise PyvilError("intensity, bands and frame are for images, not for features")
             return replace(
                 reading, columns=next(filter(None, (e.columns for e in sources.examples)), None)
@@ -66,8 +66,6 @@ class Reading(Rendering):
 
     def outliers(self, data: Data) -> list[Problem]:
         """The domains that this mapping clips, flattens or passes by, judged from a sample."""
-        if self.legacy:
-            return []
         survey = self._survey(data)
         faults = [
             (domain, fault)
@@ -110,8 +108,9 @@ class Reading(Rendering):
     def from_dict(cls, stored: Mapping[str, Any] | None) -> "Reading":
         """The inverse of :meth:`to_dict`. Nothing stored gives ``Reading()``."""
         try:
-            reading = cls(**(stored or {}))
-        except TypeError as error:
+            # Format 2 also said which decoder to use, of which there is now one.
+            reading = cls(**{n: value for n, value in (stored or {}).items() if n != "legacy"})
+        except (AttributeError, TypeError) as error:
             raise PyvilError(f"the stored reading of images is damaged: {error}") from error
         return replace(
             reading,

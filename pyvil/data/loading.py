@@ -100,14 +100,34 @@ def load_site(*sources: Any, classes: Sequence[str] | None = None, vectors: bool
     anything that :func:`load_inputs` takes. An unlabelled image has the label ``""``. An image
     given twice counts once and keeps its label.
 
-    :param classes: the model's classes. Other labels are refused, and a folder with no class
-        folder in it is unlabelled. Without them, every sub-folder is a class.
+    :param classes: the model's classes. A near spelling of one is refused, and a folder with no
+        class folder in it is unlabelled. Without them, every sub-folder is a class.
     """
     rows = [row for source in sources for row in _site_rows(source, classes, vectors)]
     if not rows:
         names = [str(source) for source in sources if isinstance(source, str | os.PathLike)]
         raise PyvilError(f"there are no images in {', '.join(names) or 'the site'}")
-    return group_by_patient(merge_site(rows, classes))
+    return group_by_patient(merge_site(rows, classes), for_scoring=True)
+
+
+def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> Data:
+    """Data of several domains as :func:`load_data` reads it, or else one site's files."""
+    files = source if isinstance(source, list) else [source]
+    try:
+        data = load_data(files[0] if len(files) == 1 else source)
+    except PyvilError:
+        rows = [row for part in files for row in _site_rows(part, classes, vectors)]
+        if len({row.domain for row in rows} - {""}) > 1 or not any(row.label for row in rows):
+            raise
+        return group_by_patient(merge_site(rows, classes), for_scoring=True)
+    # Read as domains, a site's folder 'unlabelled', or its patients' folders, are unknown classes.
+    known = data.table["label"].isin(classes)
+    if known.all() or (len(data.domains) > 1 and known.any()):
+        return data
+    site = load_site(*files, classes=classes, vectors=vectors)
+    if not site.labelled.any():
+        return data
+    return Data(site.table.assign(domain=data.domains[0])) if len(data.domains) == 1 else site
 
 
 def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:

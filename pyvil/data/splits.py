@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.patients import patient_keys
 from pyvil.errors import PyvilError
 from pyvil.files import fingerprint
 
@@ -25,11 +26,11 @@ def split_sources(
     table = sources.table
     split = table["split"].to_numpy()
     has_validation = (table["split"] == "val").groupby(table["domain"]).transform("any")
-    unit = np.where(table["group"] == "", "image " + table.index.astype(str), table["group"])
-
-    given = pd.Series(split[split != ""], unit[split != ""])
-    if len(mixed := given.groupby(level=0).nunique().loc[lambda count: count > 1]):
-        raise PyvilError(f"the group '{mixed.index[0]}' is in more than one split. Give it one.")
+    # Keeping different domains' namesakes together costs nothing, unless a given split parts them.
+    groups = patient_keys(table) if _in_two_splits(table["group"], split) else table["group"]
+    if mixed := _in_two_splits(groups, split):
+        raise PyvilError(f"the group '{mixed[0]}' is in more than one split. Give it one.")
+    unit = np.where(groups == "", "image " + table.index.astype(str), groups)
     is_kept = (split != "") & ((split != "train") | has_validation.to_numpy())
     side = dict(zip(unit[is_kept], split[is_kept]))
 
@@ -56,3 +57,8 @@ def split_sources(
     if not len(validation):
         raise PyvilError("too few images for validation: some class needs two images or groups")
     return train, validation
+
+
+def _in_two_splits(groups: pd.Series, split: np.ndarray) -> list[str]:
+    given = pd.Series(split, groups.to_numpy())[(split != "") & (groups != "").to_numpy()]
+    return list(given.groupby(level=0).nunique().loc[lambda count: count > 1].index)

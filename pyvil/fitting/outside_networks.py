@@ -94,8 +94,8 @@ def from_pyro(
     :param guide: pyvil's, a Gaussian autoguide, or your own function with ``Normal`` sites.
     :param classes: the name of each of the model's outputs, in order.
     :param data: what it was trained on, with any ``holdout`` domains, to score it and to let it
-        know novel images. Mark the rows that you validated on with ``split``: otherwise the
-        sources' scores are of training images, and no temperature is fitted.
+        know novel images. Mark the rows that you validated on with ``split``: the other
+        source rows count as trained on, and are never scored. A temperature needs some.
     :param image_size: by default, that of the data's first image if it is square, or else 224.
     :param settings: how to predict and to train on, such as ``draws`` and ``lr``.
     """
@@ -121,6 +121,8 @@ def from_pyro(
 
     has_validation = data is not None and (data.table["split"] == "val").any()
     kind, is_point = learner.backbone.spec["kind"], not q.loc and network.extra is None
+    if not has_validation and settings.get("temperature", "none") != "none":
+        raise PyvilError("a temperature needs validation rows: mark them with split")
     options = {"temperature": "validation" if has_validation else "none", "augment": "none"}
     built_in = {
         "method": "erm" if is_point else "vil",
@@ -144,12 +146,12 @@ def from_pyro(
     if data is None:
         return run
     if not has_validation:
-        warn("the data marks no val rows, so the sources may be scored on training images")
+        warn("the data marks no val rows, so no source image is scored: all count as trained on")
     # Its own method needs two domains, but scoring does not.
     scoring = Config.resolve(options | settings | built_in | {"method": "erm"})
-    parts = repartition(run, data, scoring, as_names(holdout))
+    parts = repartition(run, data, scoring, as_names(holdout), trained_on_it=True)
     request = parts.request(config, **run.record.request.facts)
-    record = replace(run.record, request=request, provenance=parts.provenance)
+    record = replace(run.record, request=request, provenance=parts.provenance, ledger=parts.ledger)
     return with_temperature(scored_run(predictor, record, parts))
 
 

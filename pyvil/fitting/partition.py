@@ -5,15 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
+from scipy.sparse.csgraph import connected_components
 
 from pyvil.data.audit import gaps, prepare
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.patients import counts_separately, group_by_patient
 from pyvil.data.loading import load_data
 from pyvil.data.splits import split_sources
 from pyvil.errors import PyvilError, listing, warn
+from pyvil.files import fingerprint
+from pyvil.runs.ledger import TRAINING, VALIDATION, Ledger
 from pyvil.runs.record import Provenance, Request
-from pyvil.runs.run import Run, warn_of_unknown_classes
+from pyvil.runs.run import Run
+from pyvil.runs.site import Site, warn_of_unknown_classes, without_copies
 from pyvil.training.config import Config
 from pyvil.training.isolation import pick_device
 
@@ -26,12 +31,19 @@ class Partition:
     validation: Data
     held_out: Data
     provenance: Provenance
+    ledger: Ledger
     reading: Reading
 
     @classmethod
     def of(
-        cls, data: Data, holdout: Sequence[str], config: Config, reading: Reading | None = None
+        cls,
+        data: Data,
+        holdout: Sequence[str],
+        config: Config,
+        reading: Reading | None = None,
+        earlier: Ledger | None = None,
     ) -> "Partition":
+        """``earlier`` is what the weights have met already, which can judge nothing."""
         settings = config.settings
         pick_device(settings.device)  # Before the images are read, which takes a while.
         holdout = sorted({data.domain_named(name) for name in holdout})
@@ -46,6 +58,7 @@ class Partition:
         is_held_out = data.table["domain"].isin(holdout)
         sources, held_out = data.select(~is_held_out), data.select(is_held_out)
         check_sources(sources.domains, config)
+        _refuse_confounding(sources)
         train, validation = split_sources(
             sources, settings.val_fraction, settings.seed, settings.split_by == "content"
         )
@@ -58,18 +71,33 @@ class Partition:
         if missing := [problem.path for problem in gaps(sources)]:
             warn(f"some source domains lack a class: {listing(missing)}")
         warn_of_unknown_classes(held_out, train.classes)
-        _warn_of_leaks(sources, held_out)
-        fitted = frozenset(example.digest for example in train.examples)
-        provenance = Provenance(sources.domains, holdout, data.fingerprints(), data.origin, fitted)
-        return cls(train, validation, held_out, provenance, reading)
+        provenance = Provenance(sources.domains, holdout, data.fingerprints(), data.origin)
+        ledger = earlier or Ledger(fingerprint(provenance.fingerprints))
+        ledger = replace(
+            ledger, ids_are_local=ledger.ids_are_local or counts_separately(data.table)
+        )
+        train, validation, ledger = _settle_validation(train, validation, ledger)
+        if not len(validation) and earlier is None:
+            raise PyvilError("no image is left to validate on: all are copies of training images")
+        return cls(train, validation, _unmet(held_out, ledger), provenance, ledger, reading)
+
+    @property
+    def split(self) -> tuple[Data, Data]:
+        """What the loop trains on and watches. A run from elsewhere may leave nothing unseen."""
+        return self.train, self.validation if len(self.validation) else self.train
 
     def request(self, config: Config, **facts: Any) -> Request:
         seen = self.provenance
         return Request(config, {"holdout": seen.holdout, "data": seen.fingerprints} | facts)
 
 
-def repartition(run: Run, data: Any, config: Config, holdout: Sequence[str] = ()) -> Partition:
-    """Split data for a run that exists, so that nothing it was fitted to is used to judge it."""
+def repartition(
+    run: Run, data: Any, config: Config, holdout: Sequence[str] = (), trained_on_it: bool = False
+) -> Partition:
+    """Split data for a run that exists, so that nothing it was fitted to is used to judge it.
+
+    :param trained_on_it: whether the run has met every source row that is not marked otherwise.
+    """
     data = run.provenance.reload() if data is None else load_data(data)
     if seen := [name for name in holdout if name in run.sources]:
         raise PyvilError(f"the run was trained on '{seen[0]}', which can no longer be held out")
@@ -87,16 +115,18 @@ def repartition(run: Run, data: Any, config: Config, holdout: Sequence[str] = ()
             f"The run has {listing(run.classes, 12)}."
         )
     # A network from elsewhere has met no data yet, and so has no reading of its own.
-    partition = Partition.of(data, holdout, config, run.predictor.reading if run.sources else None)
-    validation = partition.validation
-    seen_before = run.provenance.was_fitted(validation)
-    if seen_before.all():
-        raise PyvilError("the run was trained on all of this split's validation images")
-    train = Data(pd.concat([partition.train.table, validation.table[seen_before]]))
+    reading = run.predictor.reading if run.sources else None
+    earlier = run.record.ledger.of_sources() if run.sources else None
+    partition = Partition.of(data, holdout, config, reading, earlier)
+    if trained_on_it:
+        drawn = partition.validation.table["split"] != "val"
+        train = Data(pd.concat([partition.train.table, partition.validation.table[drawn]]))
+        train, validation, ledger = _settle_validation(
+            train, partition.validation.select(~drawn), partition.ledger
+        )
+        partition = replace(partition, train=train, validation=validation, ledger=ledger)
     provenance = replace(partition.provenance, holdout=sorted({*run.holdout, *holdout}))
-    return Partition(
-        train, validation.select(~seen_before), partition.held_out, provenance, partition.reading
-    )
+    return replace(partition, provenance=provenance)
 
 
 def check_sources(domains: list[str], config: Config, leaving_one_out: bool = False) -> None:
@@ -119,16 +149,40 @@ def check_sources(domains: list[str], config: Config, leaving_one_out: bool = Fa
         )
 
 
-def _warn_of_leaks(sources: Data, held_out: Data) -> None:
-    seen = {example.digest: path for example, path in zip(sources.examples, sources.table["path"])}
-    copies = [
-        f"{path} = {seen[example.digest]}"
-        for example, path in zip(held_out.examples, held_out.table["path"])
-        if example.digest in seen
-    ]
-    if copies:
-        warn(
-            f"leak: {len(copies)} held-out images are also in a source domain: {listing(copies, 3)}"
+def _refuse_confounding(sources: Data) -> None:
+    """Two classes can be compared only through sites that have both, or a chain of such sites."""
+    present = (sources.counts() > 0).to_numpy(dtype=int)
+    parts, part = connected_components(present.T @ present)
+    if parts > 1:
+        apart = min(range(parts), key=lambda each: (part == each).sum())
+        classes = [f"'{name}'" for name, own in zip(sources.classes, part) if own == apart]
+        domains = [n for n, row in zip(sources.domains, present) if row[part == apart].any()]
+        raise PyvilError(
+            f"class and site cannot be told apart: {listing(classes)} comes only from "
+            f"{listing(domains)}, which gives no other class. A model would learn to recognise "
+            "the site. Add images, so that sites share classes."
         )
-    if shared := sorted(set(sources.table["group"]) & set(held_out.table["group"]) - {""}):
-        warn(f"leak: these groups are in a source and in a held-out domain: {listing(shared)}")
+
+
+def _settle_validation(train: Data, validation: Data, ledger: Ledger) -> tuple[Data, Data, Ledger]:
+    """A validation image whose picture or patient is trained on joins the training images."""
+    ledger = ledger.recording(train, TRAINING)
+    if (is_met := ledger.uses(validation) == TRAINING).any():
+        train = Data(pd.concat([train.table, validation.table[is_met]]))
+        ledger = ledger.recording(validation.select(is_met), TRAINING)
+        validation = validation.select(~is_met)
+    return train, validation, ledger.recording(validation, VALIDATION)
+
+
+def _unmet(held_out: Data, ledger: Ledger) -> Data:
+    """The held-out images that may be scored."""
+    if not len(held_out):
+        return held_out
+    held_out = group_by_patient(without_copies(held_out), for_scoring=True)
+    site = Site.of(held_out, ledger.uses(held_out))
+    if (leaks := site.uses != "").any():
+        warn(
+            f"leak: {leaks.sum()} held-out images are also in a source domain, or their patients "
+            f"are, and are not scored: {listing(list(held_out.table['path'][leaks]), 3)}"
+        )
+    return held_out.select(site.scorable())

@@ -19,11 +19,13 @@ from pyvil.fitting.partition import Partition
 from pyvil.fitting.source_findings import summarise
 from pyvil.methods.learner import Learner
 from pyvil.progress import say
+from pyvil.runs.anonymity import anonymous, names_in
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Record, Request
 from pyvil.runs.run import Run
 from pyvil.runs.storage import load, reopen_like
+from pyvil.runs.trained import Trained
 from pyvil.training.chains import run_chain
 from pyvil.training.checkpoints import STAGE_FILES
 from pyvil.training.config import Config
@@ -50,7 +52,7 @@ def produce(
     path, work = (folder.path, folder.work) if folder else (None, None)
     if folder is None or not folder.is_finished(request):
         if isinstance(start, Run):
-            learner = copy.deepcopy(start.predictor.learner).to(pick_device(device))
+            learner = copy.deepcopy(start.predictor.learner.at_site(None)).to(pick_device(device))
         else:
             learner = new_learner(
                 request.config, start, data.train
@@ -80,19 +82,18 @@ def _fit(
         f"Training {config.method} on {len(data.train):,} images of {listing(data.train.domains)} "
         f"({learner.device.type})"
     )
-    history = pd.DataFrame(run_chain(learner, config, (data.train, data.validation), classes, work))
+    history = pd.DataFrame(run_chain(learner, config, data.split, classes, work))
     if isinstance(start, Run):
         history = pd.concat([start.history, history], ignore_index=True)
         sources = list(dict.fromkeys(start.sources + provenance.sources))
-        fitted = start.provenance.fitted | provenance.fitted
-        provenance = replace(provenance, sources=sources, fitted=fitted)
-    record = Record(request, learner.digest(), provenance, history)
+        provenance = replace(provenance, sources=sources)
+    record = Record(request, learner.digest(), provenance, data.ledger, history)
     run = scored_run(Predictor(learner, classes, config.settings), record, data)
     if leaves_sources_out(config, start, len(data.train.domains)):
         left_out = predict_left_out(start, config, data, classes, work, learner.priors)
         run = Run(run.predictor, replace(run.record, left_out=left_out))
     set_precision(learner, config.settings.precision)
-    return with_temperature(run)
+    return with_temperature(run) if len(data.validation) else run
 
 
 def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
@@ -110,13 +111,16 @@ def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
     parts = [part for part in (data.validation, data.held_out) if len(part)]
     outputs = [predictor.infer(part, pixels=predictor.settings.cache_pixels) for part in parts]
     # A backbone that was trained on an image embeds it as it would no new one.
-    training = None if record.request.config.trains_backbone else data.train
-    reference, findings = summarise(predictor, data.validation, outputs[0].embedding, training)
+    fresh = record.request.config.trains_backbone and len(data.validation)
+    sources = (
+        data.validation if fresh else Data(pd.concat([data.validation.table, data.train.table]))
+    )
+    reference, findings = summarise(predictor, sources)
     predictor = replace(predictor, reference=reference)
-    scored = [
-        predictor.prediction(*each, record.provenance.sources) for each in zip(parts, outputs)
-    ]
-    return Run(predictor, replace(record, scored=Prediction.concatenate(scored), findings=findings))
+    each = [predictor.prediction(*pair, record.provenance.sources) for pair in zip(parts, outputs)]
+    scored = anonymous(Prediction.concatenate(each), record.ledger) if each else None
+    names = names_in(sources) | names_in(data.held_out)
+    return Run(predictor, replace(record, scored=scored, findings=findings, names=names))
 
 
 def with_temperature(run: Run) -> Run:
@@ -159,25 +163,28 @@ def predict_left_out(
         if len(both):
             parts.append(predictor.prediction(both, predictor.infer(both), data.train.domains))
     if not parts and config.settings.temperature != "auto":
-        raise PyvilError("the source domains share no class. Set temperature to validation.")
-    return Prediction.concatenate(parts) if parts else None
+        raise PyvilError("the source domains share no class. Set `temperature` to validation.")
+    return anonymous(Prediction.concatenate(parts), data.ledger) if parts else None
 
 
 def require_untouched_backbone(run: Run) -> None:
     if run.record.request.config.trains_backbone or not run.sources:
         raise PyvilError(
             "holding out source domains in turn trains anew, and this run's backbone is already "
-            "fine-tuned. Fit the temperature on validation, or train with temperature=domains."
+            "fine-tuned. Fit the temperature on validation, or train with `temperature` domains."
         )
 
 
-def source_evidence(run: Run, source: str) -> Prediction:
+def source_evidence(run: Trained, source: str) -> Prediction:
     """The predictions of source images from which a calibration is fitted."""
     if source == "domains":
-        assert run.record.left_out is not None
-        return run.record.left_out
-    predictions = run.predictions
-    return predictions.select(predictions.images["role"] == "source")
+        left_out = run.members[0].record.left_out
+        assert left_out is not None
+        return left_out
+    predictions = run.saved_predictions(named=False)
+    if not (rows := predictions.images["role"] == "source").any():
+        raise PyvilError("this run has no validation images: calibrate it on a site's labels")
+    return predictions.select(rows)
 
 
 def fitted_temperature(evidence: Prediction, source: str) -> Calibration:

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pyvil.analysis.calibration import Calibration
+from pyvil.analysis.safeguards import warn_of_lost_safeguards
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.fitting.partition import repartition
 from pyvil.fitting.produce import produce, require_untouched_backbone
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run, folder_for
 from pyvil.settings import FIXED
-from pyvil.training.options import as_names, gather_options, warn_of_unused
+from pyvil.training.options import as_names, gather_options, refuse_ignored
 
 
 def refine(
@@ -50,20 +51,15 @@ def refine(
         raise PyvilError(
             f"refining cannot change {listing(fixed)}. refine_scope sets how much is refined."
         )
-    if parent.predictor.effect:
+    if parent.adaptation:
         warn("refining leaves out this run's adaptation to a site: adapt the refined run again")
-    elif parent.calibration.set_threshold is not None:
-        warn("refining leaves out this run's sets and referrals: calibrate the refined run again")
-    # The site's labels served only what is left out, so the new run has never met them.
-    fitted = parent.provenance.fitted.difference(parent.record.findings.spent)
-    record = replace(parent.record, provenance=replace(parent.provenance, fitted=fitted))
-    parent = replace(parent, record=record)
+    warn_of_lost_safeguards(parent.calibration, Calibration(), "the refined run")
     folder = None if out is None else folder_for(out, overwrite, parent)
     chain = parent.record.request.config.then(method, options)
-    warn_of_unused(options, [chain])
     chain = folder.adopt(chain) if folder else chain
+    refuse_ignored([chain])
     partition = repartition(parent, data, chain, as_names(holdout))
     if chain.settings.temperature == "domains":
         require_untouched_backbone(parent)
-    request = partition.request(chain, weights=parent.predictor.learner.digest())
+    request = partition.request(chain, weights=parent.predictor.learner.at_site(None).digest())
     return produce(request, partition, parent, folder)

@@ -15,7 +15,7 @@ from pyvil.runs.folder import RunFolder
 from pyvil.runs.run import Run
 from pyvil.training.guides_and_priors import guide_settings, head_priors, prior_digest
 from pyvil.training.networks import new_learner, own_weights
-from pyvil.training.options import as_names, gather_options, resolve, warn_of_unused
+from pyvil.training.options import as_names, gather_options, refuse_ignored, resolve
 
 
 def train(
@@ -54,10 +54,10 @@ def train(
     holdout = as_names(options.pop("holdout", None))
     data, backbone = load_data(data), options.get("backbone")
     module = backbone if isinstance(backbone, nn.Module) else None
-    chain = resolve(options, data)
-    warn_of_unused(options, [chain])
+    chain = resolve(options, data, holdout)
     folder = None if out is None else RunFolder(Path(out), overwrite)
     chain = folder.adopt(chain) if folder else chain
+    refuse_ignored([chain])
     partition = Partition.of(data, holdout, chain)
     request = partition.request(chain, weights=own_weights(chain.settings.backbone, module))
     if prior is None:

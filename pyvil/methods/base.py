@@ -44,6 +44,8 @@ class Method:
     min_domains: ClassVar[int] = 1
     #: Whether it works on a trained network, and so follows a ``+``.
     refines: ClassVar[bool] = False
+    #: The shared settings that this method does not obey, and so does not have.
+    sets_itself: ClassVar[frozenset[str]] = frozenset()
     #: For a method from outside pyvil, a digest of the files that define it and its bases.
     code: ClassVar[str | None] = None
 

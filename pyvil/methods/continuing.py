@@ -42,6 +42,7 @@ class Refining(Method):
 
     search_space: ClassVar[dict[str, Space]] = {"alpha": Choice((0.05, 0.1, 0.5))}
     refines = True
+    sets_itself = frozenset({"steps", "schedule", "select", "validations", "average_from"})
 
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
         if settings.finetune == "none" and settings.scope != "none":
@@ -51,7 +52,7 @@ class Refining(Method):
         super().__init__(learner, settings.model_copy(update=self.pace(settings)), task)
 
     def pace(self, settings: Any) -> dict[str, Any]:
-        """How this stage's loop differs from the first stage's."""
+        """The values of ``sets_itself``, and the rate at which the loop runs."""
         return {
             "steps": settings.refine_steps,
             "lr": settings.alpha * settings.lr,

@@ -63,6 +63,10 @@ class Laplace(Method, name="laplace"):
     settings_type = LaplaceSettings
     search_space: ClassVar[dict[str, Space]] = {}
     refines = True
+    sets_itself = frozenset(
+        {"steps", "select", "validations", "average_from", "augment", "views", "balance_classes"}
+        | {"lr", "head_lr_factor", "scale_lr_factor", "weight_decay", "schedule"}
+    )
 
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
         steps = math.ceil(len(task.labels) / settings.batch_size)

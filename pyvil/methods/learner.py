@@ -13,7 +13,9 @@ from pyvil.guides import GaussianGuide, MeanFieldGuide
 from pyvil.guides.mean_field import guide_for
 from pyvil.models import Backbone, Classifier
 from pyvil.models.bayesian import make_bayesian, make_point, weight_names, weight_sites
+from pyvil.models.layers import SiteEffect
 from pyvil.models.priors import Prior
+from pyvil.models.sharing import twin
 
 
 @dataclass(eq=False)
@@ -50,6 +52,12 @@ class Learner:
     def draws(self, count: int, seed: int = 0) -> Iterator[dict[str, Tensor]]:
         """The weights that a prediction averages over."""
         return self.guide.gaussian().draws(count, seed, mirrored=self.model.linear)
+
+    def at_site(self, effect: SiteEffect | None) -> "Learner":
+        """A learner that shares these weights, and has this site's effect in place of any other."""
+        model = twin(self.model)
+        model.site_effect = effect and effect.to(self.device)
+        return replace(self, model=model)
 
     def digest(self) -> str:
         return tensor_digest(self.model.state_dict() | self.guide.state_dict(prefix="guide."))

@@ -29,6 +29,8 @@ class Bayesian(Continue, name="bayesian"):
     settings: BayesianSettings
     settings_type = BayesianSettings
     search_space: ClassVar[dict[str, Space]] = {}
+    sets_itself = frozenset({"steps", "select", "validations"})
+    starts_posterior = BayesianSettings.model_fields.keys() - RefineSettings.model_fields.keys()
 
     def pace(self, settings: BayesianSettings) -> dict[str, Any]:
         steps = (

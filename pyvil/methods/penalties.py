@@ -45,7 +45,7 @@ class FeatureSettings(Settings):
     @model_validator(mode="after")
     def _check_features_train(self) -> Self:
         if not self.feature_dim and self.finetune == "none":
-            raise ValueError("this method shapes the features: set feature_dim or finetune")
+            raise ValueError("this method shapes the features: set feature_dim or `finetune`")
         return self
 
 

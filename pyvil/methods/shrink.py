@@ -29,6 +29,7 @@ class Shrink(Continue, name="shrink"):
     settings_type = ShrinkSettings
     search_space: ClassVar[dict[str, Space]] = {"shrink_tolerance": Choice((0.25, 0.5, 1.0))}
     min_domains = 2
+    sets_itself = frozenset({"refine_steps"})
 
     def pace(self, settings: ShrinkSettings) -> dict[str, Any]:
         # A backbone that trained on would only find another way to those features.

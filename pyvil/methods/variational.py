@@ -16,6 +16,10 @@ class PosteriorSettings(Settings):
     )
     guide_rank: int = setting(16, "the rank of a low-rank guide", ge=1, le=1024)
 
+    def idle(self) -> dict[str, str]:
+        rank = {} if self.guide == "low-rank" else {"guide_rank": "`guide` is not low-rank"}
+        return super().idle() | rank
+
 
 def new_guide(moments: Moments, settings: PosteriorSettings) -> GaussianGuide:
     q = Gaussian.of(moments)

@@ -20,7 +20,8 @@ from pyvil.methods.search import Around
 from pyvil.methods.variational import PosteriorSettings, new_guide
 from pyvil.settings import SCALE, setting
 
-_TERMS = ("classifier_invariance", "features_invariance", "extra_invariance")
+#: Each invariance term, and the layer that it acts on.
+_LAYERS = {f"{layer}_invariance": layer for layer in ("classifier", "features", "extra")}
 _MEASUREMENTS, _MEMORY = 30, 0.8
 _NEAR_IDENTITY = 0.01
 
@@ -62,6 +63,24 @@ class VILSettings(PosteriorSettings):
         128 / 352, "share of an episode's images that come from the meta-source", gt=0, lt=1
     )
 
+    def idle(self) -> dict[str, str]:
+        has_phi = self.bayesian_features and self.invariant_features is not False
+        has_phi |= self.extra_layer == "invariant"
+        rules = [
+            (self.lambda_psi is not None, ["psi_share"], "lambda_psi fixes that weight"),
+            (self.lambda_phi is not None, ["phi_share"], "lambda_phi fixes that weight"),
+            (
+                not self.invariant_classifier,
+                ["psi_share", "lambda_psi", "classifier_kl"],
+                "I(ψ) is off",
+            ),
+            (not has_phi, ["phi_share", "lambda_phi"], "I(φ) is off"),
+            (self.batches != "episodes", ["episode_share"], "`batches` is not episodes"),
+            (self.prior_pi == 1, ["prior_sigma2"], "prior_pi is 1"),
+            (self.prior_pi == 0, ["prior_sigma1"], "prior_pi is 0"),
+        ]
+        return super().idle() | {n: why for holds, names, why in rules if holds for n in names}
+
     @model_validator(mode="after")
     def _check_feature_layer(self) -> Self:
         if self.invariant_features and not self.bayesian_features:
@@ -92,7 +111,7 @@ class VILMethod(Method, name="vil"):
 
     def prepare(self) -> None:
         s, model = self.settings, self.learner.model
-        for term in _TERMS:  # The norms of the likelihood's gradient and of the term's, summed.
+        for term in _LAYERS:  # The norms of the likelihood's gradient and of the term's, summed.
             self.helpers.register_buffer(term, torch.zeros(2))
         if self.learner.kl_weight:  # A later stage repeats this one, on the layers as they are.
             return
@@ -123,7 +142,7 @@ class VILMethod(Method, name="vil"):
     def loss(self, batch: Batch, progress: float) -> Terms:
         ramp = min(1.0, progress / self.settings.ramp) if self.settings.ramp else 1.0
         terms = loss_terms(self.objective, batch, ramp=ramp, sources=self._sources)
-        for name in (name for name in _TERMS if name in terms):
+        for name in (name for name in _LAYERS if name in terms):
             if (share := self._weight(name)[1]) is not None:
                 terms[name] = terms[name] * share * self._balance(name, terms, progress, ramp)
         return terms
@@ -132,7 +151,7 @@ class VILMethod(Method, name="vil"):
     def objective(self) -> models.Objective:
         s, sites = self.settings, self.learner.guide.gaussian().scale
         form: Any = "class-means" if s.lambda_psi is None else "categorical"
-        psi, phi, _ = (self._weight(name)[0] for name in _TERMS)
+        psi, phi, _ = (self._weight(name)[0] for name in _LAYERS)
         # An earlier stage may have left point weights, which have no I(φ).
         invariant = s.bayesian_features and s.invariant_features is not False
         return models.VIL(
@@ -165,7 +184,7 @@ class VILMethod(Method, name="vil"):
         every = max(1, round(self.settings.ramp * self.settings.steps / _MEASUREMENTS))
         if step == 1 or (progress <= 0.5 and step % every == 0):
             named = [*self.learner.model.named_parameters(), *self.learner.guide.named_parameters()]
-            layer = term.removesuffix("invariance")[:-1] + "."
+            layer = f"{_LAYERS[term]}."
             weights = [
                 w for n, w in named if n.startswith(layer) and w.dim() == 2 and "rho" not in n
             ]

@@ -1,12 +1,8 @@
 """Fitting a run to one new site."""
 
-import copy
-import math
 import os
-import re
-import unicodedata
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +15,23 @@ from pyvil.analysis.findings import Adaptation
 from pyvil.analysis.herding import stands_for
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.safeguards import Promises
+from pyvil.analysis.safeguards import Promises, warn_of_lost_safeguards
 from pyvil.data.audit import require_readable
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
 from pyvil.fitting.source_findings import summarise
+from pyvil.methods.learner import Learner
+from pyvil.models.layers import SiteEffect
 from pyvil.models.sites import SitePosterior, SourcePrior, infer_site, rehearse
-from pyvil.new_site.picks import find_picks
-from pyvil.new_site.site_images import digests, is_labelled, open_site, with_relatives
+from pyvil.new_site.class_mix import read_mix
 from pyvil.progress import progress, say
+from pyvil.runs.anonymity import anonymous, names_in
+from pyvil.runs.ledger import ADAPTATION, TRAINING
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.run import Run
+from pyvil.runs.site import Site
 from pyvil.runs.storage import as_run, folder_for, store
 from pyvil.training.isolation import isolated
 
@@ -73,71 +73,77 @@ def adapt(
     """
     run = as_run(run, device)
     folder = None if out is None else folder_for(out, overwrite, run)
-    for name in promises.keys() - vars(Promises()).keys():
-        raise unknown("setting", name, vars(Promises()))
+    if strange := sorted(promises.keys() - vars(Promises()).keys()):
+        raise unknown("setting", strange[0], vars(Promises()))
     wanted = Promises(**promises)
     wanted.check(run.classes)
     mix = None if class_mix is None else read_mix(class_mix, run.classes)
-    found, hidden = open_site(
-        run,
-        site,
-        domain=domain,
-        labels=labels,
-        data=data,
-        seed=seed,
-        skip_unreadable=skip_unreadable,
+    found = run.open_site(
+        site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
-    if len(found) < 2:
-        raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
-    labelled = is_labelled(found)
-    if mix is not None and (absent := [n for n in found.classes if not mix[run.classes.index(n)]]):
-        raise PyvilError(
-            f"the class mix gives '{absent[0]}' 0, but the site has images labelled so"
-        )
-    if promises and not labelled.any():
-        warn(f"without labels there is nothing to calibrate: {listing(list(promises))} is not used")
-    content = digests(found).tolist(), found.table[["label", "group"]].to_numpy().tolist()
-    asked = [fingerprint(*content), None if mix is None else mix.tolist(), seed, asdict(wanted)]
-    request = run.record.request.with_facts(adaptation=asked)
+    _check_site(found, run.classes, mix, wanted)
+    table = found.data.table
+    content = [e.digest for e in found.data.examples], table[["label", "group"]].to_numpy().tolist()
+    asked = [fingerprint(*content), None if mix is None else mix.tolist(), seed, wanted.facts()]
+    facts = {"picks": fingerprint(found.picked.tolist()), "limit": wanted.max_error}
+    request = run.record.request.with_facts(adaptation=asked, **facts)
     if folder and folder.is_finished(request):
         return store(Run(run.predictor, replace(run.record, request=request)), folder)
 
-    run = _with_summary(run, data, domain)
-    assert run.predictor.reference is not None
-    sources = run.predictor.reference.sources()
-    base = replace(run.predictor, calibration=Calibration(), reference=sources, effect=None)
     say(f"Adapting to {len(found):,} images")
-    before = base.infer(found)
-    fit = _Fitter(base, before.embedding, mix, seed)
-    codes = torch.from_numpy(found.codes("label", run.classes))
-    posterior = fit(np.ones(len(found), bool), codes)
-    reference = sources.with_site(before.embedding, found.table["group"])
-    predictor = replace(base, effect=posterior.effect, reference=reference)
-    after = predictor.prediction(found, predictor.infer(found), run.sources)
+    adapted = _adapted(_with_summary(run, data, domain), found, mix, wanted, seed)
+    return store(Run(adapted.predictor, replace(adapted.record, request=request)), folder)
 
-    picked, score = find_picks(run, found, before.embedding), None
-    scored = _hidden_labels(run, found, hidden)
-    used = with_relatives(found, labelled)
-    sample = None
+
+def _check_site(site: Site, classes: list[str], mix: Tensor | None, wanted: Promises) -> None:
+    if len(site) < 2:
+        raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
+    never = [] if mix is None else [name for name, share in zip(classes, mix) if not share]
+    if absent := [name for name in never if name in site.data.classes]:
+        raise PyvilError(
+            f"the class mix gives '{absent[0]}' 0, but the site has images labelled so"
+        )
+    if wanted != Promises() and not site.data.labelled.any():
+        names = [f"`{n}`" for n, value in vars(wanted).items() if value != getattr(Promises, n)]
+        raise PyvilError(
+            f"{listing(names)} would be ignored: the site has no labels to calibrate on"
+        )
+
+
+def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: int) -> Run:
+    assert run.predictor.reference is not None
+    sources, learner = run.predictor.reference.sources(), run.predictor.learner.at_site(None)
+    base = replace(run.predictor, learner=learner, calibration=Calibration(), reference=sources)
+    before = base.infer(site.data)
+    site = site.recognising_picks(before.embedding)
+    data, labelled, picked = site.data, site.data.labelled, site.picked
+    codes = torch.from_numpy(data.codes("label", run.classes))
+    # Junk must neither shape the fit nor become familiar; nor must a class that the run lacks.
+    belongs = np.where(labelled, codes.numpy() >= 0, ~sources.stragglers(before.embedding))
+    fit = _Fitter(base, before.embedding, belongs, mix, seed)
+    posterior = fit(belongs, codes)
+    reference = sources.with_site(before.embedding[belongs], data.table["group"][belongs])
+    predictor = replace(base, learner=fit.learner(posterior), reference=reference)
+    after = predictor.prediction(data, predictor.infer(data), run.sources)
+
+    sample, score = None, None
     if labelled.any():
-        validated = _cross_validate(predictor, found, fit, seed)
+        validated = _cross_validate(predictor, data, fit, seed)
         if (random := ~picked[labelled]).any():
             sample = validated.select(random)
-            right = (before.log_probs.argmax(1) == codes)[labelled & ~picked]
-            score = _score(sample, right)
+            score = _score(sample, (before.log_probs.argmax(1) == codes)[labelled & ~picked])
         weights = stands_for(before.embedding, labelled) if picked.any() else None
         temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, 0.75)
         guarantee = "cross-validation" if sample else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
     else:
         calibration = fit.rehearsed()
-    predictor = replace(predictor, calibration=calibration)
 
     predicted = after.raw_log_probs.argmax(1)
-    shares = predicted.bincount(minlength=len(run.classes)) / len(found) if mix is None else mix
+    shares = predicted.bincount(minlength=len(run.classes)) / len(site) if mix is None else mix
     adaptation = Adaptation(
-        site=found.domains[0],
-        images=len(found),
+        site=data.domains[0],
+        images=len(site),
         labels=int(labelled.sum()),
         picked=int(picked.sum()),
         mix=dict(zip(run.classes, shares.tolist())),
@@ -145,49 +151,27 @@ def adapt(
         strength=posterior.strength,
         changed=(predicted != before.log_probs.argmax(1)).double().mean().item(),
         score=score,
-        used=digests(found)[used].tolist(),
     )
-    adaptation = replace(adaptation, notes=_notes(adaptation))
-    for note in adaptation.notes:
+    notes = _notes(adaptation, int((~belongs & ~labelled).sum()))
+    for note in notes:
         warn(note)
-    after = replace(after, images=after.images.assign(label=scored))
-    rows = (scored != "") & ~used & ~run.provenance.was_fitted(found)
+    notes += warn_of_lost_safeguards(run.calibration, calibration, "the adapted run")
+
+    used = site.with_relatives(labelled)
+    ledger = run.record.ledger.recording(data.select(used), ADAPTATION)
+    withheld = _withheld_labels(run, site)
+    after = replace(after, images=after.images.assign(label=withheld))
+    rows = (withheld != "") & ~used & (site.uses == "")
+    scored = after.select(rows) if rows.any() else sample
     record = replace(
         run.record,
-        request=request,
-        provenance=replace(run.provenance, fitted=run.provenance.fitted | set(adaptation.used)),
-        scored=after.select(rows) if rows.any() else sample,
-        findings=replace(run.record.findings.spending(adaptation.used), adaptation=adaptation),
+        weights=predictor.learner.digest(),
+        ledger=ledger,
+        scored=scored and anonymous(scored, ledger),
+        findings=replace(run.record.findings, adaptation=replace(adaptation, notes=notes)),
+        names=run.record.names and run.record.names | names_in(data),
     )
-    return store(Run(predictor, record), folder)
-
-
-def read_mix(mix: Mapping[Any, float] | str, classes: list[str]) -> Tensor:
-    """Shares that sum to 1, in the order of the classes."""
-    if hasattr(mix, "items"):
-        pairs: list[Any] = list(mix.items())
-    else:
-        parts = re.findall(r"(.+?=[^=,]*|.+)(?:,|$)", str(mix))  # A name may hold a comma.
-        pairs = [part.rpartition("=")[::2] for part in parts]
-    shares: dict[str, float] = {}
-    for key, value in pairs:
-        if not (name := unicodedata.normalize("NFC", str(key).strip())):
-            raise PyvilError(f"write the class mix as {classes[0]}=3,{classes[1]}=1, not '{mix}'")
-        if name not in classes:
-            raise PyvilError(f"the class mix has an {unknown('class', name, classes)}")
-        if name in shares:
-            raise PyvilError(f"the class mix names '{name}' twice")
-        try:
-            shares[name] = float(value.strip("% ") if isinstance(value, str) else value)
-        except (TypeError, ValueError):
-            shares[name] = math.nan
-        if not 0 <= shares[name] < math.inf:
-            raise PyvilError(f"the class mix gives '{name}' {value}; a share is a number from 0 up")
-    if missing := [name for name in classes if name not in shares]:
-        raise PyvilError(f"the class mix omits {listing(missing)}. Give 0 for a class never seen.")
-    if not (total := sum(shares.values())):
-        raise PyvilError("the class mix gives every class 0")
-    return torch.tensor([shares[name] / total for name in classes])
+    return Run(replace(predictor, calibration=calibration), record)
 
 
 def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
@@ -207,34 +191,50 @@ def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
     if len(data.classes) < 2:
         raise PyvilError(f"the data lacks the run's classes: {listing(run.classes)}")
     if run.record.request.config.trains_backbone:
-        fresh = data.select(~run.provenance.was_fitted(data))
+        fresh = data.select(run.record.ledger.uses(data) != TRAINING)
         data = fresh if fresh.classes == data.classes else data
     say(f"Summarising {len(data):,} source images, which this run did not keep")
-    reference, findings = summarise(run.predictor, data, run.predictor.infer(data).embedding)
-    findings = findings.spending(run.record.findings.spent)
+    reference, findings = summarise(run.predictor, data)
     return Run(replace(run.predictor, reference=reference), replace(run.record, findings=findings))
 
 
 class _Fitter:
     """Fits the model of a site to any part of one site's images."""
 
-    def __init__(self, base: Predictor, embeddings: Tensor, mix: Tensor | None, seed: int) -> None:
+    def __init__(
+        self,
+        base: Predictor,
+        embeddings: Tensor,
+        belongs: np.ndarray,
+        mix: Tensor | None,
+        seed: int,
+    ) -> None:
         known, learner = base.reference, base.learner
         assert known is not None and known.labels is not None and known.domains is not None
         self.embeddings, self.mix, self.seed = embeddings.float(), mix, seed
+        self.base, self.belongs = learner, belongs
         self.sources = known.embeddings.float(), known.labels, known.domains
         with torch.no_grad():
             network = learner.model.at(next(iter(learner.guide.gaussian().draws(0))))
-            self.head = copy.deepcopy(torch.nn.Sequential(*list(network)[2:])).cpu().eval()
+            self.head = lambda x: network.eval().read_out(x.to(learner.device))[0].cpu()
             self.prior = SourcePrior.fit(*self.sources, self.head(self.sources[0]))
 
     def __call__(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
         # The site is in the order of its digests, so its first images are a random sample.
         unlabelled = labels.numpy() < 0
-        rows = rows & (~unlabelled | (unlabelled.cumsum() <= _MOST_UNLABELLED))
+        rows = rows & self.belongs & (~unlabelled | (unlabelled.cumsum() <= _MOST_UNLABELLED))
         with isolated():
             x = self.embeddings[rows]
             return infer_site(self.prior, self.head, x, labels[rows], self.mix, self.seed)
+
+    def learner(self, posterior: SitePosterior) -> Learner:
+        found = posterior.effect
+        effect = SiteEffect(*found.weight.shape)
+        values = {"shift": found.shift, "scale": found.scale}
+        effect.load_state_dict(
+            values | {"effect.weight": found.weight.T, "effect.bias": found.bias}
+        )
+        return self.base.at_site(effect)
 
     def rehearsed(self) -> Calibration:
         """For a site with no labels: the temperature that the sources would have needed."""
@@ -251,7 +251,7 @@ class _Fitter:
 
 def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -> Prediction:
     """Each labelled image, predicted by a fit that met neither it nor its group."""
-    labelled, groups = is_labelled(site), group_codes(site.table["group"])
+    labelled, groups = site.labelled, group_codes(site.table["group"])
     codes = torch.from_numpy(site.codes("label", predictor.classes))
     names = np.random.default_rng(seed).permutation(np.unique(groups[labelled]))
     folds = [np.isin(groups, each) for each in np.array_split(names, min(_FOLDS, len(names)))]
@@ -260,9 +260,10 @@ def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -
         for fold in folds:
             # A site of one group can only lend its images, and hide their labels.
             rest = fold if fold.all() else ~fold
-            effect = fit(rest, codes.masked_fill(torch.from_numpy(fold), -1)).effect
-            blind, held = replace(predictor, effect=effect), site.select(fold & labelled)
-            parts.append(blind.prediction(held, blind.infer(held), ()))
+            posterior = fit(rest, codes.masked_fill(torch.from_numpy(fold), -1))
+            blind, held = replace(predictor, learner=fit.learner(posterior)), fold & labelled
+            outputs = blind.read_out(fit.embeddings[held])
+            parts.append(blind.prediction(site.select(held), outputs, ()))
             advance(1)
     order = np.concatenate([np.flatnonzero(fold & labelled) for fold in folds]).argsort()
     validated = Prediction.concatenate(parts).select(order)
@@ -281,16 +282,16 @@ def _score(sample: Prediction, right_before: Tensor) -> dict[str, float]:
     }
 
 
-def _hidden_labels(run: Run, site: Data, hidden: np.ndarray) -> np.ndarray:
+def _withheld_labels(run: Run, site: Site) -> np.ndarray:
     """Labels that only score the result: a rehearsal's, or those of the run's held-out images."""
     scored = run.record.scored
-    if hidden.any() or scored is None or "digest" not in scored.images:
-        return hidden
+    if site.hidden.any() or scored is None:
+        return site.hidden
     saved = dict(zip(scored.images["digest"], scored.images["label"]))
-    return np.array([saved.get(digest, "") for digest in digests(site)], dtype=object)
+    return np.array([saved.get(example.digest, "") for example in site.data.examples], dtype=object)
 
 
-def _notes(adaptation: Adaptation) -> list[str]:
+def _notes(adaptation: Adaptation, stragglers: int) -> list[str]:
     notes, (commonest, share) = [], max(adaptation.mix.items(), key=lambda item: item[1])
     if adaptation.strength < _WEAK:
         notes.append(
@@ -302,6 +303,11 @@ def _notes(adaptation: Adaptation) -> list[str]:
             f"the site looks mostly one class ({share:.0%} '{commonest}'), so the run falls back "
             "towards the unadapted model: what that class explains is not removed as a shift. "
             "If you know the class mix, give it."
+        )
+    if stragglers:
+        notes.append(
+            f"{stragglers} images look like neither the sources nor the rest of the site. They "
+            "are left out, and images like them stay novel."
         )
     if adaptation.picked:
         notes.append(

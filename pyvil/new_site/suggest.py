@@ -8,10 +8,9 @@ import pandas as pd
 
 from pyvil.analysis.herding import herd
 from pyvil.data.examples import ImageFile
+from pyvil.data.indexing.index import PICKED
 from pyvil.errors import PyvilError, warn
-from pyvil.files import check_output, to_csv, write_bytes
-from pyvil.new_site.picks import note_picks
-from pyvil.new_site.site_images import digests, is_labelled, open_site
+from pyvil.files import check_output, to_csv, write_output
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run
 
@@ -28,14 +27,15 @@ def suggest(
     device: str = "auto",
     out: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
-    """A table ``path, label`` of unlabelled images that together stand for the site.
+    """A table ``path, label, drawn`` of unlabelled images that together stand for the site.
 
     With its labels filled in, pass it to :func:`pyvil.adapt` beside the site. The picks are no
-    random sample, so no score or guarantee will rest on them. The site is given as to ``adapt``.
+    random sample, as the column ``drawn`` says, so no score or guarantee will rest on them. The
+    site is given as to ``adapt``.
 
     >>> run = pyvil.train(data, "erm", "d", steps=20)
     >>> pyvil.suggest(run, domain="d", data=data, images=5).shape
-    (5, 2)
+    (5, 3)
     """
     if images < 1:
         raise PyvilError(f"images is {images}; ask for at least 1")
@@ -43,30 +43,22 @@ def suggest(
     if out is not None:
         paths = [source for source in site if isinstance(source, str | os.PathLike)]
         check_output(out, [*paths, *run.provenance.files()])
-    found, _ = open_site(
-        run,
-        site,
-        domain=domain,
-        labels=labels,
-        data=data,
-        seed=seed,
-        skip_unreadable=skip_unreadable,
+    opened = run.open_site(
+        site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
-    names = digests(found)
-    done = is_labelled(found) | run.provenance.was_fitted(found)
+    found, done = opened.data, opened.data.labelled | (opened.uses != "")
     if done.all():
         raise PyvilError("every image of the site has a label: pass its unlabelled images too")
     if (~done).sum() < images:
         warn(f"the site has only {(~done).sum()} unlabelled images, not {images}")
     order = herd(run.predictor.infer(found).embedding, images + done.sum())
     rows = order[~done[order]][:images]
-    note_picks(names[rows].tolist(), names[~done].tolist())
     # Absolute, because the paths in a CSV are read as relative to wherever it is put.
     paths = [
         str(Path(row.example.path).absolute()) if isinstance(row.example, ImageFile) else row.path
         for row in found.table.iloc[rows].itertuples()
     ]
-    table = pd.DataFrame({"path": paths, "label": ""}, dtype=object)
+    table = pd.DataFrame({"path": paths, "label": "", "drawn": PICKED}, dtype=object)
     if out is not None:
-        write_bytes(Path(out), to_csv(table).encode(errors="surrogateescape"))
+        write_output(out, to_csv(table).encode(errors="surrogateescape"))
     return table

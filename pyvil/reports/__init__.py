@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pyvil.errors import PyvilError
-from pyvil.files import check_output, write_bytes
+from pyvil.files import check_output, write_output
 from pyvil.reports.run_report import run_page
 from pyvil.reports.sweep_report import sweep_page
 from pyvil.runs.run import Run
@@ -27,5 +27,5 @@ def report(
         raise PyvilError("this run has no folder: save it first, or pass out='report.html'")
     path = check_output(out or Path(source.path or "", "report.html"))
     page = sweep_page(source) if isinstance(source, Sweep) else run_page(source, data)
-    write_bytes(path, page.encode(errors="replace"))
+    write_output(path, page.encode(errors="replace"))
     return path

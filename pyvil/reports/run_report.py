@@ -16,6 +16,8 @@ from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
 from pyvil.plots.adaptation import forecast_range
 from pyvil.reports.page import Figure, figure, render
+from pyvil.runs.anonymity import names_in
+from pyvil.runs.record import NO_DIGEST
 from pyvil.runs.run import Run
 
 
@@ -26,9 +28,11 @@ def run_page(run: Run, data: Any = None) -> str:
     data = (
         None if data is None else find_unreadable(run.predictor.reading.apply(load_data(data)))[0]
     )
+    if data is not None:  # A stored run names no file, so the page takes the names from the data.
+        run = replace(run, record=replace(run.record, names=names_in(data) | run.record.names))
     has_posterior = bool(run.guide.sites)
     # A site that gave no labels leaves an adapted run with nothing to be scored on.
-    scores = None if run.adaptation and run.record.scored is None else _scores(run, data)
+    scores = None if run.record.scored is None else _scores(run, data)
     sections = scores.pop("sections") if scores else {}
     sections["What has it learnt?"] = list(_model_figures(run, data))
     return render(
@@ -67,7 +71,7 @@ def _scores(run: Run, data: Data | None) -> dict[str, Any]:
 
 
 def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:
-    if run.forecast and not run.adaptation:
+    if run.forecast and not run.adaptation and run.record.scored:
         metrics = run.predictions.evaluate(intervals=False)["domains"]
         held_out = {name: m["accuracy"] for name, m in metrics.items() if m["role"] == "held-out"}
         caption = "Each source, scored without training on it. The band is their range."
@@ -127,10 +131,10 @@ def _located(prediction: Prediction, data: Data) -> Prediction:
     """The images that ``data`` still has, under the paths that they have there."""
     table, images = data.table.assign(digest=[e.digest for e in data.examples]), prediction.images
 
-    def identity(row: Any) -> Any:  # Format 1 kept no digests.
-        return (
-            row.digest if "digest" in images else (row.domain, row.label, PurePath(row.path).name)
-        )
+    by_name = images["digest"].str.startswith(NO_DIGEST).any()
+
+    def identity(row: Any) -> Any:
+        return (row.domain, row.label, PurePath(row.path).name) if by_name else row.digest
 
     paths = {identity(row): row.path for row in table.itertuples()}
     now = [paths.get(identity(row)) for row in images.itertuples()]

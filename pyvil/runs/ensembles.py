@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +12,33 @@ import torch
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.prediction import Prediction
-from pyvil.data.loading import load_data
+from pyvil.analysis.safeguards import describe_calibration, warn_of_lost_safeguards
+from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, listing
-from pyvil.files import is_manifest, read_json, write_json
+from pyvil.files import fingerprint, is_manifest, read_json, write_json
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.migrations import check_version
+from pyvil.runs.record import NO_DIGEST
 from pyvil.runs.run import Run
-from pyvil.runs.storage import as_run
+from pyvil.runs.run_format import MANIFEST
+from pyvil.runs.storage import ENSEMBLE_MANIFEST, as_run, load
+from pyvil.runs.trained import Trained
+from pyvil.training.inference import Outputs
 
-_MANIFEST, _FORMAT_VERSION = "ensemble.json", 1
+_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ensemble:
+class Ensemble(Trained):
     """The mean of its runs' probabilities, each under its own temperature.
 
-    Its mutual information is the runs' own, plus their disagreement.
+    Its mutual information is the runs' own, plus their disagreement. It scores no picture or
+    patient that any of them has used, and can be checked and calibrated as a run can.
     """
 
     runs: tuple[Run, ...]
+    #: Applied to the mean.
+    own_calibration: Calibration = field(default_factory=Calibration)
 
     def __post_init__(self) -> None:
         if len(self.runs) < 2:
@@ -42,42 +50,63 @@ class Ensemble:
             )
 
     @property
-    def classes(self) -> list[str]:
-        """In the order of the probabilities' columns."""
-        return self.runs[0].classes
+    def members(self) -> tuple[Run, ...]:
+        """Its runs."""
+        return self.runs
 
-    def predict(self, inputs: Any, *, draws: int | None = None, seed: int = 0) -> Prediction:
-        """As :meth:`Run.predict`. The result's ``draws`` are the runs' probabilities."""
-        return _average([run.predict(inputs, draws=draws, seed=seed) for run in self.runs])
+    @property
+    def calibration(self) -> Calibration:
+        """The ensemble's own temperature, and any thresholds."""
+        return self.own_calibration
 
-    def score(self, data: Any = None, domain: str | None = None) -> Prediction:
-        """The predictions that all runs saved, or of labelled data that none was fitted to."""
-        data = None if data is None else load_data(data)
-        parts = [run.score(data, domain) for run in self.runs]
+    def infer(
+        self,
+        data: Data,
+        cache: bool = True,
+        draws: int | None = None,
+        seed: int = 0,
+        keep_draws: bool = False,
+    ) -> Outputs:
+        """The outputs' ``draws`` are the runs' probabilities, and their embeddings the first's."""
+        each = [run.infer(data, cache, draws, seed) for run in self.runs]
+        mean = _average([run.prediction_of(data, own) for run, own in zip(self.runs, each)])
+        return each[0]._replace(
+            log_probs=mean.raw_log_probs, mutual_information=mean.raw_information, draws=mean.draws
+        )
+
+    def saved_predictions(self, named: bool = True) -> Prediction:
+        """Of the images that all runs scored. A domain is held out only if all held it out."""
+        parts = [run.saved_predictions(named and run is self.runs[0]) for run in self.runs]
+        if any(part.images["digest"].str.startswith(NO_DIGEST).any() for part in parts):
+            parts = [_known_by_path(run.predictions) for run in self.runs]
         keys = [_keys(part) for part in parts]
         shared = keys[0][np.all([keys[0].isin(each) for each in keys], axis=0)]
         if not len(shared):
             raise PyvilError("there is no image that all the runs can score: pass some new data")
-        return _average([part.select(own.get_indexer(shared)) for part, own in zip(parts, keys)])
-
-    def evaluate(self, data: Any = None, domain: str | None = None) -> dict[str, Any]:
-        """Metrics by domain. A domain is held out only if every run held it out."""
-        return self.score(data, domain).evaluate()
+        mean = _average([part.select(own.get_indexer(shared)) for part, own in zip(parts, keys)])
+        return mean.with_calibration(self.calibration)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write a folder that :func:`pyvil.ensemble` opens. Each run is a folder within it."""
-        root, manifest = Path(path), Path(path, _MANIFEST)
-        folders = [RunFolder(root / str(index), overwrite) for index in range(len(self.runs))]
-        if root.is_file() or (manifest.exists() and not is_manifest(manifest)):
-            raise PyvilError(f"{root} holds something of yours. Use another folder.")
-        content = {"format_version": _FORMAT_VERSION, "runs": len(self.runs)}
-        if manifest.exists() and read_json(manifest) != content and not overwrite:
-            raise PyvilError(f"{root} holds another ensemble. Use another folder, or overwrite.")
-        for run, folder in zip(self.runs, folders):  # Any refusal comes before any change.
-            folder.is_finished(run.record.request)
-        for run, folder in zip(self.runs, folders):
-            replace(run).save(folder.path, overwrite)
+        root, manifest = Path(path), Path(path, ENSEMBLE_MANIFEST)
+        is_foreign = manifest.exists() and not is_manifest(manifest)
+        if root.is_file() or is_foreign or (root / MANIFEST).exists():
+            raise PyvilError(f"{root} holds something else. Use another folder.")
+        # New runs never land on old ones, so the folder holds one whole ensemble at any moment.
+        names = [f"{index}-{_identity(run)}" for index, run in enumerate(self.runs)]
+        earlier = _read_manifest(manifest) if manifest.exists() else {"runs": []}
+        calibration = asdict(self.calibration)
+        if manifest.exists() and not overwrite:
+            held = [_identity(load(root / name)) for name in earlier["runs"]]
+            if (held, earlier["calibration"]) == (list(map(_identity, self.runs)), calibration):
+                return root
+            raise PyvilError(f"{root} holds another ensemble. Use another folder, or `overwrite`.")
+        for run, name in zip(self.runs, names):
+            replace(run).save(root / name)
+        content = {"format_version": _FORMAT_VERSION, "runs": names, "calibration": calibration}
         write_json(manifest, content)
+        for name in set(earlier["runs"]) - set(names):
+            RunFolder(root / name).discard()
         return root
 
     def __repr__(self) -> str:
@@ -95,19 +124,46 @@ def ensemble(runs: Iterable[Run | str | Path] | str | Path, *, device: str = "au
     Ensemble of 2 runs of erm: 3 classes
     """
     if isinstance(runs, str | Path):
-        if not is_manifest(manifest := Path(runs, _MANIFEST)):
+        if not is_manifest(manifest := Path(runs, ENSEMBLE_MANIFEST)):
             raise PyvilError(f"{runs} is not a saved ensemble: pass a list of runs")
-        check_version(content := read_json(manifest), _FORMAT_VERSION, manifest)
-        runs = [Path(runs, str(index)) for index in range(content.get("runs", 0))]
-    return Ensemble(
-        tuple(as_run(run, device) for run in ([runs] if isinstance(runs, Run) else runs))
-    )
+        content = _read_manifest(manifest)
+        members = tuple(load(Path(runs, name), device=device) for name in content["runs"])
+        return Ensemble(members, Calibration(**content["calibration"]))
+    joined = Ensemble(tuple(as_run(r, device) for r in ([runs] if isinstance(runs, Run) else runs)))
+    strictest = max(joined.runs, key=lambda run: len(describe_calibration(run.calibration)))
+    warn_of_lost_safeguards(strictest.calibration, joined.calibration, "the ensemble")
+    return joined
+
+
+def open_trained(source: Trained | str | Path, device: str = "auto") -> Run | Ensemble:
+    """A run or an ensemble, or the folder of either."""
+    if isinstance(source, Ensemble):
+        return source
+    if isinstance(source, str | Path) and is_manifest(Path(source, ENSEMBLE_MANIFEST)):
+        return ensemble(source, device=device)
+    return as_run(source, device)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if check_version(content, _FORMAT_VERSION, path) == 1:
+        numbers = list(map(str, range(content.get("runs", 0))))
+        return {"runs": numbers, "calibration": asdict(Calibration())}
+    if any(Path(name).name != name for name in content["runs"]):
+        raise PyvilError(f"{path} is damaged: it names a run outside its folder")
+    return content
+
+
+def _identity(run: Run) -> str:
+    return fingerprint(run.record.request.to_json(), run.predictor.learner.digest())[:8]
+
+
+def _known_by_path(prediction: Prediction) -> Prediction:
+    return replace(prediction, images=prediction.images.assign(digest=prediction.images["path"]))
 
 
 def _keys(prediction: Prediction) -> pd.Index:
-    """Names alone do not tell arrays apart. Runs of the first release saved no digests."""
-    images = prediction.images
-    keys = images[["domain", "label", "digest" if "digest" in images else "path"]]
+    keys = prediction.images[["domain", "label", "digest"]]
     copies = keys.groupby(list(keys)).cumcount()
     return pd.MultiIndex.from_frame(keys.assign(copy=copies))
 

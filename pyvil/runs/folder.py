@@ -1,7 +1,7 @@
 """The life of a run folder: who may write to it, and how a result replaces what was there."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,12 +10,20 @@ from pyvil.errors import PyvilError
 from pyvil.runs.migrations import request_from_v1
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Record, Request
-from pyvil.runs.run_format import MANIFEST, RUN_FILES, describe, read_manifest, serialize
+from pyvil.runs.run_format import (
+    MANIFEST,
+    RUN_FILES,
+    STAGED,
+    describe,
+    locate,
+    read_manifest,
+    serialize,
+)
 from pyvil.training.checkpoints import STAGE_FILES
 from pyvil.training.config import Config
 
-_PENDING, _STAGED = ".work/request.json", ".work/.staged"
-_WORK = [*(f".work/{n}" for n in STAGE_FILES), *(f"{_STAGED}/{n}" for n in RUN_FILES), _PENDING]
+_PENDING = ".work/request.json"
+_WORK = [*(f".work/{n}" for n in STAGE_FILES), *(f"{STAGED}/{n}" for n in RUN_FILES), _PENDING]
 
 
 class RunFolder:
@@ -34,7 +42,7 @@ class RunFolder:
         return config
 
     def finished(self) -> Request | None:
-        if not files.is_manifest(self.path / MANIFEST):
+        if not files.is_manifest(locate(self.path, MANIFEST)):
             return None
         return Request.from_json(read_manifest(self.path)["request"])
 
@@ -71,6 +79,7 @@ class RunFolder:
         """Lock the folder; yields whether it holds that run, as it may after a wait."""
         self.is_finished(request)  # A refusal leaves not even a lock behind.
         with files.locked(self.path, wait):
+            self._move_in()
             finished, pending = self.is_finished(request), self.pending()
             if not finished and (pending is None or request.difference(pending)):
                 files.remove(self.path, _WORK[:-1])
@@ -78,17 +87,13 @@ class RunFolder:
             yield finished
 
     def publish(self, predictor: Predictor, record: Record) -> None:
-        """Write everything aside first, so that a full disk leaves an earlier run whole."""
-        staged, checksums = self.path / _STAGED, {}
+        """Write everything aside first. Until its manifest is there, an earlier run is whole."""
+        staged, checksums = self.path / STAGED, {}
         for name, content in serialize(predictor, record):
             files.write_bytes(staged / name, content)
             checksums[name] = hashlib.sha256(content).hexdigest()
         files.write_json(staged / MANIFEST, describe(predictor, record, checksums))
-        self._remove_result()
-        for name in [*checksums, MANIFEST]:
-            (staged / name).replace(self.path / name)
-        staged.rmdir()
-        files.remove(self.path, _WORK)
+        self._move_in()
 
     def discard(self) -> None:
         """Delete all that pyvil wrote here, and the folder if that was all."""
@@ -97,15 +102,29 @@ class RunFolder:
         with suppress(OSError):
             self.path.rmdir()
 
-    def _remove_result(self) -> None:
+    def _move_in(self) -> None:
+        """Put a staged run in its place. If this is cut short, the next claim finishes it."""
+        if not (staged := self.path / STAGED).joinpath(MANIFEST).exists():
+            return
+        names = files.read_json(staged / MANIFEST)["files"]
+        found = {file.name for pattern in RUN_FILES for file in self.path.glob(pattern)}
+        self._remove_result(found - {*names, MANIFEST})
+        for name in [*names, MANIFEST]:
+            with suppress(FileNotFoundError):
+                (staged / name).replace(self.path / name)
+        with suppress(OSError):  # Any scraps of an earlier attempt go with the work.
+            staged.rmdir()
+        files.remove(self.path, _WORK)
+
+    def _remove_result(self, names: Iterable[str] = RUN_FILES) -> None:
         report = self.path / "report.html"
-        is_ours = report.is_file() and b"<footer>Written by pyvil" in report.read_bytes()
-        files.remove(self.path, [*RUN_FILES, *[report.name] * is_ours])
+        is_ours = report.is_file() and files.is_untouched_output(report)
+        files.remove(self.path, [*names, report.name] if is_ours else names)
 
     def _holds_run(self) -> bool:
         """Even one whose manifest is lost."""
-        parts = ("guide.safetensors", "head.safetensors", "fitted.json")
-        return files.is_manifest(self.path / MANIFEST) or all(
+        parts = ("guide.safetensors", "head.safetensors", "backbone.safetensors")
+        return files.is_manifest(locate(self.path, MANIFEST)) or all(
             (self.path / n).exists() for n in parts
         )
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -16,11 +15,12 @@ from torch import Tensor, nn
 
 from pyvil.analysis.calibration import prediction_sets, referrals, temper
 from pyvil.errors import PyvilError, require, warn
-from pyvil.files import check_output, write_bytes
+from pyvil.files import check_output, write_output
+from pyvil.models import Backbone
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import preprocessing
 from pyvil.runs.storage import as_run
-from pyvil.training.inference import count_draws
+from pyvil.training.inference import average_draws, count_draws
 from pyvil.training.isolation import isolated
 
 OUTPUTS = ("probabilities", "entropy", "mutual_information")
@@ -78,7 +78,7 @@ def export(
     facts = {"classes": run.classes, "draws": draws} | _callers_part(run, safeguards)
     for key, value in facts.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
-    write_bytes(Path(out), model.SerializeToString())
+    write_output(out, model.SerializeToString())
     return Path(out)
 
 
@@ -103,26 +103,6 @@ def _check_size(run: Run, draws: int) -> None:
         raise PyvilError(f"the file would take {size / 2**30:.1f} GB; ONNX allows 2 GB. {advice}")
 
 
-class _Member(nn.Module):
-    """The network with its sites fixed, and nothing of Pyro left in it."""
-
-    def __init__(self, run: Run, weights: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.layers = copy.deepcopy(run.model.at(weights)).cpu()
-        self.layers.get_submodule("backbone").autocast = None
-        self.effect = run.predictor.effect
-
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        backbone, standardize, represent, classify = self.layers
-        embedding = standardize(backbone(inputs))
-        if self.effect:
-            logits = self.effect(lambda shifted: classify(represent(shifted)), embedding)
-        else:
-            logits = classify(represent(embedding))
-        log_probs = logits.log_softmax(-1)
-        return log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(0), embedding
-
-
 class _Graph(nn.Module):
     def __init__(self, run: Run, draws: int, safeguards: bool) -> None:
         super().__init__()
@@ -130,18 +110,18 @@ class _Graph(nn.Module):
             samples = list(run.predictor.learner.draws(draws))
         if not run.predictor.learner.has_bayesian_backbone:  # One pass, then all draws at once.
             samples = [{n: torch.stack([s[n] for s in samples]).unsqueeze(1) for n in samples[0]}]
-        self.members = nn.ModuleList(_Member(run, sample) for sample in samples)
+        self.networks: Any = nn.ModuleList(copy.deepcopy(run.model.at(s)).cpu() for s in samples)
+        for backbone in (each for each in self.modules() if isinstance(each, Backbone)):
+            backbone.autocast = None
         self.calibration = run.calibration
         self.reference = run.predictor.reference if safeguards else None
         self.familiar = self.reference.familiar() if self.reference else ()
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        log_probs, (embedding, *_) = zip(*(member(inputs) for member in self.members))
-        each = torch.cat(log_probs)
-        peak = each.amax(0)
-        pooled = peak + (each - peak).exp().sum(0).log() - math.log(len(each))
-        information = (each.exp() * (each - pooled)).sum(-1).mean(0)
-        outputs = temper(pooled, information, self.calibration)
+        embedding, *_ = embeddings = [n.standardize(n.backbone(inputs)) for n in self.networks]
+        logits = [network.read_out(x)[0] for network, x in zip(self.networks, embeddings)]
+        each = (x.log_softmax(-1) if x.dim() == 3 else x.log_softmax(-1)[None] for x in logits)
+        outputs = temper(*average_draws(each), self.calibration)
         if not self.reference:
             return outputs
         probs, novelty = outputs[0], self.reference.rank(embedding, *self.familiar)

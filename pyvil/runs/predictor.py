@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import COLUMNS, Prediction
@@ -13,10 +15,9 @@ from pyvil.data.loading import load_inputs
 from pyvil.errors import PyvilError, within_memory
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones.backbone import Entry
-from pyvil.models.sites import SiteEffect
 from pyvil.settings import Settings
 from pyvil.training.feed import Feed, training_entry
-from pyvil.training.inference import Outputs, count_draws, infer
+from pyvil.training.inference import Outputs, count_draws, infer, read_out
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +29,6 @@ class Predictor:
     settings: Settings
     calibration: Calibration = field(default_factory=Calibration)
     reference: Reference | None = None
-    #: What adapts it to one site.
-    effect: SiteEffect | None = None
     reading: Reading = field(default_factory=Reading)
 
     @property
@@ -70,7 +69,11 @@ class Predictor:
                     training_entry(learner, settings) if learner.backbone.trained else "features"
                 )
             feed = Feed(learner, self.reading.apply(data), settings, entry)
-            return infer(learner, feed, draws, seed, keep_draws, self.effect)
+            return infer(learner, feed, draws, seed, keep_draws)
+
+    def read_out(self, embeddings: Tensor) -> Outputs:
+        """The same outputs, from the embeddings that :meth:`infer` gave."""
+        return read_out(self.learner, embeddings, count_draws(self.learner, self.settings.draws))
 
     def prediction(self, data: Data, outputs: Outputs, sources: Collection[str]) -> Prediction:
         """The outputs for ``data``, beside what is known of each image."""
@@ -78,8 +81,9 @@ class Predictor:
         images = data.table.assign(
             role=[roles.get(domain, "held-out") for domain in data.table["domain"]],
             digest=[example.digest for example in data.examples],
+            picture=data.pictures,
         )
-        images = images[[*COLUMNS, "group", "digest"]]
+        images = images[[*COLUMNS, "group", "digest", "picture"]]
         novelty = self.reference.novelty(outputs.embedding) if self.reference else None
         return Prediction(
             *outputs[:2], self.classes, images, self.calibration, (), outputs.draws, novelty

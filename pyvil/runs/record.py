@@ -1,11 +1,11 @@
 """How a run came about: what was asked for, which data it saw, and how it scored."""
 
 import json
-from dataclasses import dataclass, field
-from pathlib import PurePath
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from pyvil.analysis.findings import Findings
@@ -13,11 +13,14 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing
-from pyvil.files import fingerprint
+from pyvil.runs.anonymity import Names, names_in, with_names
+from pyvil.runs.ledger import Ledger
 from pyvil.training.config import Config
 
 #: Stands for a fact that an older format did not keep, and equals any value.
 UNRECORDED = "unrecorded"
+#: Begins what stands for the digest of an image that format 1 scored.
+NO_DIGEST = "#"
 
 
 @dataclass(frozen=True)
@@ -61,20 +64,6 @@ class Provenance:
     fingerprints: dict[str, str] = field(default_factory=dict)
     #: Where the data lay, if on disk.
     origin: dict[str, Any] | None = None
-    #: The digests of the images that the weights or the calibration were fitted to.
-    fitted: frozenset[str] = frozenset()
-
-    def was_fitted(self, data: Data) -> np.ndarray:
-        # Format 1 kept a shorter hash instead, of an image's domain, file name and digest.
-        is_old = any(len(key) == 16 for key in self.fitted)
-
-        def keys(row: Any) -> list[str]:
-            domains = {row.domain, *self.sources, *self.holdout} if is_old else ()
-            name, digest = PurePath(row.path).name, row.example.digest
-            return [digest, *(fingerprint(domain, name, digest) for domain in domains)]
-
-        rows = data.table.itertuples()
-        return np.array([not self.fitted.isdisjoint(keys(row)) for row in rows], dtype=bool)
 
     def files(self) -> list[str]:
         """Where the data lay, which no output may replace."""
@@ -91,13 +80,44 @@ class Provenance:
 
 @dataclass(frozen=True, eq=False)
 class Record:
+    """Its predictions name no file and no patient, so that the run can be handed on."""
+
     request: Request
     #: A digest of the weights that the rest describes.
     weights: str
     provenance: Provenance = field(default_factory=Provenance)
+    ledger: Ledger = field(default_factory=Ledger)
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     #: Of the source domains' validation images and of the held-out domains.
     scored: Prediction | None = None
     #: Each source domain, as predicted by a model that was trained without it.
     left_out: Prediction | None = None
     findings: Findings = field(default_factory=Findings)
+    #: Never stored. After loading, they come from the data if it is where it was.
+    names: Names = field(default_factory=dict)
+
+    def having_used(self, spent: Data, use: str) -> "Record":
+        """With these images of a site in the ledger, and struck from the saved predictions."""
+        ledger, scored = self.ledger.recording(spent, use), self.scored
+        if scored is not None:
+            images = scored.images
+            digests = [example.digest for example in spent.examples]
+            is_used = images["digest"].isin(digests) | images["picture"].isin(spent.pictures)
+            is_used |= (
+                images.apply(lambda row: ledger.patient_use(row.group, row.domain), axis=1) != ""
+            )
+            # Without a digest, nothing shows that an image is unused.
+            is_used |= images["digest"].str.startswith(NO_DIGEST)
+            kept = ~is_used | (images["role"] != "held-out")
+            scored = scored.select(kept) if kept.any() else None
+        return replace(self, ledger=ledger, scored=scored)
+
+    def named(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Stored rows, with the paths and groups that the owner's data gives them."""
+        return with_names(table, self.names or self._names_from_data)
+
+    @cached_property
+    def _names_from_data(self) -> Names:
+        with suppress(PyvilError):  # It has moved, or this is another machine.
+            return names_in(self.provenance.reload())
+        return {}

@@ -4,7 +4,7 @@ import copy
 import io
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -27,25 +27,36 @@ from pyvil.methods.learner import Learner
 from pyvil.models import NormalPrior, ScaleMixturePrior, make_bayesian
 from pyvil.models.backbones.hub import rebuild_backbone
 from pyvil.models.bayesian import weight_sites
-from pyvil.models.layers import Dense
+from pyvil.models.layers import Dense, SiteEffect
 from pyvil.models.priors import FamilyPrior
-from pyvil.models.sites import SiteEffect
-from pyvil.runs.migrations import check_version, manifest_from_v1
+from pyvil.runs.ledger import Ledger
+from pyvil.runs.migrations import (
+    check_version,
+    manifest_from_v1,
+    manifest_from_v2,
+    record_from_v2,
+    tensors_from_v2,
+)
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Provenance, Record, Request
 from pyvil.training.isolation import isolated, pick_device
 from pyvil.training.networks import new_network, set_precision
 from pyvil.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "run.json"
+#: Where a new run is written before it replaces an old one.
+STAGED = ".work/.staged"
 _TENSORS = (
     "backbone head guide domain_guide_[0-9]* priors helpers reference site_effect "
     "predictions left_out"
 )
-#: Globs for every file that a run may have. The manifest goes first, when they are deleted.
+#: Globs for the files of a run of any format. The manifest goes first, when they are deleted.
 RUN_FILES = (
-    *(f"{name}.json" for name in ("run", "fitted", "findings", "predictions", "left_out")),
+    *(
+        f"{name}.json"
+        for name in ("run", "ledger", "fitted", "findings", "predictions", "left_out")
+    ),
     *(f"{name}.safetensors" for name in _TENSORS.split()),
     "history.csv",
 )
@@ -67,7 +78,7 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
         weights = _renamed(guide.state_dict(), backbone.stored_name)
         yield f"domain_guide_{index}.safetensors", _pack(weights)
     yield "history.csv", record.history.to_csv(index=False).encode()
-    yield "fitted.json", json.dumps(sorted(record.provenance.fitted)).encode()
+    yield "ledger.json", json.dumps(vars(record.ledger), sort_keys=True).encode()
     yield "findings.json", json.dumps(asdict(record.findings)).encode()
     priors = {
         f"{backbone.stored_name(name)}/{parameter}": value
@@ -79,7 +90,6 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
         "priors": priors,
         "helpers": learner.helpers,
         "reference": {name: value for name, value in reference.items() if value is not None},
-        "site_effect": vars(predictor.effect) if predictor.effect else {},
     }.items():
         if tensors:
             yield f"{name}.safetensors", _pack(tensors)
@@ -102,14 +112,13 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
         "preprocessing": preprocessing(predictor),
         "config": record.request.config.to_dict(),
         "calibration": asdict(predictor.calibration),
-        "data": {
-            name: value for name, value in vars(record.provenance).items() if name != "fitted"
-        },
+        "data": vars(record.provenance),
         "network": {
             "backbone": learner.backbone.spec,
             "finetune": learner.backbone.finetune,
             "width": len(learner.model.standardize.mean),
             "own_classifier": not any(isinstance(layer, Dense) for layer in classifier.modules()),
+            "site_effect": learner.model.site_effect is not None,
             "kl_weight": learner.kl_weight,
             "priors": {
                 name: {"kind": kinds[type(p)]} | asdict(p)
@@ -143,42 +152,49 @@ def deserialize(
     folder: Path, device: str, backbone: nn.Module | None, classifier: nn.Module | None
 ) -> tuple[Predictor, Record]:
     manifest = read_manifest(folder)
-    for name in manifest["files"]:
-        verified(folder, manifest, name)
+    paths = {name: verified(folder, manifest, name) for name in manifest["files"]}
     tensors = {
-        name.removesuffix(".safetensors"): _unpack(folder / name)
-        for name in manifest["files"]
+        name.removesuffix(".safetensors"): _unpack(path)
+        for name, path in paths.items()
         if name.endswith(".safetensors")
     }
-    request = Request.from_json(manifest["request"])
+    request, is_current = Request.from_json(manifest["request"]), "ledger.json" in paths
     settings = request.config.settings
     try:
         with isolated():
+            tensors = tensors if is_current else tensors_from_v2(tensors)
             learner = _learner(manifest, tensors, backbone, classifier)
         reference = Reference(**tensors["reference"]) if "reference" in tensors else None
-        effect = SiteEffect(**tensors["site_effect"]) if "site_effect" in tensors else None
         reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
-        has_findings = "findings.json" in manifest["files"]
-        findings = Findings.from_json(read_json(folder / "findings.json") if has_findings else {})
-        fitted = frozenset(read_json(folder / "fitted.json"))
-        provenance = Provenance(**manifest["data"], fitted=fitted)
+        history = paths["history.csv"].read_bytes().strip()
+        record = Record(
+            request,
+            learner.digest(),
+            Provenance(**manifest["data"]),
+            history=pd.read_csv(io.BytesIO(history)) if history else pd.DataFrame(),
+            scored=load_predictions(folder),
+            left_out=load_predictions(folder, "left_out"),
+        )
+        findings = read_json(paths["findings.json"]) if "findings.json" in paths else {}
+        if is_current:
+            ledger = Ledger(**read_json(paths["ledger.json"]))
+            record = replace(record, ledger=ledger, findings=Findings.from_json(findings))
+        else:
+            record = record_from_v2(record, findings, read_json(paths["fitted.json"]))
     except (KeyError, TypeError) as error:
         raise PyvilError(f"{folder / MANIFEST} is damaged: {error!r}") from error
     except (AttributeError, RuntimeError) as error:
         raise PyvilError(f"the weights in {folder} do not fit the network: {error}") from error
-    history = (folder / "history.csv").read_bytes().strip()
-    table = pd.read_csv(io.BytesIO(history)) if history else pd.DataFrame()
-    scored, left_out = (load_predictions(folder, name) for name in ("predictions", "left_out"))
-    record = Record(request, learner.digest(), provenance, table, scored, left_out, findings)
     set_precision(learner.to(pick_device(device)), settings.precision)
     calibration = Calibration(**manifest["calibration"])
-    parts = calibration, reference, effect, reading
-    return Predictor(learner, manifest["classes"], settings, *parts), record
+    return Predictor(
+        learner, manifest["classes"], settings, calibration, reference, reading
+    ), record
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """In today's format, with the values that no checksum covers checked."""
-    path = folder / MANIFEST
+    path = locate(folder, MANIFEST)
     if not path.is_file():
         if any(folder.glob(".work/*")):
             raise PyvilError(f"{folder} is an unfinished run. Repeat its command to resume it.")
@@ -188,6 +204,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     version = check_version(manifest, FORMAT_VERSION, path)
     try:
         manifest = manifest_from_v1(manifest) if version == 1 else manifest
+        manifest = manifest_from_v2(manifest) if version <= 2 else manifest
         calibration = Calibration(**manifest["calibration"])
         Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
         settings = Request.from_json(manifest["request"]).config.settings
@@ -221,8 +238,18 @@ def load_predictions(folder: Path, name: str = "predictions") -> Prediction | No
     return Prediction(*columns, classes, images, calibration, novelty=tensors.get("novelty"))
 
 
+def locate(folder: Path, name: str) -> Path:
+    """Once a staged run has its manifest it is the folder's run, even while being moved in."""
+    staged = folder / STAGED
+    return (
+        staged / name
+        if (staged / MANIFEST).exists() and (staged / name).exists()
+        else folder / name
+    )
+
+
 def verified(folder: Path, manifest: dict[str, Any], name: str) -> Path:
-    path = folder / name
+    path = locate(folder, name)
     if not path.is_file() or file_sha256(path) != manifest["files"].get(name):
         fault = "is not as it was saved" if path.is_file() else "is missing"
         raise PyvilError(f"the run {folder} is damaged: {name} {fault}. Restore it from a copy.")
@@ -246,6 +273,8 @@ def _learner(
         if classifier is None:
             raise PyvilError("the classifier is a module of your own: pass classifier=YourModule()")
         model.classifier = copy.deepcopy(classifier)
+    if network["site_effect"]:
+        model.site_effect = SiteEffect(network["width"], len(manifest["classes"]))
     # Sites are named after weights, which the backbone's library may have renamed since.
     tensors = {
         file: content if file == "backbone" else _renamed(content, backbone.live_name)

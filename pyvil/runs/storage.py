@@ -7,10 +7,14 @@ from pathlib import Path
 from torch import nn
 
 from pyvil.errors import PyvilError
+from pyvil.files import is_manifest
 from pyvil.progress import say
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import deserialize
+from pyvil.runs.trained import Trained
+
+ENSEMBLE_MANIFEST = "ensemble.json"
 
 
 def load(
@@ -28,10 +32,17 @@ def load(
     >>> pyvil.load(pyvil.train(data, "erm", steps=20).save(folder / "run"))
     Run of erm on feature vectors: 3 classes, 4 source domains
     """
+    if is_manifest(Path(path, ENSEMBLE_MANIFEST)):
+        raise PyvilError(
+            f"{path} is an ensemble. It predicts, and can be evaluated, checked and calibrated; "
+            "for anything else, use the runs in its folder."
+        )
     return Run(*deserialize(Path(path), device, backbone, classifier), Path(path))
 
 
-def as_run(run: Run | str | Path, device: str = "auto") -> Run:
+def as_run(run: Trained | str | Path, device: str = "auto") -> Run:
+    if isinstance(run, Trained) and not isinstance(run, Run):
+        raise PyvilError("this takes one run: apply it to each of the ensemble's, then join them")
     return run if isinstance(run, Run) else load(run, device=device)
 
 

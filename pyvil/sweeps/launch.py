@@ -120,9 +120,12 @@ def _from_file(config: str | Path | None, budget: str | None) -> dict[str, Any]:
 def _stored(layout: Layout, overwrite: bool) -> Sweep | None:
     if layout.manifest.exists() and not is_manifest(layout.manifest):
         raise PyvilError(f"{layout.manifest} is in the way, and may be yours. Use another folder.")
-    with suppress(*[PyvilError] * overwrite):
+    try:
         return load_sweep(layout.root) if layout.manifest.exists() else None
-    return None
+    except PyvilError:
+        if overwrite:
+            return None
+        raise
 
 
 def _earlier_configs(old: Sweep) -> dict[str, list[Config]]:

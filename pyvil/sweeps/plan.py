@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pyvil.data.benchmarks.catalogue import protocol_holdouts
 from pyvil.data.indexing.index import Data
-from pyvil.errors import PyvilError, explain
+from pyvil.errors import PyvilError, explain, listing
 from pyvil.files import fingerprint
 from pyvil.fitting.partition import check_sources
 from pyvil.methods.search import Around, Choice, LogUniform, Space
@@ -21,7 +21,7 @@ from pyvil.settings import setting
 from pyvil.sweeps.selection import LEAVING_OUT
 from pyvil.training.config import Config, check_names
 from pyvil.training.networks import own_weights
-from pyvil.training.options import as_names, flatten, resolve, warn_of_unused
+from pyvil.training.options import as_names, flatten, refuse_ignored, resolve
 
 _MOST_JOBS = 100_000
 
@@ -84,7 +84,7 @@ def plan(
         count := len(variants) * design.trials * points * design.seeds * len(holdouts)
     ) > _MOST_JOBS:
         raise PyvilError(
-            f"{count:,} jobs are over the limit of {_MOST_JOBS:,}: lower seeds or trials"
+            f"{count:,} jobs are over the limit of {_MOST_JOBS:,}: lower `seeds` or `trials`"
         )
     jobs, runs, configs, weights_of = [], {}, [], cache(own_weights)
     for name, variant in variants.items():
@@ -106,7 +106,10 @@ def plan(
                     spec = _run_spec(config.with_seed(seed), held, weights, edited)
                     runs[spec.name] = spec
                     jobs.append(Job(spec.name, name, trial, seed, holdout, swept, extra))
-    warn_of_unused(shared | flatten(design.grid) | flatten(design.search), configs)
+    refuse_ignored(configs)
+    declared = {key for config in configs for stage in config.stages for key in stage.keys}
+    if unused := sorted((flatten(design.grid) | flatten(design.search)).keys() - declared):
+        raise PyvilError(f"no method of this sweep has the setting {listing(unused)}")
     return design, jobs, list(runs.values())
 
 

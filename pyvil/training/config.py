@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from pyvil.errors import PyvilError, explain, unknown, warn
 from pyvil.methods.base import METHODS, Method
 from pyvil.methods.continuing import Continue
+from pyvil.methods.moped import Bayesian
 from pyvil.settings import AFTERWARDS, RUNTIME, WHOLE_RUN, Settings
-from pyvil.training.recipes import PRESETS, defaults_for
+from pyvil.training.recipes import PRESETS, recipe_for
 
 DEFAULT_METHOD = "vil"
 
@@ -30,6 +31,11 @@ class Stage:
         if self.name not in METHODS:
             raise unknown("method", self.name, METHODS)
         return METHODS[self.name]
+
+    @property
+    def keys(self) -> set[str]:
+        """The names by which its settings can be set."""
+        return {key for name in self.values for key in (name, f"{self.name}.{name}")}
 
     def settings(self, **changes: Any) -> Any:
         """Typed. A setting that is newer than this stage has the value that stood in for it."""
@@ -53,12 +59,17 @@ class Config:
     #: How many of the stages an earlier run has already been through.
     done: int = 0
     runtime: dict[str, Any] = field(default_factory=dict)
+    #: What was asked for and would have no effect, with the reason.
+    ignored: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def resolve(cls, options: Mapping[str, Any], width: int | None = None) -> "Config":
-        """Defaults, then those of the backbone's kind, then the preset, then ``options``.
+    def resolve(
+        cls, options: Mapping[str, Any], width: int | None = None, classes: int | None = None
+    ) -> "Config":
+        """A recipe, then the preset, then ``options``, each of which changes only what it names.
 
         :param width: of the data's feature vectors, if it holds those.
+        :param classes: how many the sources have.
         """
         asked = dict(options)
         preset = asked.pop("preset", None)
@@ -67,11 +78,13 @@ class Config:
         given = PRESETS.get(preset, {}) | asked
         asked.pop("method", None)
         empty = cls(given.get("method", DEFAULT_METHOD), [], preset)
-        return empty._extend(empty.method, asked, defaults_for(given, width) | given)
+        return empty._extend(
+            empty.method, asked, recipe_for(given, width, classes) | PRESETS.get(preset, {})
+        )
 
     def then(self, method: str, options: Mapping[str, Any]) -> "Config":
         """This chain with more stages. They inherit its settings, and never change them."""
-        return self._extend(f"{self.method}+{method}", options, defaults_for(self.to_dict()))
+        return self._extend(f"{self.method}+{method}", options, recipe_for(self.to_dict()))
 
     def with_seed(self, seed: int) -> "Config":
         stages = [
@@ -85,7 +98,8 @@ class Config:
         return cls(**{**record, "stages": [Stage(**stage) for stage in record["stages"]]})
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(replace(self, runtime={}))
+        stored = asdict(replace(self, runtime={}))
+        return {name: value for name, value in stored.items() if name != "ignored"}
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting that shapes the result. Where a later stage differs, also ``ptg.lr``."""
@@ -99,7 +113,8 @@ class Config:
     @property
     def settings(self) -> Settings:
         """What the stages share, as the last has it."""
-        return _validate(Settings, Settings.before() | self.stages[-1].values | self.runtime)
+        values = {name: value for stage in self.stages for name, value in stage.values.items()}
+        return _validate(Settings, Settings.before() | values | self.runtime)
 
     @property
     def min_domains(self) -> int:
@@ -135,35 +150,56 @@ class Config:
         for new, old in list(zip(self.stages, earlier.stages))[self.done :]:
             own = {n: v for n, v in new.values.items() if n in _for_stage(new.name, ignoring)}
             stages.append(replace(new, values=old.values | own))
-        return replace(self, method=earlier.method, stages=stages)
+        return replace(self, method=earlier.method, stages=stages, ignored={})
 
     def _extend(self, chain: str, asked: Mapping[str, Any], defaults: dict[str, Any]) -> "Config":
         check_names(asked)
         stages, runtime = list(self.stages), {n: asked[n] for n in RUNTIME if n in asked}
+        obeyed, reasons = set(runtime), {}
         for method in parse_chain(chain)[len(stages) :]:
-            kind = method.settings_type
-            own = {name: asked[key] for name, key in _for_stage(method.name, asked).items()}
-            # The defaults of pyvil's settings say nothing about a plug-in's namesakes.
-            values = {n: v for n, v in defaults.items() if _is_built_in(kind.owner(n))}
-            for earlier in self.stages:
-                owner = earlier.method.settings_type.owner
-                values |= {n: v for n, v in earlier.settings() if owner(n) is kind.owner(n)}
-            values = _validate(kind, values | own).model_dump(mode="json", exclude=set(RUNTIME))
+            kind, keys = method.settings_type, _for_stage(method.name, asked)
+            own = {name: asked[key] for name, key in keys.items()}
+            usual = self._inherited(kind, defaults)
+            settings = _validate(kind, usual | own)
+            idle = settings.idle() | dict.fromkeys(method.sets_itself, _own_pace(method))
+            values = settings.model_dump(mode="json", exclude={*RUNTIME, *method.sets_itself})
             if issubclass(method, Continue):  # It also takes the settings of the method it repeats.
                 first = stages[0].settings(**own).model_dump(mode="json", exclude=set(RUNTIME))
-                values = {name: first[name] for name in own if name in first} | values
+                values = {n: first[n] for n in own if n in first and n not in idle} | values
+            if issubclass(method, Bayesian) and _has_posterior(stages, settings):
+                idle |= dict.fromkeys(
+                    Bayesian.starts_posterior, "the run has its posterior already"
+                )
+            for name, key in keys.items():
+                default = usual.get(name, getattr(kind.model_fields.get(name), "default", None))
+                if name in values and (name not in idle or values[name] == default):
+                    obeyed.add(key)
+                elif name in idle:
+                    reasons[key] = idle[name]
             stages.append(Stage(method.name, values, sorted(own.keys() & values), method.code))
-        config = Config(chain, stages, self.preset, len(self.stages), runtime)
+        ignored = {
+            key: reasons.get(key, f"it is no setting of {chain.removeprefix(f'{self.method}+')}")
+            for key in asked
+            if key not in obeyed and not any(other.endswith(f".{key}") for other in obeyed)
+        }
+        config = Config(chain, stages, self.preset, len(self.stages), runtime, ignored)
         config._check(asked)
         return config
+
+    def _inherited(self, kind: type[Settings], defaults: dict[str, Any]) -> dict[str, Any]:
+        """What a new stage runs with where nothing is asked for."""
+        # The defaults of pyvil's settings say nothing about a plug-in's namesakes.
+        values = {n: v for n, v in defaults.items() if _is_built_in(kind.owner(n))}
+        for earlier in self.stages:
+            owner, own_pace = earlier.method.settings_type.owner, earlier.method.sets_itself
+            shared = [(n, v) for n, v in earlier.settings() if owner(n) is kind.owner(n)]
+            values |= {name: value for name, value in shared if name not in own_pace}
+        return values
 
     def _check(self, asked: Collection[str]) -> None:
         s, new = self.settings, self.stages[self.done :]
         if s.backbone is None and (s.finetune != "none" or s.augment != "none"):
             raise PyvilError("feature vectors have no backbone to fine-tune or images to augment")
-        shape = s.classifier_hidden, self.stages[0].values.get("extra_layer", "none")
-        if s.head == "linear" and (not s.feature_dim or shape != (0, "none")):
-            raise PyvilError("a linear head has a feature layer, and no other hidden layer")
         for name in asked:
             meanings = {stage.method.settings_type.owner(name): stage.name for stage in new}
             if len(users := [f"{v}.{name}" for k, v in meanings.items() if k]) > 1:
@@ -218,6 +254,20 @@ def _for_stage(stage: str, keys: Collection[str]) -> dict[str, str]:
     """The key that sets each of a stage's settings: ``stage.name`` beats ``name``."""
     own = {key.removeprefix(f"{stage}."): key for key in keys if key.startswith(f"{stage}.")}
     return {key: key for key in keys if "." not in key} | own
+
+
+def _own_pace(method: type[Method]) -> str:
+    length = [
+        n for n in ("bayesian_steps", "refine_steps") if n in method.settings_type.model_fields
+    ]
+    advice = f", and its length is {length[0]}" if length and "steps" in method.sets_itself else ""
+    return f"the stage {method.name} sets that itself{advice}"
+
+
+def _has_posterior(earlier: list[Stage], settings: Any) -> bool:
+    """Whether all that a stage would make Bayesian is so already."""
+    is_bayesian = earlier[0].values.get("bayesian_features", False)
+    return is_bayesian and settings.scope == "none" and len(earlier) == 1
 
 
 def _is_built_in(owner: type | None) -> bool:

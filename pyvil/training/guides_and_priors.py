@@ -6,6 +6,12 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.infer.autoguide import (
+    AutoDelta,
+    AutoDiagonalNormal,
+    AutoLowRankMultivariateNormal,
+    AutoNormal,
+)
 from torch import Tensor
 
 from pyvil.errors import PyvilError, unknown
@@ -31,6 +37,14 @@ def guide_settings(family: Any) -> dict[str, Any]:
     try:
         if isinstance(family, torch.nn.Module):
             raise TypeError("it is already a guide of some model; pyvil.from_pyro takes those")
+        kind, keywords = getattr(family, "func", family), getattr(family, "keywords", {})
+        if kind not in (AutoNormal, AutoDiagonalNormal, AutoDelta, AutoLowRankMultivariateNormal):
+            raise TypeError(
+                "pyvil trains its own guide of a stock family, and would ignore this one's code. "
+                "Train it with SVI, and hand the result to pyvil.from_pyro"
+            )
+        if unused := sorted(keywords.keys() - {"rank", "init_scale"}):
+            raise TypeError(f"its argument {unused[0]} would be ignored")
         with isolated():
             q = gaussian_of(family(probe), None)
         if q.factor and q.factor["w"].shape[1] >= _PROBE_SIZE:
@@ -43,9 +57,7 @@ def guide_settings(family: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {"guide": "mean-field" if q.scale else "point"}
     if q.factor:
         settings = {"guide": "low-rank", "guide_rank": q.factor["w"].shape[1]}
-    return settings | {
-        n: v for n, v in getattr(family, "keywords", {}).items() if n == "init_scale"
-    }
+    return settings | {name: value for name, value in keywords.items() if name == "init_scale"}
 
 
 def head_priors(prior: Any, model: Classifier) -> dict[str, Any]:

@@ -4,8 +4,8 @@ It is plain torch and changes nothing that it is given, so threads may share a n
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from pyvil.errors import PyvilError
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones.acceleration import for_inference
-from pyvil.models.sites import SiteEffect
+from pyvil.models.classifier import Network
 from pyvil.progress import progress
 from pyvil.training.feed import Feed, probe_image
 
@@ -43,54 +43,71 @@ def count_draws(learner: Learner, draws: int | None) -> int:
 
 @torch.no_grad()
 def infer(
-    learner: Learner,
-    feed: Feed,
-    draws: int,
-    seed: int = 0,
-    keep_draws: bool = False,
-    effect: SiteEffect | None = None,
+    learner: Learner, feed: Feed, draws: int, seed: int = 0, keep_draws: bool = False
 ) -> Outputs:
     """A backbone with point weights runs once, however many draws the head takes."""
-    passes, each_draw = max(draws, 1), []
     run_once = feed.entry == "features" or not learner.has_bayesian_backbone
-    effect = effect and effect.to(learner.device)
-    with progress("Predicting", len(feed) * (1 if run_once else passes)) as advance:
+    with progress("Predicting", len(feed) * (1 if run_once else max(draws, 1))) as advance:
 
-        def embed(network: Any) -> Iterator[Tensor]:
-            backbone = network.backbone.starting_at(feed.entry)
+        def embed(network: Network) -> Tensor:
+            backbone, parts = network.backbone.starting_at(feed.entry), []
             # In bf16, folding changes the rounding, which must not depend on the batch.
             folds = len(feed) >= _WORTH_FOLDING or backbone.autocast
             if run_once and feed.entry == "pixels" and folds:
                 backbone = for_inference(backbone, probe_image(feed.settings, learner.device))
             for batch in feed.batches():
-                yield network.standardize(backbone(batch))
+                parts.append(network.standardize(backbone(batch)))
                 advance(len(batch))
+            return torch.cat(parts)
 
+        first = embed(learner.model.at(next(learner.draws(draws, seed))).eval())
+        return read_out(learner, first, draws, seed, keep_draws, None if run_once else embed)
+
+
+@torch.no_grad()
+def read_out(
+    learner: Learner,
+    embeddings: Tensor,
+    draws: int,
+    seed: int = 0,
+    keep_draws: bool = False,
+    embed_again: Callable[[Network], Tensor] | None = None,
+) -> Outputs:
+    """From embeddings to outputs. A Bayesian backbone must ``embed_again`` for each later draw."""
+    first_z: list[Tensor] = []
+    kept: list[Tensor] = []
+
+    def each_draw() -> Iterator[Tensor]:
         for index, weights in enumerate(learner.draws(draws, seed)):
-            network = learner.model.at(weights)
-            if index == 0 or not run_once:
-                embeddings = torch.cat(list(embed(network.eval()))).split(4096)
-            columns: list[tuple[Tensor, ...]] = []
-            for embedding in embeddings:
-                z = network.represent(embedding - effect.shift if effect else embedding)
-                logits = network.classify(z)
-                log_p = (effect.adjust(logits, embedding) if effect else logits).log_softmax(-1)
-                columns.append((log_p,) if index else (log_p, embedding, z))
-            log_p, *first_draw = map(torch.cat, zip(*columns))
-            each_draw += [log_p.exp().cpu()] if keep_draws else []
-            if index == 0:
-                log_total, entropy_total, kept = log_p, entropy(log_p), first_draw
-            else:
-                log_total, entropy_total = (
-                    log_total.logaddexp(log_p),
-                    entropy_total + entropy(log_p),
-                )
+            network = learner.model.at(weights).eval()
+            x = embed_again(network) if index and embed_again else embeddings.to(learner.device)
+            logits, z = zip(*map(network.read_out, x.split(4096)))
+            log_probs = torch.cat(logits).log_softmax(-1)
+            if not index:
+                first_z.extend(z)
+            if keep_draws:
+                kept.append(log_probs.exp().cpu())
+            yield log_probs.unsqueeze(0)
 
-    log_probs = log_total - math.log(passes)
-    information = (entropy(log_probs) - entropy_total / passes).clamp(min=0)
-    outputs = Outputs(*(tensor.cpu() for tensor in [log_probs, information, *kept]))
-    return outputs._replace(draws=torch.stack(each_draw)) if keep_draws else outputs
+    outputs = [*average_draws(each_draw()), embeddings, torch.cat(first_z)]
+    return Outputs._make([*(x.cpu() for x in outputs), torch.stack(kept) if kept else None])
 
 
-def entropy(log_probs: Tensor) -> Tensor:
-    return torch.special.entr(log_probs.exp()).sum(-1)
+def average_draws(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """The log of the mean probability, and the mutual information, in steps that ONNX has.
+
+    :param batches: log-probabilities ``[draws, images, classes]``, a few draws at a time.
+    """
+    totals: list[Tensor] = []
+    count, entropy_total = 0, torch.zeros(())
+    for batch in batches:
+        count, entropy_total = count + len(batch), entropy_total + _entropy(batch).sum(0)
+        terms = torch.cat([*totals, batch])
+        peak = terms.amax(0, keepdim=True)
+        totals = [peak + (terms - peak).exp().sum(0, keepdim=True).log()]
+    log_probs = totals[0][0] - math.log(count)
+    return log_probs, (_entropy(log_probs) - entropy_total / count).clamp(min=0)
+
+
+def _entropy(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs).sum(-1)

@@ -192,7 +192,7 @@ def _record(history: Rows, unread: list[Terms], stage: str) -> None:
 def _diverged(row: dict[str, Any], what: str) -> PyvilError:
     return PyvilError(
         f"the {what} of {row['stage']} is not finite at step {row['step']}; {_dominant(row)}. "
-        "Lower lr, or the weight of that term."
+        "Lower `lr`, or the weight of that term."
     )
 
 
@@ -202,7 +202,7 @@ def _warn_of_collapse(history: Rows, stage: str, classes: int) -> None:
     if accuracy <= 1.1 / classes:
         warn(
             f"{stage} reached only {accuracy:.1%} on source validation data, which is chance; "
-            f"{_dominant(history[-1])}. Train for longer, or lower lr or the weight of that term."
+            f"{_dominant(history[-1])}. Train for longer, or lower `lr` or the weight of that term."
         )
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from pyvil.data.indexing.index import Data
-from pyvil.errors import PyvilError, listing, warn
+from pyvil.errors import PyvilError, listing
 from pyvil.methods.base import METHODS
-from pyvil.settings import RUNTIME
+from pyvil.settings import HEAD_SIZES
 from pyvil.training.config import Config
 
 
@@ -55,7 +55,7 @@ def flatten(options: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def resolve(options: Mapping[str, Any], data: Data) -> Config:
+def resolve(options: Mapping[str, Any], data: Data, holdout: Sequence[str] = ()) -> Config:
     options = {name: value for name, value in options.items() if name != "plugin"}
     backbone = options.get("backbone")
     if data.is_features and backbone not in (None, "none"):
@@ -68,17 +68,21 @@ def resolve(options: Mapping[str, Any], data: Data) -> Config:
         options["backbone"] = type(backbone).__name__
     elif isinstance(backbone, os.PathLike):
         options["backbone"] = os.fspath(backbone)
-    return Config.resolve(options, len(data.examples[0].content()) if data.is_features else None)
+    width = len(data.examples[0].content()) if data.is_features else None
+    sources = data.select(~data.table["domain"].isin(holdout))
+    return Config.resolve(options, width, max(len(sources.classes), 1))
 
 
-def warn_of_unused(options: Mapping[str, Any], configs: Sequence[Config]) -> None:
-    used = {"method", "preset", "plugin", *RUNTIME}
-    for stage in (stage for config in configs for stage in config.stages[config.done :]):
-        names = {*stage.values, *stage.method.settings_type.model_fields}
-        used |= names | {f"{stage.name}.{name}" for name in names}
-    if unused := sorted(options.keys() - used):
-        methods = listing(list(dict.fromkeys(config.method for config in configs)))
-        warn(f"{listing(unused)}: no effect on {methods}")
+def refuse_ignored(configs: Sequence[Config]) -> None:
+    """Refuse a setting that none of these runs would obey, or that the head of one cannot have."""
+    for config in configs:
+        faults = [
+            f"`{key}` would be ignored: {reason}"
+            for key, reason in config.ignored.items()
+            if key in HEAD_SIZES or all(key in other.ignored for other in configs)
+        ]
+        if faults:
+            raise PyvilError(listing(faults, separator="; "))
 
 
 def as_names(domains: Any) -> list[str]:

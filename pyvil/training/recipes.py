@@ -1,8 +1,10 @@
-"""Named bundles of settings, and the defaults that depend on the kind of backbone."""
+"""Named sets of settings. A recipe gives a run its defaults, and a preset goes on top of one."""
 
 import re
 from pathlib import Path
 from typing import Any
+
+from pyvil.errors import unknown
 
 # Invariance pays when it can reshape the backbone; over frozen features it mostly discards signal.
 _TRAINABLE: dict[str, Any] = {
@@ -19,7 +21,7 @@ _TRAINABLE: dict[str, Any] = {
     "scale_lr_factor": 1.0,
 }
 
-FINETUNING: dict[str, Any] = _TRAINABLE | {
+_FINETUNING: dict[str, Any] = _TRAINABLE | {
     "steps": 1000,
     "batch_size": 48,
     "lr": 1e-4,
@@ -27,7 +29,7 @@ FINETUNING: dict[str, Any] = _TRAINABLE | {
     "augment": "standard",
 }
 
-FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
+_FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
     "finetune": "all",
     "image_size": 32,
     "feature_dim": 128,
@@ -38,7 +40,7 @@ FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
 
 # A ReLU layer learns to switch itself off for the views that it has seen, and not to ignore them.
 # And a posterior over one layer of weights, unlike two, can take the full KL on little data.
-LINEAR: dict[str, Any] = {
+_LINEAR: dict[str, Any] = {
     "head": "linear",
     "dropout": 0.0,
     "lr": 2e-3,
@@ -48,17 +50,28 @@ LINEAR: dict[str, Any] = {
     "feature_draws": 4,
     "classifier_draws": 1,
     "select": "last",
+    "views": 1,
+    "steps": 200,
 }
 
 #: Feature vectors this long are taken for embeddings, which a linear head suits.
 _WIDE = 64
 
 # Class names can only centre a classifier that reads the backbone's features directly.
-VISION_LANGUAGE: dict[str, Any] = {
+_CLASS_NAMES: dict[str, Any] = {
     "feature_dim": 0,
     "bayesian_features": False,
     "views": 0,
     "scale_lr_factor": 1.0,  # Left to widen to the prior's scale, it is underconfident.
+}
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "linear": _LINEAR,
+    "hidden-layer": {},
+    "class-names": _CLASS_NAMES,
+    "fine-tune": _FINETUNING,
+    "fine-tune-names": _FINETUNING | _CLASS_NAMES,
+    "from-scratch": _FROM_SCRATCH,
 }
 
 _PAPERS = {
@@ -111,31 +124,43 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def defaults_for(values: dict[str, Any], width: int | None = None) -> dict[str, Any]:
-    """Those that differ for the kind of backbone that these settings name."""
+def recipe_for(
+    values: dict[str, Any], width: int | None = None, classes: int | None = None
+) -> dict[str, Any]:
+    """The defaults of the recipe that ``values`` name, or that suits what they ask to train.
+
+    :param width: of the data's feature vectors, if it holds those.
+    """
+    name = values.get("recipe") or _suitable(values, width)
+    if name not in RECIPES:
+        raise unknown("recipe", name, RECIPES)
+    defaults = RECIPES[name] | {"recipe": name}
+    chosen = {"finetune": "none", "augment": "none"} | defaults | values
+    if width or not _is_vil(values) or (chosen["finetune"], chosen["augment"]) != ("none", "none"):
+        defaults["views"] = 0
+    if chosen.get("head") == "linear" and classes:
+        defaults["feature_dim"] = classes
+    return defaults
+
+
+def _suitable(values: dict[str, Any], width: int | None) -> str:
     if values.get("backbone") == "small-cnn":
-        return FROM_SCRATCH
-    defaults = FINETUNING if values.get("finetune", "none") != "none" else {}
+        return "from-scratch"
+    if values.get("finetune", "none") != "none":
+        return "fine-tune-names" if _wants_class_names(values) else "fine-tune"
     if _wants_class_names(values):
-        return defaults | VISION_LANGUAGE
-    if defaults:
-        return defaults
-    is_vil = str(values.get("method", "vil")).lower().partition("+")[0].strip() == "vil"
-    has_cache = width is None and values.get("augment", "none") == "none"
-    wants_views = has_cache and str(values.get("views", 0)) != "0"
-    is_shaped = values.keys() & {"feature_dim", "classifier_hidden", "extra_layer"}
-    suits = (is_vil or wants_views) and not is_shaped and (width or _WIDE) >= _WIDE
-    is_linear = values.get("head", "linear" if suits else "relu") == "linear"
-    if not is_linear:
-        return {}
-    # With views the head is whitened, and converges sooner. Without, the prior alone restrains it.
-    has_views = has_cache and str(values.get("views", int(is_vil))) != "0"
-    return LINEAR | ({"views": 1, "steps": 200} if has_views else {"prior_sigma1": 0.05})
+        return "class-names"
+    head = values.get("head", "linear" if _is_vil(values) and (width or _WIDE) >= _WIDE else "relu")
+    return "linear" if head == "linear" else "hidden-layer"
+
+
+def _is_vil(values: dict[str, Any]) -> bool:
+    return str(values.get("method", "vil")).lower().partition("+")[0].strip() == "vil"
 
 
 def _wants_class_names(values: dict[str, Any]) -> bool:
     """Judged by the backbone's name, since settings are resolved before anything is fetched."""
-    if str(values.get("feature_dim", 0)) != "0":
+    if str(values.get("feature_dim", 0)) != "0" or values.get("head") == "linear":
         return False
     if values.get("class_prior") == "names" or values.get("descriptions"):
         return True

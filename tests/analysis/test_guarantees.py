@@ -8,11 +8,10 @@ from pyvil.analysis import (
     bootstrap_intervals,
     certified_referral,
     class_thresholds,
-    referral_threshold,
     sensitivity_threshold,
     share_interval,
 )
-from pyvil.analysis.guarantees import one_per_group
+from pyvil.analysis.guarantees import labels_short, one_per_group, tightest_referral
 from pyvil.analysis.herding import herd, picked_length
 
 
@@ -22,12 +21,11 @@ def calibrated(rng, size):
     return np.c_[sure, 1 - sure], (rng.random(size) > sure).astype(int)
 
 
-def test_the_certified_limit_holds_where_the_samples_own_does_not():
+def test_the_certified_limit_holds():
     rng = np.random.default_rng(0)
     samples = [calibrated(rng, 600) for _ in range(200)]
     certified = np.array([certified_referral(*sample, 0.15, 0.9) for sample in samples])
-    plain = np.array([referral_threshold(*sample, 0.15) for sample in samples])
-    assert (certified < 0.7).mean() <= 0.1 < (plain < 0.7).mean()
+    assert (certified < 0.7).mean() <= 0.1
     assert np.median(certified) < 0.85
 
 
@@ -74,6 +72,40 @@ def test_intervals_hold_when_a_patients_images_agree():
     probs, labels = np.tile([0.8, 0.2], (120, 1)), (~hits).astype(int)
     wide, narrow = (bootstrap_intervals(probs, labels, 0.95, 200, 0, g) for g in (groups, None))
     assert np.ptp(wide["brier"]) > 1.5 * np.ptp(narrow["brier"])
+
+
+@pytest.mark.parametrize("patients", [3, 5, 10, 20])
+@pytest.mark.parametrize("uneven", [False, True])
+def test_the_interval_holds_for_a_few_patients_of_whom_some_are_hard(patients, uneven):
+    rng, found = np.random.default_rng(0), []
+    for _ in range(200):
+        sizes = rng.geometric(1 / 50, patients) if uneven else 50
+        skill = np.repeat(np.where(rng.random(patients) < 0.15, 0.3, 0.99), sizes)
+        groups = np.repeat(np.arange(patients), sizes).astype(str)
+        found.append(share_interval(rng.random(len(skill)) < skill, groups))
+    low, high = np.transpose(found)
+    assert np.mean((low > 0.8865) | (high < 0.8865)) <= 0.05
+    assert np.mean(low >= 0.9) <= 0.025
+
+
+def test_patients_whose_images_all_agree_are_worth_one_image_each():
+    wanted = stats.binomtest(17, 20).proportion_ci()
+    groups = np.repeat(np.arange(20), 5)
+    assert share_interval(groups < 17, groups.astype(str)) == pytest.approx(tuple(wanted), abs=0.01)
+
+
+@pytest.mark.parametrize("size", [30, 100])
+def test_the_tightest_limit_holds_although_the_labels_chose_it(size):
+    rng = np.random.default_rng(0)
+    limit, threshold = np.transpose([tightest_referral(*calibrated(rng, size)) for _ in range(300)])
+    assert np.mean((1 - threshold.clip(min=0.5)) / 2 > limit) <= 0.1
+    assert np.median(limit) < 0.4
+
+
+@pytest.mark.parametrize(("errors", "kept"), [(0, 15), (2, 30)])
+def test_the_labels_that_are_short_are_just_enough(errors, kept):
+    total = kept + labels_short(errors, kept, 0.05, 0.9)
+    assert stats.binom.cdf(errors, total, 0.05) <= 0.1 < stats.binom.cdf(errors, total - 1, 0.05)
 
 
 def test_one_image_stands_for_each_group():

@@ -13,7 +13,6 @@ from pyvil.analysis import (
     classification_metrics,
     conformal_threshold,
     fit_temperature,
-    referral_threshold,
 )
 
 seeds = st.integers(0, 10**6)
@@ -100,9 +99,3 @@ def test_prediction_sets_reach_their_coverage_on_exchangeable_data(coverage):
     assert achieved == pytest.approx(coverage, abs=0.007)
     with pytest.warns(pyvil.PyvilWarning, match="too few"):
         assert conformal_threshold(probs[:3], labels[:3], coverage) == 0
-
-
-def test_the_referral_threshold_keeps_as_much_as_the_error_rate_allows():
-    confidence = np.array([0.99, 0.9, 0.8, 0.7, 0.6, 0.55])
-    probs, labels = np.stack([confidence, 1 - confidence], 1), np.array([0, 0, 1, 0, 1, 1])
-    assert [referral_threshold(probs, labels, rate) for rate in (0, 0.25, 0.5)] == [0.9, 0.7, 0.55]

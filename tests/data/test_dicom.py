@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import helpers
 import numpy as np
 import pydicom
 import pytest
@@ -16,13 +17,7 @@ SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
 
 
 def write_dicom(path, values=STORED, colours="MONOCHROME2", **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID, dataset.SOPInstanceUID = uid.CTImageStorage, "1.2.3"
-    dataset.set_pixel_data(values, colours, 12, generate_instance_uid=False)
-    dataset.update(tags)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    dataset.save_as(path, enforce_file_format=True)
-    return path
+    return helpers.write_dicom(path, values, colours, **tags)
 
 
 def grey(image):

@@ -126,6 +126,7 @@ def test_the_result_of_ones_own_svi_becomes_a_run(family, tmp_path):
     expected = pyro.poutine.condition(model, guide.median())(inputs).softmax(-1)
     torch.testing.assert_close(loaded.predict(data["d"], draws=0).probs, expected)
     assert loaded.evaluate()["domains"]["d"]["accuracy"] > 0.7
+    assert list(loaded.evaluate()["domains"]) == list(loaded.evaluate(data)["domains"]) == ["d"]
     assert len(pyvil.refine(loaded, data, steps=1).domain_guides) == 3
     assert "ECE" in pyvil.plots.reliability(expected, labels).get_legend().texts[0].get_text()
     with pytest.raises(pyvil.PyvilError, match="3 outputs, but 2 classes"):

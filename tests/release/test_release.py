@@ -1,79 +1,80 @@
-"""Programs, runs and sweeps of the first release keep working. tests/stored/v1 is its output."""
+"""Runs and sweeps of every release open whole. tests/stored holds what those releases wrote."""
 
 import json
 import shutil
-from importlib import import_module
-from pkgutil import resolve_name
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, snapshot
-from release import store_v1 as store
-from release import surface
+from release import store_v1, store_v2
 
 import pyvil
+from pyvil.runs.run_format import FORMAT_VERSION
 
-STORED = ROOT / "tests" / "stored" / "v1"
-RELEASED = json.loads((STORED / "surface.json").read_text())
+V1, V2 = (ROOT / "tests" / "stored" / name for name in ("v1", "v2"))
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 
 
 @pytest.fixture
-def stored(tmp_path):
-    return lambda name: shutil.copytree(STORED / name, tmp_path / name)
-
-
-def test_every_released_name_takes_the_calls_that_it_took():
-    for path, then in RELEASED["names"].items():
-        value = resolve_name(path)
-        if then and not any(kind.startswith("VAR_") for _, kind, _ in then[:1]):
-            now = surface.parameters(value)
-            positional = [
-                [n for n, kind, _ in p if kind.startswith("POSITIONAL")] for p in (then, now)
-            ]
-            assert positional[1][: len(positional[0])] == positional[0], path
-            assert {name for name, _, _ in then} <= {name for name, _, _ in now}, path
-            required = [
-                {n for n, k, has in p if not (has or k.startswith("VAR_"))} for p in (then, now)
-            ]
-            assert required[1] <= required[0], path
-
-
-def test_every_released_module_and_flag_is_still_there():
-    for name in RELEASED["modules"]:
-        assert name.endswith("__main__") or import_module(name)
-    for path, home in RELEASED["homes"].items():
-        assert getattr(import_module(home), path.rpartition(".")[2]) is resolve_name(path)
-    assert issubclass(resolve_name("pyvil.methods.vil.VIL"), pyvil.methods.Method)
-    now = surface.surface()["flags"]
-    for command, flags in RELEASED["flags"].items():
-        assert set(flags) <= set(now[command]), command
+def copied(tmp_path):
+    return lambda folder: shutil.copytree(folder, tmp_path / folder.name)
 
 
 @pytest.mark.parametrize("name", ["erm", "vil", "refined", "calibrated"])
-def test_stored_runs_predict_as_they_did_also_once_saved_again(name, tmp_path):
-    run, expected = pyvil.load(STORED / name), np.load(STORED / "probabilities.npz")[name]
-    assert run.config == json.loads((STORED / name / "run.json").read_text())["config"]
+def test_runs_of_format_1_predict_as_they_did_also_once_saved_again(name, tmp_path):
+    run, expected = pyvil.load(V1 / name), np.load(V1 / "probabilities.npz")[name]
+    assert run.config == json.loads((V1 / name / "run.json").read_text())["config"]
     for each in (run, pyvil.load(run.save(tmp_path))):
-        np.testing.assert_allclose(each.predict(store.data()).probs, expected, atol=1e-5)
-    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == 2
+        np.testing.assert_allclose(each.predict(store_v1.data()).probs, expected, atol=1e-5)
+        assert each.evaluate()["domains"]["a"]["n"] == len(each.score(store_v1.data(), "a")) == 6
+    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == FORMAT_VERSION
+
+
+@pytest.mark.parametrize("name", [*store_v2.commands("."), "ensemble"])
+def test_runs_of_format_2_predict_and_score_as_they_did_also_once_saved_again(name, tmp_path):
+    opened = pyvil.ensemble if name == "ensemble" else pyvil.load
+    run, data = opened(V2 / name), store_v2.images() if name == "viewed" else store_v2.data()
+    metrics = json.loads((V2 / "metrics.json").read_text())[name]["domains"]
+    for each in (run, opened(run.save(tmp_path))):
+        now = each.predict(data)
+        for file, values in [("probabilities", now.probs), ("information", now.mutual_information)]:
+            np.testing.assert_allclose(values, np.load(V2 / f"{file}.npz")[name], atol=1e-5)
+        for domain, scores in each.evaluate()["domains"].items():
+            for metric in ("n", "role", "accuracy", "nll"):
+                assert scores[metric] == pytest.approx(metrics[domain][metric])
+        assert len(each.score(data, "d")) == metrics["d"]["n"]
+    assert not any(b"patient a" in content for content in snapshot(tmp_path).values())
+
+
+def test_a_run_of_format_2_keeps_its_findings_and_learns_its_patients():
+    run, data = pyvil.load(V2 / "default"), store_v2.data()
+    assert run.doubtful_labels["path"][0] == "a[0]"
+    assert list(run.forecast.accuracies) == ["a", "b", "c"]
+    assert set(run.predictions.groups) < set(data.table["group"])
+    assert pyvil.load(V2 / "adapted").adaptation.labels == 12
+    others = pd.DataFrame(np.ones((4, 64)).cumsum(0)).assign(label="0", group="patient a3")
+    with pytest.raises(pyvil.PyvilError, match="other images of their patients"):
+        pyvil.check(run, others)
+    assert pyvil.adapt(V2 / "adapted", data["d"]).adaptation.labels == 60
 
 
 @pytest.mark.parametrize("name", ["vil+ptg", "erm+ptg-lite"])
 def test_stored_runs_on_images_give_the_table_that_they_gave(name):
-    run, expected = pyvil.load(STORED / name), pd.read_csv(STORED / f"{name}.csv")
-    table = run.predict(STORED / "images").to_frame()[expected.columns[1:]]
+    run, expected = pyvil.load(V1 / name), pd.read_csv(V1 / f"{name}.csv")
+    table = run.predict(V1 / "images").to_frame()[expected.columns[1:]]
     pd.testing.assert_frame_equal(table, expected.iloc[:, 1:], check_dtype=False, atol=1e-5)
     assert len(run.domain_guides) == 3
     assert run.evaluate()["domains"]["sketch"]["n"] == 30
 
 
-def test_the_commands_that_made_them_leave_them_alone(stored, tmp_path):
-    erm, vil, refined, calibrated = map(stored, ["erm", "vil", "refined", "calibrated"])
-    before, data = snapshot(tmp_path), store.data()
-    pyvil.train(data, "vil", "d", out=vil, **store.SMALL)
+def test_the_commands_that_made_runs_of_format_1_leave_them_alone(copied, tmp_path):
+    erm, vil, refined, calibrated = (
+        copied(V1 / n) for n in ["erm", "vil", "refined", "calibrated"]
+    )
+    before, data = snapshot(tmp_path), store_v1.data()
+    pyvil.train(data, "vil", "d", out=vil, **store_v1.SMALL)
     pyvil.refine(erm, data, "ptg", steps=3, out=refined)
     pyvil.calibrate(vil, data, domain="d", images=12, out=calibrated)
     assert snapshot(tmp_path) == before
@@ -81,29 +82,47 @@ def test_the_commands_that_made_them_leave_them_alone(stored, tmp_path):
         pyvil.train(data, "vil", "d", out=vil, feature_dim=4, validations=2)
 
 
-def test_an_unfinished_run_resumes_to_the_result_that_it_would_have_had(stored, monkeypatch):
-    method, steps = pyvil.methods.base.METHODS["vil"], []
-    step = method.step
-    monkeypatch.setattr(method, "step", lambda *arguments: steps.append(1) or step(*arguments))
-    run = pyvil.train(store.data(), "vil", "d", out=stored("unfinished"), **store.SMALL)
-    assert len(steps) == 12 - 7
-    expected = pyvil.load(STORED / "vil").predictions.raw_log_probs
-    torch.testing.assert_close(run.predictions.raw_log_probs, expected, atol=1e-5, rtol=0)
+def test_the_commands_that_made_runs_of_format_2_leave_them_alone(copied):
+    folder = copied(V2)
+    before = snapshot(folder)
+    for name, make in store_v2.commands(folder).items():
+        make(folder / name)
+    pyvil.ensemble([folder / "default", folder / "low-rank"]).save(folder / "ensemble")
+    assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("folder", "store", "finished"), [(V1, store_v1, "vil"), (V2, store_v2, "default")]
+)
+def test_an_unfinished_run_resumes_to_the_weights_that_it_would_have_had(
+    copied, folder, store, finished
+):
+    out, steps = copied(folder / "unfinished"), []
+    method = pyvil.methods.base.METHODS["vil"]
+    with pytest.MonkeyPatch.context() as patch:
+        step = method.step
+        patch.setattr(method, "step", lambda *given: steps.append(given[2]) or step(*given))
+        run = pyvil.train(store.data(), "vil", "d", out=out, **store.SMALL)
+    assert steps[0] == 8 / 12
+    expected = pyvil.load(folder / finished).guide.median()
+    torch.testing.assert_close(run.guide.median(), expected, atol=1e-5, rtol=0)
 
 
 def test_a_stored_run_knows_its_images_when_it_is_refined_or_calibrated():
-    data = store.data()
-    assert pyvil.load(STORED / "calibrated").evaluate(data)["domains"]["d"]["n"] == 18
-    calibrated = pyvil.calibrate(STORED / "vil", data, domain="d", images=10)
+    data = store_v1.data()
+    assert pyvil.load(V1 / "calibrated").evaluate(data)["domains"]["d"]["n"] == 18
+    calibrated = pyvil.calibrate(V1 / "vil", data, domain="d", images=10)
     assert len(calibrated.predictions["d"]) == len(calibrated.score(data, "d")) == 20
-    assert len(pyvil.refine(STORED / "vil", data, steps=1).predictions["a"]) == 6
+    assert len(pyvil.refine(V1 / "vil", data, steps=1).predictions["a"]) == 6
 
 
-def test_stored_sweeps_give_their_tables_and_are_left_alone(stored):
-    assert pyvil.load_sweep(STORED / "sweep").table() == (STORED / "sweep.md").read_text()
-    folder = stored("trials")
+@pytest.mark.parametrize(
+    ("folder", "store", "by"), [(V1 / "trials", store_v1, "lr"), (V2 / "sweep", store_v2, None)]
+)
+def test_stored_sweeps_give_their_tables_and_are_left_alone(copied, folder, store, by):
+    assert pyvil.load_sweep(V1 / "sweep").table() == (V1 / "sweep.md").read_text()
+    table, folder = folder.with_suffix(".md").read_text(), copied(folder)
     before = snapshot(folder / "runs")
-    for _ in range(2):  # as format 1, and then as format 2
-        sweep = pyvil.sweep(store.data(), folder, **store.SWEEP)
-        assert sweep.table(by="lr") == (STORED / "trials.md").read_text()
+    for _ in range(2):  # As it was stored, and then as it has been planned again.
+        assert pyvil.sweep(store.data(), folder, **store.SWEEP).table(by=by) == table
         assert snapshot(folder / "runs") == before

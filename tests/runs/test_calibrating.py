@@ -97,5 +97,4 @@ def test_a_class_in_another_spelling_is_not_counted_as_errors(run, data):
     site = pyvil.Data(data["d"].table.assign(label=lambda table: table["label"] + ".0"))
     accuracy = run.predictions["d"].metrics()["accuracy"]
     assert pyvil.calibrate(run, site).calibration.accuracy == pytest.approx(accuracy)
-    with pytest.raises(pyvil.PyvilError, match=r"'0' and '0\.0' differ only"):
-        run.evaluate(site)
+    assert run.score(site).metrics()["accuracy"] == pytest.approx(accuracy)

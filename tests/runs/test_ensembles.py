@@ -30,7 +30,10 @@ def test_it_averages_probabilities_and_counts_disagreement_as_epistemic(runs):
 @pytest.mark.parametrize("data", [None, feature_data()])
 def test_it_scores_no_image_that_any_run_was_fitted_to(runs, data):
     scored = pyvil.ensemble(runs[1:]).score(data)
-    assert all(run.provenance.fitted.isdisjoint(scored.images["digest"]) for run in runs[1:])
+    assert all(
+        "training" not in map(run.record.ledger.pictures.get, scored.images["picture"])
+        for run in runs[1:]
+    )
     assert (len(scored["d"]), scored.role) == (len(runs[2].predictions["d"]), "source")
     assert pyvil.ensemble(runs[:2]).evaluate(data)["domains"]["d"]["role"] == "held-out"
 

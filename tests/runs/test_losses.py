@@ -4,6 +4,7 @@ import errno
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,9 +107,56 @@ def test_outputs_spare_instrument_files_and_filled_in_picks(trained, tree, tmp_p
     (tmp_path / "old.csv").write_text("Our labels\n\nPath; Label\na.npy; bars\n")
     for _ in range(2):
         assert cli("suggest", run, tmp_path, "--images", 2, "--out", picks).status == 0
-    picks.write_text(picks.read_text().rstrip() + "bars\n")
+    picks.write_text(picks.read_text().replace(",,", ",bars,", 1))
     for name in ("a.npy", "IM0001", "old.csv", "picks.csv"):
         assert "would replace" in cli("predict", run, tmp_path, "--out", tmp_path / name).err
+
+
+def test_only_an_output_that_is_as_pyvil_wrote_it_is_replaced(trained, tree, tmp_path, cli):
+    run, scores = shutil.copytree(trained("erm").path, tmp_path / "run"), tmp_path / "scores.csv"
+    for domain in ("art", "photo"):
+        assert cli("predict", run, tree / domain, "--out", scores).status == 0
+    for edit in (lambda t: t.replace("\n", ",mine\n"), lambda t: t.replace(",bars,", ",rows,", 1)):
+        scores.unlink()
+        cli("predict", run, tree / "art", "--out", scores)
+        scores.write_text(mine := edit(scores.read_text()))
+        assert "not as pyvil wrote it" in cli("predict", run, tree / "art", "--out", scores).err
+        assert scores.read_text() == mine
+
+    files.write_output(page := tmp_path / "page.html", b"<p>first</p>")
+    files.write_output(copy := shutil.copyfile(page, tmp_path / "copy.html"), b"<p>second</p>")
+    copy.write_text(copy.read_text().replace("second", "mine"))
+    with pytest.raises(pyvil.PyvilError, match="not as pyvil wrote it"):
+        files.write_output(copy, b"<p>third</p>")
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_kill_at_any_point_of_an_overwrite_leaves_the_old_run_or_the_new(tmp_path, together):
+    data = feature_data()
+    old, new = (pyvil.train(data, method, **QUICK) for method in ("erm+laplace", "erm"))
+    if together:
+        old, new = pyvil.ensemble([old, old]), pyvil.ensemble([new, new])
+    out, moments = old.save(tmp_path / "run"), []
+
+    def copying_first(change):
+        def changed(*arguments, **options):
+            moments.append(shutil.copytree(out, tmp_path / str(len(moments))))
+            return change(*arguments, **options)
+
+        return changed
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(Path, name, copying_first(getattr(Path, name)))
+        new.save(out, overwrite=True)
+    wanted, found = [each.predict(data["a"]).probs for each in (old, new)], []
+    for folder in [*moments[:: 1 + 3 * together], out]:
+        probs = (pyvil.ensemble if together else pyvil.load)(folder).predict(data["a"]).probs
+        found.append([torch.equal(probs, each) for each in wanted].index(True))
+    assert found == sorted(found) and set(found) == {0, 1}
+    if not together:  # The same command then finishes the move.
+        new.save(halfway := moments[found.index(1) + 2], overwrite=True)
+        assert {file.name for file in snapshot(halfway)} == {file.name for file in snapshot(out)}
 
 
 @pytest.mark.parametrize(
@@ -148,7 +196,7 @@ def test_absurd_values_are_refused_by_a_stated_limit(
 ):
     result = cli(command, tree, "--out", tmp_path / "out", *flags(**{name: value}))
     assert result.status == 2
-    assert re.search(f"{name} is .* {limit}", result.err)
+    assert re.search(f"--{name.replace('_', '-')} is .* {limit}", result.err)
     assert not (tmp_path / "out").exists()
 
 

@@ -12,7 +12,7 @@ from helpers import ROOT, snapshot
 from simulated import DEVICE, simulated_device
 
 import pyvil
-from pyvil.new_site.adapt import read_mix
+from pyvil.new_site.class_mix import read_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 WIDTH, SIZE = 12, 240
@@ -58,7 +58,7 @@ def test_adapting_without_labels_helps_and_leaves_the_run_alone(run, data):
     local = pyvil.adapt(run, hidden(data["d"]))
     assert local.predictions.metrics()["accuracy"] > max(0.92, shipped + 0.1)
     assert snapshot(run.path) == before
-    assert run.predictor.effect is None
+    assert run.predictions["d"].metrics()["accuracy"] == shipped
     together = local.predict(data["d"]).probs
     torch.testing.assert_close(local.predict(data["d"].select([7])).probs[0], together[7])
 
@@ -101,10 +101,11 @@ def test_a_model_that_misses_the_rare_class_is_not_ready():
     assert pyvil.analysis.Verdict.from_labels(sample, 0.9).verdict == "not-ready"
 
 
-def test_picks_are_known_by_the_note_or_by_their_order(run, data, empty_cache):
+def test_picks_are_known_by_their_mark_or_by_their_order(run, data):
     site = data["d"]
     table = pyvil.suggest(run, hidden(site), images=20)
-    picks = site.select(site.table["path"].isin(table["path"]))
+    unmarked = site.select(site.table["path"].isin(table["path"]))
+    picks = pyvil.Data(unmarked.table.assign(drawn=table["drawn"][0]))
     assert pyvil.check(run, picks).accuracy["basis"] == "sources"
     with pytest.raises(pyvil.PyvilError, match="picked by `suggest`"):
         pyvil.calibrate(run, picks)
@@ -113,9 +114,8 @@ def test_picks_are_known_by_the_note_or_by_their_order(run, data, empty_cache):
     assert pyvil.check(run, site.sample(100)).labels == 100  # Though some of them are picks.
     assert pyvil.check(run, site).labels == SIZE
 
-    shutil.rmtree(empty_cache)
-    assert pyvil.check(run, hidden(site), picks).labels == 0
-    local = pyvil.adapt(run, hidden(site), picks)
+    assert pyvil.check(run, hidden(site), unmarked).labels == 0
+    local = pyvil.adapt(run, hidden(site), unmarked)
     assert (local.adaptation.picked, local.adaptation.score) == (20, None)
     assert local.calibration.guarantee == "none"
 
@@ -140,7 +140,9 @@ def test_screening_and_sets_by_class(adapted, data):
     assert screen.calibration.specificity > 0.9
     assert len(set(screen.calibration.class_thresholds)) == 3
     with pytest.warns(pyvil.PyvilWarning, match="too few for a sensitivity.*takes 45"):
-        few = pyvil.calibrate(adapted, data, domain="d", images=30, positive="1")
+        few = pyvil.calibrate(
+            adapted, data, domain="d", images=30, positive="1", sensitivity=0.95, max_error=0.05
+        )
     assert few.predictions.to_frame()[["flag", "refer"]].all(axis=None)
 
 
@@ -216,7 +218,7 @@ def test_the_commands_from_suggestion_to_report(cli, trained, tree, tmp_path, em
         shutil.copy(file, site / f"{file.parent.name}-{file.name}")
     assert cli("suggest", run, site, "--images", 9, "--out", picks).status == 0
     table = pd.read_csv(picks)
-    assert list(table) == ["path", "label"] and table["label"].isna().all()
+    assert list(table) == ["path", "label", "drawn"] and table["label"].isna().all()
     table["label"] = table["path"].str.extract(r"(\w+)-\d+\.png")
     table[::-1].to_csv(filled := tmp_path / "filled.csv", index=False)
 
@@ -252,7 +254,7 @@ def test_a_class_mix_may_name_classes_that_hold_commas():
 
 
 def test_a_refined_run_can_meet_the_site_again(run, data):
-    with pytest.warns(pyvil.PyvilWarning, match="calibrate the refined run again"):
+    with pytest.warns(pyvil.PyvilWarning, match="refined run has no .* calibrate it again"):
         refined = pyvil.refine(pyvil.calibrate(run, data["d"]), data, "continue", steps=1)
     assert pyvil.check(refined, data["d"]).labels == SIZE
 

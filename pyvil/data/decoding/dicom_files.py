@@ -7,6 +7,7 @@ import numpy as np
 from pyvil.data.decoding.band_arrays import Raster, frame_position
 from pyvil.data.decoding.pillow_files import NEEDS_CODECS, check_size, scale
 from pyvil.errors import PyvilError
+from pyvil.files import fingerprint
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
@@ -48,15 +49,20 @@ def read_dicom(path: str, frame: int | None) -> Raster:
     )
 
 
-def patient_id(path: str) -> str:
-    """The header's patient id, or ``""``."""
+def patient_of(path: str) -> tuple[str, str]:
+    """The header's patient id, and what tells it from another hospital's same id; ``""`` if none.
+
+    That is the id's issuer, or else a digest of the date of birth.
+    """
     from pydicom import dcmread
 
+    tags = ["PatientID", "IssuerOfPatientID", "PatientBirthDate"]
     try:
-        header = dcmread(path, force=True, stop_before_pixels=True, specific_tags=["PatientID"])
-        return str(header.get("PatientID") or "").strip()
+        header = dcmread(path, force=True, stop_before_pixels=True, specific_tags=[*tags])
+        name, issuer, born = (str(header.get(tag) or "").strip() for tag in tags)
     except Exception:  # A damaged file is named when the images are checked.
-        return ""
+        return "", ""
+    return name, issuer or (born and fingerprint(name, born)[:6])
 
 
 def _lift_functional_groups(dataset: Any, position: int) -> None:

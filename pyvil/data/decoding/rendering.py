@@ -9,11 +9,9 @@ from PIL import Image
 from pyvil.data.decoding.band_arrays import Bands, Raster, opaque_level
 from pyvil.data.decoding.formats import decode_file
 from pyvil.data.decoding.pillow_files import (
-    as_viewed,
     blamed_on,
     full_range,
     on_white,
-    open_picture,
     scale,
     turned,
 )
@@ -32,14 +30,8 @@ class Rendering:
     frame: int | None = None
     #: Whether a DICOM file's own window comes before ``intensity``.
     windows: bool = True
-    #: Whether all that Pillow opens is read as it was for runs that stored no reading.
-    legacy: bool = True
     #: For a table of features, the names by which they are found.
     columns: tuple[str, ...] | None = None
-
-    def __post_init__(self) -> None:
-        if self.legacy and (self.intensity or self.bands or self.frame):
-            object.__setattr__(self, "legacy", False)
 
     def read(self, path: str | os.PathLike[str]) -> Image.Image:
         """The picture in a file."""
@@ -48,12 +40,6 @@ class Rendering:
 
     def decode(self, path: str) -> Image.Image | Raster:
         """A file's finished picture, or the values of the chosen frame."""
-        if self.legacy:
-            try:
-                with open_picture(path) as image:
-                    return as_viewed(image)
-            except Exception:
-                pass  # Either it is a newer format, or the same error follows.
         return decode_file(path, self.bands, self.frame)
 
     def picture(self, decoded: Image.Image | Raster) -> Image.Image:
@@ -101,7 +87,7 @@ class Rendering:
 
 
 #: For an image that belongs to no data set yet.
-UNFITTED = Rendering(legacy=False)
+UNFITTED = Rendering()
 
 
 def read_image(path: str | os.PathLike[str]) -> Image.Image:

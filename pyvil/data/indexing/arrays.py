@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from pyvil.data.examples import DatasetEntry, Example, ImageFile, InMemory
-from pyvil.data.indexing.index import SPLIT_NAMES, Row
+from pyvil.data.indexing.index import PICKED, SPLIT_NAMES, Row
 from pyvil.errors import PyvilError, listing, require, warn
 
 MAX_TABLE_BYTES = 4 * 2**30
 
-_NAMES = ("label", "domain", "group", "split")
+_NAMES = ("label", "domain", "group", "split", "drawn")
 _NPZ_KEYS = {
     "inputs": ("features", "x", "embeddings", "images", "inputs"),
     "label": ("labels", "label", "y"),
@@ -38,6 +38,7 @@ def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] 
         if (split := cell["split"].casefold()) and split not in SPLIT_NAMES:
             raise PyvilError(f"row {index} has the split '{split}'; use train, val or test")
         cell["split"] = SPLIT_NAMES.get(split, "")
+        cell["drawn"] = PICKED * (cell["drawn"].strip().casefold() == PICKED)
         place = f"{cell['domain']}[{index}]" if cell["domain"] else index
         rows.append(row_of(value, place, cell, names))
     return rows

@@ -1,6 +1,5 @@
 """Reading ``<domain>/<class>/<image>`` trees, as archives and operating systems leave them."""
 
-import difflib
 import re
 import unicodedata
 from collections import defaultdict
@@ -10,8 +9,9 @@ from pathlib import Path
 
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import SPLIT_NAMES, Data, Problem, Row
+from pyvil.data.indexing.merging import near_class
 from pyvil.data.indexing.walking import Listing, walk
-from pyvil.errors import PyvilError, listing, unknown, warn
+from pyvil.errors import PyvilError, listing, warn
 
 _LAYOUT = "The expected layout is DATA/<domain>/<class>/<image>; a CSV manifest takes any other."
 _STRUCTURAL = {"images", "image", "imgs", "img", "full", *SPLIT_NAMES}
@@ -126,7 +126,7 @@ def _barren_folders(files: Listing, homes: dict[_Path, _Path]) -> Iterator[Probl
 
 
 def _class_folders(paths: set[_Path], classes: Sequence[str], root: Path) -> dict[_Path, str]:
-    """The class of each path that has one. A folder beside a class, or nearly one, is refused."""
+    """The class of each path that has one. A folder beside a class is a class too."""
     labels, parents, known = {}, set(), set(classes)
     for path in paths:
         names = [unicodedata.normalize("NFC", name) for name in path]
@@ -135,15 +135,15 @@ def _class_folders(paths: set[_Path], classes: Sequence[str], root: Path) -> dic
             parents.add(path[: depths[0]])
     holders = {parent[:depth] for parent in parents for depth in range(len(parent) + 1)}
     others = {path[: depth + 1] for path in paths - set(labels) for depth in range(len(path))}
-    folded = [name.casefold() for name in classes]
     for folder in sorted(others - holders):
-        name = folder[-1].casefold()
-        is_suspect = folder[:-1] in parents or difflib.get_close_matches(name, folded, 1, 0.8)
-        if is_suspect and name not in _UNLABELLED:
+        name = folder[-1]
+        if near := near_class(name, classes):
             raise PyvilError(
-                f"{root.joinpath(*folder)}: {unknown('class', folder[-1], classes)} "
+                f"{root.joinpath(*folder)}: unknown class '{name}'. Did you mean '{near}'? "
                 "Images without a label go in a folder called 'unlabelled'."
             )
+        if folder[:-1] in parents and name.casefold() not in _UNLABELLED:
+            labels |= {path: name for path in paths if path[: len(folder)] == folder}
     return labels
 
 

@@ -19,6 +19,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "crossval", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+PICKED = "picked"
 
 
 class Row(NamedTuple):
@@ -30,6 +31,8 @@ class Row(NamedTuple):
     domain: str = ""
     group: str = ""
     split: str = ""
+    #: ``picked`` if ``suggest`` chose the image, so that its label is no random sample.
+    drawn: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Data:
     """Labelled examples from several domains, as :func:`pyvil.load_data` returns them.
 
     ``data["sketch"]`` is one domain. ``data.table`` has a row per example, with its ``path``,
-    ``label``, ``domain``, ``group`` and ``split``. No pixels are held.
+    ``label``, ``domain``, ``group``, ``split`` and ``drawn``. No pixels are held.
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class Data:
         passed_over: Sequence[FileCount] = (),
         barren: Sequence[Problem] = (),
     ) -> None:
-        self.table = table.reset_index(drop=True)
+        self.table = table.reset_index(drop=True).assign(drawn=lambda t: t.get("drawn", ""))
         #: The arguments that make ``load_data`` read this again, if it came from disk.
         self.origin = origin
         #: Images that lie in no class folder.
@@ -112,6 +115,16 @@ class Data:
         return list(self.table["example"])
 
     @property
+    def pictures(self) -> np.ndarray:
+        """For each row, a digest of its pixels or its vector."""
+        return np.array([example.picture for example in self.examples], dtype=str)
+
+    @property
+    def labelled(self) -> np.ndarray:
+        """Whether each row has a label."""
+        return (self.table["label"] != "").to_numpy(copy=True)
+
+    @property
     def rows(self) -> list[Row]:
         """The table, as :meth:`from_rows` takes it."""
         return list(map(Row._make, self.table[list(Row._fields)].to_numpy()))
@@ -143,6 +156,10 @@ class Data:
         """A copy in which each row has another example."""
         table = self.table.assign(example=pd.Series(examples, dtype=object))
         return Data(table, self.origin, self.left_out, self.passed_over, self.barren)
+
+    def with_labels(self, labels: Any) -> "Data":
+        """A copy in which each row has another label."""
+        return Data(self.table.assign(label=labels).astype({"label": object}))
 
     def in_content_order(self) -> "Data":
         """Sorted by digest, so that the order in which rows and files came leaves no trace."""

@@ -12,12 +12,12 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 
 from pyvil.data.examples import ImageFile
-from pyvil.data.indexing.index import SPLIT_NAMES, Data, Row
+from pyvil.data.indexing.index import PICKED, SPLIT_NAMES, Data, Row
 from pyvil.errors import PyvilError, listing, warn
 
 MAX_MANIFEST_BYTES = 2**30
 
-_COLUMNS = ("path", "label", "domain", "group", "split")
+_COLUMNS = ("path", "label", "domain", "group", "split", "drawn")
 _HEADER_WITHIN = 30
 #: Optional columns whose loss would go unnoticed, as they are often called.
 _SYNONYMS = {
@@ -125,7 +125,7 @@ def _to_rows(records: _Records, labelled: Sequence[str], base: Path, source: str
         else:
             first_seen[path] = where
             named = [cell[name] for name in ("label", "domain", "group")]
-            named.append(SPLIT_NAMES.get(split, ""))
+            named += [SPLIT_NAMES.get(split, ""), PICKED * (cell["drawn"].casefold() == PICKED)]
             rows.append(Row(ImageFile(path), path, *named))
     if faults:
         raise PyvilError(f"in {source}:\n  " + listing(faults, separator="\n  "))
@@ -144,7 +144,7 @@ def _check_header(header: list[str], required: Sequence[str], source: str) -> No
         if header.count(name) > 1:
             raise PyvilError(f"{source} has two columns called '{name}'")
         near = [other for other in header if re.fullmatch(_SYNONYMS.get(name, name), other)]
-        near += difflib.get_close_matches(name, header, 1, 0.75)
+        near += difflib.get_close_matches(name, set(header) - set(_COLUMNS), 1, 0.75)
         if name not in header and near:
             warn(f"{source}: the column '{near[0]}' is ignored. Did you mean '{name}'?")
 

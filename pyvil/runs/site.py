@@ -1,0 +1,138 @@
+"""Images that a run is shown, and which of their labels it may be scored on."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from pyvil.analysis.herding import herd, picked_length
+from pyvil.data.indexing.index import PICKED, Data, check_spelling
+from pyvil.data.indexing.merging import merge_copies
+from pyvil.errors import PyvilError, listing, warn
+from pyvil.runs.ledger import (
+    ADAPTATION,
+    CALIBRATION,
+    SOURCE_USES,
+    TRAINING,
+    VALIDATION,
+)
+
+_LONGEST_ORDER = 500
+_REASONS = {
+    TRAINING: "the run was trained on these pictures or patients",
+    VALIDATION: "the run was validated on these pictures or patients",
+    ADAPTATION: "the run was adapted with these pictures or patients",
+    CALIBRATION: "the run was calibrated with these pictures or patients",
+    PICKED: "they were picked by `suggest`, and are no random sample",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """The one answer to "may this label be scored?". Each picture of a domain has one row."""
+
+    data: Data
+    #: For each row, what :meth:`Ledger.uses` says of it.
+    uses: np.ndarray
+    #: In a rehearsal, the labels that are withheld from ``data``.
+    hidden: np.ndarray
+
+    @classmethod
+    def of(cls, data: Data, uses: np.ndarray) -> "Site":
+        """From readable data, in which :func:`without_copies` has left each picture once."""
+        return cls(data, uses, np.full(len(data), "", dtype=object))
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def picked(self) -> np.ndarray:
+        """The labels that were chosen by ``suggest``, and not drawn at random."""
+        return self.data.labelled & (self.data.table["drawn"] == PICKED).to_numpy()
+
+    def scorable(self, sources: Collection[str] = (), allowing: str = "") -> np.ndarray:
+        """A mask of the labels that are a fair test of the run.
+
+        :param sources: the domains that are scored on their validation images.
+        :param allowing: a use that is about to be replaced, and so bars nothing.
+        """
+        validates = self.data.table["domain"].isin(sources).to_numpy() & (self.uses == VALIDATION)
+        return self.data.labelled & ((self._bars(allowing) == "") | validates)
+
+    def reasons(self, allowing: str = "") -> list[str]:
+        """Sentences that say which labels are not scored, and why."""
+        bars = self._bars(allowing)[self.data.labelled]
+        counts = {why: int((bars == bar).sum()) for bar, why in _REASONS.items()}
+        return [
+            f"{count:,} labels are not scored: {why}." for why, count in counts.items() if count
+        ]
+
+    def with_relatives(self, rows: np.ndarray) -> np.ndarray:
+        """A mask of these images, and of the others of their patients."""
+        groups = self.data.table["group"]
+        return rows | groups.isin(set(groups[rows]) - {""}).to_numpy()
+
+    def select(self, rows: np.ndarray) -> "Site":
+        return Site(self.data.select(rows), self.uses[rows], self.hidden[rows])
+
+    def without_sources(self) -> "Site":
+        """Less any stray pictures or patients of the sources. Most of a site must be new."""
+        if (seen := np.isin(self.uses, SOURCE_USES)).any():
+            paths = listing(list(self.data.table["path"][seen]), 3)
+            fault = (
+                f"the run was trained on {seen.sum()} of the site's {len(self)} images, or on "
+                f"other images of their patients ({paths})"
+            )
+            advice = "Pass images of a new site."
+            if self.data.table["group"][seen].any():
+                advice += " If other patients have the same ids there, put its name before each."
+            if seen.mean() > 0.5:
+                raise PyvilError(f"{fault}. {advice}")
+            warn(f"{fault}: they are left out")
+        return self.select(~seen)
+
+    def hiding_all_but(self, labels: int, seed: int) -> "Site":
+        """A rehearsal, in which only this many labels are shown."""
+        is_hidden = np.random.default_rng(seed).permutation(len(self)).argsort() >= labels
+        given = self.data.table["label"].to_numpy()
+        shown = self.data.with_labels(np.where(is_hidden, "", given))
+        return Site(shown, self.uses, np.where(is_hidden, given, ""))
+
+    def recognising_picks(self, embeddings: Tensor) -> "Site":
+        """Picks whose table has lost its column ``drawn`` still follow the order of ``suggest``."""
+        labelled = self.data.labelled & ~self.picked
+        if not labelled.any() or self.data.labelled.all():
+            return self
+        order = herd(embeddings, min(2 * labelled.sum(), _LONGEST_ORDER))
+        rows = order[: picked_length(labelled[order], labelled.sum(), len(self))]
+        drawn = self.data.table["drawn"].mask(np.isin(range(len(self)), rows), PICKED)
+        return replace(self, data=Data(self.data.table.assign(drawn=drawn)))
+
+    def _bars(self, allowing: str) -> np.ndarray:
+        uses = np.where(self.uses == allowing, "", self.uses)
+        return np.where((uses == "") & self.picked, PICKED, uses)
+
+
+def without_copies(data: Data, is_site: bool = False) -> Data:
+    """Each picture of a domain once, however it was saved.
+
+    A site may not give one picture two labels. A benchmark may, and then keeps both.
+    """
+
+    def identity(picture: str, domain: str, label: str) -> str:
+        return repr((picture, domain, "" if is_site else label))
+
+    keys = list(map(identity, data.pictures, data.table["domain"], data.table["label"]))
+    if len(set(keys)) == len(keys):
+        return data
+    warn(f"{len(keys) - len(set(keys)):,} images are copies of others, and count once")
+    rows = merge_copies(data.rows, lambda r: identity(r.example.picture, r.domain, r.label))
+    places = {example: place for place, example in enumerate(data.examples)}
+    return Data.from_rows(sorted(rows, key=lambda row: places[row.example]))
+
+
+def warn_of_unknown_classes(data: Data, classes: Sequence[str]) -> None:
+    if unknown := [name for name in data.classes if name not in classes]:
+        check_spelling({*unknown, *classes}, "classes")
+        warn(f"no source domain has the class {listing(unknown)}; those images count as errors")
