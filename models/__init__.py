@@ -8,6 +8,7 @@ from .invariance import Pairs, bernoulli_invariance, categorical_invariance, gau
 from .layers import activation_moments
 from .objectives import VIL, Activations, Objective
 from .priors import NormalPrior, ScaleMixture, ScaleMixturePrior
+from .sites import SiteModel, SitePriors, Summary, site_model
 
 __all__ = [
     "VIL",
@@ -19,11 +20,15 @@ __all__ = [
     "Pairs",
     "ScaleMixture",
     "ScaleMixturePrior",
+    "SiteModel",
+    "SitePriors",
     "SmallCNN",
+    "Summary",
     "activation_moments",
     "bernoulli_invariance",
     "categorical_invariance",
     "gaussian_invariance",
     "load_backbone",
     "make_bayesian",
+    "site_model",
 ]

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+#: The name of the Pyro site that carries what is not known of a place.
+SITE_OFFSET = "site_effect.offset"
+
 
 class Dense(nn.Linear):
     """A linear layer whose weights may carry a batch of draws.
@@ -90,16 +93,44 @@ def activation_moments(
 
 
 class SiteEffect(nn.Module):
-    """What fits a classifier to one site: ``scale·classify(x − shift) + effect(x)``."""
+    """What a site does to a classifier's logits::
+
+        (scale·classify(x − shift) + weight·x + offset) / distance(x) + bias
+
+    ``offset`` can be made Bayesian, to carry what is not known of the site. ``distance`` is
+    ``precision·|x − centre|²`` and at least 1, so an unusual image gets less sure an answer, as it
+    would under Student's t noise.
+    """
 
     shift: Tensor
     scale: Tensor
+    weight: Tensor
+    bias: Tensor
+    centre: Tensor
+    precision: Tensor
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.register_buffer("shift", torch.zeros(width))
+        shapes = {
+            "shift": [width],
+            "centre": [width],
+            "weight": [classes, width],
+            "bias": [classes],
+        }
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape))
         self.register_buffer("scale", torch.ones(()))
-        self.effect = torch.nn.utils.skip_init(Dense, width, classes)
+        self.register_buffer("precision", torch.zeros(()))
+        self.offset = nn.Parameter(torch.zeros(classes))
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor, **others: Tensor) -> "SiteEffect":
+        """With these values. The rest have no effect."""
+        effect = cls(weight.shape[1], len(weight))
+        effect.load_state_dict(effect.state_dict() | {"weight": weight, "bias": bias} | others)
+        return effect
 
     def forward(self, logits: Tensor, embedding: Tensor) -> Tensor:
-        return self.scale * logits + self.effect(embedding)
+        distance = self.precision * (embedding - self.centre).square().sum(-1, keepdim=True)
+        evidence = self.scale * logits + embedding @ self.weight.T + self.offset
+        return evidence / distance.clamp(min=1) + self.bias

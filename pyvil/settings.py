@@ -83,7 +83,14 @@ class Settings(BaseModel):
         le=64,
     )
     view_weight: float | None = setting(
-        None, "of their shifts, beside what images differ by; by default the sources choose", ge=0
+        None,
+        "of what they do to the features; by default it grows with how much the sources differ",
+        ge=0,
+    )
+    site_model: bool = setting(
+        False,
+        "allow in every prediction for an unseen site and for how common each class is, and start "
+        "a linear head from the model of sites (on for vil over a frozen backbone)",
     )
     lr: float = setting(1e-3, "Adam's learning rate", gt=0)
     head_lr_factor: float = setting(1.0, "the layers after the backbone learn at this x lr", gt=0)
@@ -115,8 +122,8 @@ class Settings(BaseModel):
     )
     temperature: Literal["auto", "none", "validation", "domains"] = setting(
         "auto",
-        "fit it on source validation data, or on source domains held out in turn; auto takes the "
-        "latter for a frozen backbone and 3 to 6 sources",
+        "fit it on source validation data, or on source domains held out in turn; auto leaves it to "
+        "site_model, or else takes the latter for a frozen backbone and 3 to 6 sources",
     )
     intensity: str = setting(
         "auto", "LOW:HIGH, the values of deep and float images that become black and white"
@@ -193,7 +200,7 @@ FIXED = frozenset({"backbone", "finetune", "image_size", "standardize", "dropout
         "bands",
         "frame",
     },
-    {"recipe", "backbone_options", "depths", "class_prior", "descriptions"},
+    {"recipe", "site_model", "backbone_options", "depths", "class_prior", "descriptions"},
 )
 #: No stage has its own value of these.
 WHOLE_RUN = (

@@ -6,6 +6,7 @@ from pyvil.analysis.calibration import (
     fit_temperature,
 )
 from pyvil.analysis.findings import Adaptation
+from pyvil.analysis.forecast import Forecast
 from pyvil.analysis.guarantees import (
     certified_referral,
     class_thresholds,
@@ -15,7 +16,6 @@ from pyvil.analysis.guarantees import (
 from pyvil.analysis.metrics import bootstrap_intervals, classification_metrics
 from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.probing import Forecast
 from pyvil.analysis.verdict import Verdict
 
 __all__ = [

@@ -18,7 +18,8 @@ class Calibration:
     """What turns a model's averaged log-probabilities into decisions."""
 
     temperature: float = 1.0
-    #: ``none``, ``validation``, ``domains`` or ``site``.
+    #: ``none``, ``validation``, ``domains``, ``site``, ``views`` of the site's images, or ``model``
+    #: where the model of sites says how sure to be, and the temperature is 1.
     fitted_on: str = "none"
     coverage: float | None = None
     #: A prediction set holds the top class and every class at least this probable.

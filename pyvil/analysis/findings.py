@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyvil.analysis.probing import Forecast
+from pyvil.analysis.forecast import Forecast
 from pyvil.errors import listing
 
 
@@ -19,19 +19,23 @@ class Adaptation:
     #: Each class's share of the site: as stated if ``mix_given``, and otherwise as predicted.
     mix: dict[str, float]
     mix_given: bool
-    #: From 0, the unadapted model, to 1.
+    #: From 0, for a site like the sources or of few images, to 1.
     strength: float
     #: The share of the site's images whose predicted class changed.
     changed: float
     #: Cross-validated on the labels that were not picked: ``n``, ``accuracy``, ``low``, ``high``
     #: and the ``unadapted`` accuracy.
     score: dict[str, float] | None = None
+    #: The variance of the site's shift, relative to that of one class's images.
+    shift_variance: float | None = None
     #: Where it held back, and why.
     notes: list[str] = field(default_factory=list)
 
     @property
     def given(self) -> str:
         """What the site gave, in words."""
+        if not self.images:
+            return "a class mix"
         labels = f"{self.labels:,} of them labelled" if self.labels else "none of them labelled"
         return f"{self.images:,} images, {labels}" + ", and their class mix" * self.mix_given
 
@@ -39,7 +43,8 @@ class Adaptation:
         shares = sorted(self.mix.items(), key=lambda item: -item[1])
         mix = listing([f"{name} ({share:.0%})" for name, share in shares], 8)
         lines = [
-            f"Adapted to {self.given}. {self.changed:.0%} of their predictions changed.",
+            f"Adapted to {self.given}."
+            + f" {self.changed:.0%} of their predictions changed." * bool(self.images),
             f"{'Stated' if self.mix_given else 'Predicted'} class mix: {mix}.",
         ]
         if self.score:
@@ -48,7 +53,7 @@ class Adaptation:
                 "to {high:.1%}), against {unadapted:.1%} before.".format(**self.score)
             )
         elif not self.labels:
-            lines.append("Without labels the accuracy is unknown, and the confidence may mislead.")
+            lines.append("Without labels its accuracy at the site is unknown.")
         return "\n".join(lines)
 
 

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from pyvil.errors import PyvilError, require, unknown
 from pyvil.guides import Gaussian, gaussian_of
 from pyvil.models.bayesian import weight_sites
+from pyvil.models.layers import SITE_OFFSET
+from pyvil.models.sites import SiteModel
 
 _QUADRATURE_NODES = 48
 _MOST_VALUES = 250_000_000
@@ -21,17 +23,24 @@ class Posterior:
     """The weights' posterior beside their prior, and for PTG beside each domain's posterior.
 
     ``moments`` and ``domain_moments[domain]`` map each site to its ``(loc, scale)``, and
-    ``priors`` to its elementwise prior. All are on the CPU.
+    ``priors`` to its elementwise prior. All are on the CPU. ``site_model`` is the model of the
+    source domains, which :meth:`site_effects`, :meth:`variation` and :meth:`site_scales` read.
     """
 
     def __init__(
-        self, model: nn.Module, guide: Any, domain_guides: Mapping[str, Any] | None = None
+        self,
+        model: nn.Module,
+        guide: Any,
+        domain_guides: Mapping[str, Any] | None = None,
+        site_model: SiteModel | None = None,
+        classes: Sequence[str] = (),
     ) -> None:
         def on_cpu(guide: Any) -> Gaussian:
             return gaussian_of(guide).map(
                 lambda part: {n: x.detach().cpu() for n, x in part.items()}
             )
 
+        self.site_model, self.classes = site_model, list(classes)
         self.gaussian = on_cpu(guide)
         self.moments = self.gaussian.moments()
         if not self.moments:
@@ -49,8 +58,52 @@ class Posterior:
 
     @property
     def sites(self) -> list[str]:
-        """In the order of the network."""
-        return [site for site in self.priors if site in self.moments]
+        """The Pyro sites of the network's weights, in its order."""
+        return [site for site in self.priors if site in self.moments and site != SITE_OFFSET]
+
+    def site_effects(self) -> pd.DataFrame:
+        """A row per source domain: its images, its class mix and how far it lies from the rest.
+
+        ``shift`` is what it does to every class, and ``class_effect`` what it does to each besides.
+        Both are root mean squares, in units of how much the images of one class vary.
+        """
+        model = self._site_model()
+        counts, noise = model.summary.counts, model.summary.within.trace() + 1e-12
+        effects = model.parts.effect.square().sum((1, 2)) / (counts > 0).sum(1)
+        columns = {
+            "images": counts.sum(1).long(),
+            "shift": (model.parts.shift.square().sum((1, 2)) / noise).sqrt(),
+            "class_effect": (effects / noise).sqrt(),
+        }
+        mixes = counts / counts.sum(1, keepdim=True)
+        columns |= {f"share_{name}": share for name, share in zip(self.classes, mixes.T)}
+        index = pd.Index(model.summary.sites, name="domain")
+        return pd.DataFrame({name: x.numpy() for name, x in columns.items()}, index)
+
+    def variation(self) -> pd.Series:
+        """The shares of the features' variance that come from class, site, view and image.
+
+        That of views is what one adds to an image, and is 0 for a run without them.
+        """
+        model = self._site_model()
+        summary, parts, is_filled = model.summary, model.parts, model.summary.counts > 0
+        amounts = {
+            "class": parts.class_mean.var(0, correction=0).sum(),
+            "site": parts.shift.square().sum(-1).mean(),
+            "class at site": parts.effect[is_filled].square().sum(-1).mean(),
+            "view": summary.view_scatter.trace() / summary.views.clamp(min=1),
+            "image": summary.within.trace(),
+        }
+        shares = pd.Series({name: amount.item() for name, amount in amounts.items()}, name="share")
+        return shares / shares.sum()
+
+    def site_scales(self) -> pd.DataFrame:
+        """The median and the 95% interval of each scale of :func:`pyvil.models.site_model`."""
+        rows = {
+            name: np.exp(mean + scale * np.array([0, -1.96, 1.96]))
+            for name, (mean, scale) in self._site_model().log_scales.items()
+        }
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["median", "low", "high"])
 
     def summary(self) -> pd.DataFrame:
         """A row per site. ``snr`` is the median of ``|loc| / scale``; ``kl`` is in nats."""
@@ -91,7 +144,8 @@ class Posterior:
             raise unknown("view", by, ["weight", "input"])
         if not self.domain_moments:
             raise PyvilError("this run has no per-domain posteriors. Refine it with ptg first.")
-        self.check_site(site)
+        if site not in (shared := next(iter(self.domain_moments.values()))):
+            raise unknown("site", site, shared)
         locs, scales = map(torch.stack, zip(*(each[site] for each in self.domain_moments.values())))
         between = locs.var(0, correction=0)
         shares = (between / (between + scales.square().mean(0))).nan_to_num()
@@ -125,6 +179,11 @@ class Posterior:
         if site not in self.moments:
             raise unknown("site", site, self.sites)
         return site
+
+    def _site_model(self) -> SiteModel:
+        if self.site_model is None:
+            raise PyvilError("this run keeps no model of its sources: train or refine it again")
+        return self.site_model
 
     def __repr__(self) -> str:
         return str(self.summary())

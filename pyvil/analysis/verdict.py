@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from pyvil.analysis.forecast import Forecast
 from pyvil.analysis.guarantees import one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.probing import Forecast
 from pyvil.analysis.safeguards import majority_baseline
 from pyvil.errors import listing
 
@@ -38,7 +38,7 @@ class Verdict:
         accuracy = forecast.range if forecast else dict.fromkeys(["low", "estimate", "high"], None)
         falls_short = forecast is not None and forecast.range["high"] < min_accuracy
         if falls_short:
-            reasons.insert(0, f"No source reached {min_accuracy:.0%} when it was left out.")
+            reasons.insert(0, f"The forecast does not reach {min_accuracy:.0%}.")
         reasons.insert(0, str(forecast or "This run has no forecast from its sources."))
         verdict = "not-ready" if falls_short else "unproven"
         return cls(verdict, reasons, {**accuracy, "basis": "sources"}, min_accuracy)

@@ -87,12 +87,12 @@ def _fit(
         history = pd.concat([start.history, history], ignore_index=True)
         sources = list(dict.fromkeys(start.sources + provenance.sources))
         provenance = replace(provenance, sources=sources)
-    record = Record(request, learner.digest(), provenance, data.ledger, history)
+    record = Record(request, "", provenance, data.ledger, history)
     run = scored_run(Predictor(learner, classes, config.settings), record, data)
     if leaves_sources_out(config, start, len(data.train.domains)):
         left_out = predict_left_out(start, config, data, classes, work, learner.priors)
         run = Run(run.predictor, replace(run.record, left_out=left_out))
-    set_precision(learner, config.settings.precision)
+    set_precision(run.predictor.learner, config.settings.precision)
     return with_temperature(run) if len(data.validation) else run
 
 
@@ -100,6 +100,8 @@ def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
     """Whether the temperature comes from training again without each source in turn."""
     if config.settings.temperature != "auto":
         return config.settings.temperature == "domains"
+    if config.settings.site_model:
+        return False
     is_cheap = not config.trains_backbone and config.settings.augment == "none" and sources <= 6
     is_ours = not isinstance(start, Run) or bool(len(start.history))
     return is_cheap and is_ours and sources >= 3
@@ -108,24 +110,32 @@ def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
 def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
     """With the predictions of validation and held-out images, and a summary of the sources."""
     predictor = replace(predictor, reading=data.reading)
-    parts = [part for part in (data.validation, data.held_out) if len(part)]
-    outputs = [predictor.infer(part, pixels=predictor.settings.cache_pixels) for part in parts]
-    # A backbone that was trained on an image embeds it as it would no new one.
-    fresh = record.request.config.trains_backbone and len(data.validation)
-    sources = (
-        data.validation if fresh else Data(pd.concat([data.validation.table, data.train.table]))
+    config = record.request.config
+    predictor, findings = summarise(predictor, config, data.train, data.validation)
+    each = [
+        predictor.prediction(
+            part,
+            predictor.infer(part, pixels=config.settings.cache_pixels),
+            record.provenance.sources,
+        )
+        for part in (data.validation, data.held_out)
+        if len(part)
+    ]
+    record = replace(
+        record,
+        weights=predictor.learner.digest(),
+        scored=anonymous(Prediction.concatenate(each), record.ledger) if each else None,
+        findings=findings,
+        names=names_in(data.train) | names_in(data.validation) | names_in(data.held_out),
     )
-    reference, findings = summarise(predictor, sources)
-    predictor = replace(predictor, reference=reference)
-    each = [predictor.prediction(*pair, record.provenance.sources) for pair in zip(parts, outputs)]
-    scored = anonymous(Prediction.concatenate(each), record.ledger) if each else None
-    names = names_in(sources) | names_in(data.held_out)
-    return Run(predictor, replace(record, scored=scored, findings=findings, names=names))
+    return Run(predictor, record)
 
 
 def with_temperature(run: Run) -> Run:
     if (source := run.predictor.settings.temperature) == "none":
         return run
+    if source == "auto" and run.predictor.settings.site_model:
+        return Run(replace(run.predictor, calibration=Calibration(fitted_on="model")), run.record)
     source = "validation" if run.record.left_out is None or source == "validation" else "domains"
     calibration = fitted_temperature(source_evidence(run, source), source)
     if source == "domains" and run.predictor.settings.temperature == "auto":
@@ -157,6 +167,8 @@ def predict_left_out(
         learner = copy.deepcopy(untrained)
         predictor = Predictor(learner, classes, config.settings, reading=data.reading)
         run_chain(learner, config, (train, validation if len(validation) else train), classes, work)
+        if config.settings.site_model:
+            predictor = summarise(predictor, config, train, validation)[0]
         both = Data(pd.concat([data.train.table, data.validation.table]))[domain]
         # A class that only this domain has could not be learnt, and says nothing about shift.
         both = both.select(both.table["label"].isin(train.classes))

@@ -1,32 +1,114 @@
-"""What a run keeps of its sources, so that it can be checked and adapted without them."""
+"""Fitting the model of sites to a run's embeddings, and what it finds in the sources."""
 
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
+from torch import Tensor
 
+from pyvil.analysis.calibration import fit_temperature
 from pyvil.analysis.findings import Findings
+from pyvil.analysis.forecast import Forecast
+from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.novelty import Reference
-from pyvil.analysis.probing import Forecast, doubtful_labels
 from pyvil.data.indexing.index import Data
+from pyvil.models.sites import SiteModel, Summary
 from pyvil.runs.anonymity import without_paths
 from pyvil.runs.predictor import Predictor
+from pyvil.runs.sources import Sources
+from pyvil.training.config import Config
+from pyvil.training.feed import Feed
+from pyvil.training.shifts import summaries
 
-_MOST_IMAGES = 20_000
+_MOST_IMAGES, _MOST_LEFT_OUT = 20_000, 8
+_FOLDS, _MOST_LISTED = 5, 200
+#: A label is doubtful if another class is this many times as likely.
+_ODDS = 10.0
 
 
-def summarise(predictor: Predictor, data: Data) -> tuple[Reference, Findings]:
-    """From labelled images of the sources."""
-    data = data.sample(_MOST_IMAGES // len(data.domains) + 1)
-    table = without_paths(data.table.assign(digest=[example.digest for example in data.examples]))
-    embeddings = predictor.infer(data, draws=0).embedding.float()
-    labels = torch.from_numpy(data.codes("label", predictor.classes))
-    domains = torch.from_numpy(data.codes("domain", data.domains))
-    doubts = [
-        table.loc[row, ["path", "domain", "label", "digest"]].to_dict()
-        | {"likely": predictor.classes[likely], "probability": probability}
-        for row, likely, probability in doubtful_labels(embeddings, labels, domains, table["group"])
+def summarise(
+    predictor: Predictor, config: Config, train: Data, validation: Data
+) -> tuple[Predictor, Findings]:
+    """The predictor with its sources and, if its recipe says so, ready for an unseen site."""
+    # A backbone that was trained on an image embeds it as it would no new one.
+    is_biased = config.trains_backbone and validation.classes == train.classes
+    parts = [validation] if is_biased else [part for part in (train, validation) if len(part)]
+    parts = [part.sample(_MOST_IMAGES // len(part.domains) + 1) for part in parts]
+    settings, classes = predictor.settings, len(predictor.classes)
+    embeddings = [predictor.infer(part, draws=0).embedding.float() for part in parts]
+    labels = [torch.from_numpy(part.codes("label", predictor.classes)) for part in parts]
+    has_views = settings.views and not config.trains_backbone
+    feeds = [Feed(predictor.learner, parts[0], settings, "features") if has_views else None, None]
+    each = [
+        s for given in zip(feeds, parts, embeddings, labels) for s in summaries(*given, classes)
     ]
-    forecast = Forecast.of(embeddings, labels, domains, data.domains)
-    if forecast and predictor.learner.backbone.trained:
-        forecast = replace(forecast, basis="fine-tuned")
-    return Reference.fit(embeddings, table, labels), Findings(forecast, doubts)
+    model = SiteModel.fit(Summary.total(each))
+
+    counts = model.summary.counts
+    shares = (counts / counts.sum(1, keepdim=True)).mean(0).clamp(min=1e-6)
+    trained_mix = torch.ones(classes) if settings.balance_classes else shares
+    sources = Sources.fit(model, predictor.learner, embeddings[-1], labels[-1], trained_mix)
+    data = Data(pd.concat([part.table for part in parts]))
+    x, y = torch.cat(embeddings), torch.cat(labels)
+    table = without_paths(data.table.assign(digest=[example.digest for example in data.examples]))
+    predictor = replace(predictor, sources=sources, reference=Reference.fit(x, table, y))
+    if settings.site_model:
+        is_bayesian = config.to_dict().get("guide") != "point"
+        predictor = replace(
+            predictor, learner=sources.at_unseen_site(predictor.learner, is_bayesian)
+        )
+
+    forecast = _forecast(model, each, x, y, table["domain"].to_numpy())
+    if forecast and config.trains_backbone:
+        forecast = Forecast(forecast.accuracies, "fine-tuned")
+    return predictor, Findings(forecast, _doubts(model, x, y, table, predictor.classes))
+
+
+def _forecast(
+    model: SiteModel, each: list[Summary], x: Tensor, y: Tensor, domains: np.ndarray
+) -> Forecast | None:
+    """Leaving a source out is dropping its summaries. Many sources are left out in batches."""
+    names, scores = np.array(model.summary.sites, dtype=object), {}
+    if len(names) < 2:
+        return None
+    for batch in np.array_split(names, min(len(names), _MOST_LEFT_OUT)):
+        others = replace(model, summary=Summary.total([s for s in each if s.sites[0] not in batch]))
+        weight, bias = others.discriminant()
+        right = (x @ weight.T + bias).argmax(1) == y
+        # A class that only this source has says nothing about shift.
+        is_known = (others.summary.counts.sum(0) > 0)[y].numpy()
+        if (others.summary.counts.sum(0) > 0).sum() > 1:
+            rows = {name: right[is_known & (domains == name)] for name in batch}
+            scores |= {name: (int(r.sum()), len(r)) for name, r in rows.items() if len(r)}
+    return Forecast.of(scores) if scores else None
+
+
+def _doubts(
+    model: SiteModel, x: Tensor, y: Tensor, table: pd.DataFrame, classes: list[str]
+) -> list[dict[str, Any]]:
+    """Images that the model, fitted without them, firmly puts in another class."""
+    codes = group_codes(table["group"])
+    folds = np.random.default_rng(0).permutation(codes.max() + 1)[codes] % _FOLDS
+    if not folds.any():
+        return []
+    # With each site's shift removed, all the sources are as one.
+    sites = pd.Index(model.summary.sites, dtype=object).get_indexer(table["domain"])
+    x, logits = x - model.parts.shift[sites, 0], torch.zeros(len(y), len(classes))
+    each = {k: Summary.of("", x[folds == k], y[folds == k], len(classes)) for k in set(folds)}
+    for fold in each:
+        others = replace(model, summary=Summary.total([s for k, s in each.items() if k != fold]))
+        (weight, bias), rows = others.discriminant(), folds == fold
+        # An image whose class the others lack is no evidence against its label.
+        is_known = (others.summary.counts.sum(0) > 0)[y[rows], None]
+        logits[rows] = (x[rows] @ weight.T + bias) * is_known
+    log_probs = (logits / fit_temperature(logits, y)).log_softmax(1)
+    best, likely = log_probs.max(1)
+    log_odds = best - log_probs[torch.arange(len(y)), y]
+    order = log_odds.argsort(descending=True)[:_MOST_LISTED]
+    return [
+        table.loc[row, ["path", "domain", "label", "digest"]].to_dict()
+        | {"likely": classes[likely[row]], "probability": best[row].exp().item()}
+        for row in order[log_odds[order] > np.log(_ODDS)].tolist()
+    ]

@@ -44,7 +44,7 @@ def domain_specificity(
     table, rng, shares = parts.train.table, np.random.default_rng(seed), []
     with progress("Shuffling domains", permutations + 1) as advance:
         for _ in range(permutations + 1):
-            learner = copy.deepcopy(run.predictor.learner)
+            learner = copy.deepcopy(run.predictor.learner.at_site(None))
             with quiet():
                 run_chain(learner, config, (Data(table), parts.split[1]), run.classes, None)
             posterior = Posterior(learner.model, learner.guide, learner.domain_guides)

@@ -5,6 +5,7 @@ from pyvil.methods import (  # noqa: F401
     bayes_irm,
     cad,
     coral,
+    discriminant,
     erm,
     fish,
     fishr,

@@ -70,7 +70,7 @@ class Laplace(Method, name="laplace"):
 
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
         steps = math.ceil(len(task.labels) / settings.batch_size)
-        plain = {"augment": "none", "views": 0, "average_from": None}
+        plain = {"augment": "none", "views": 0, "site_model": False, "average_from": None}
         once = {"steps": steps, "select": "last", "validations": 1}
         super().__init__(learner, settings.model_copy(update=plain | once), task)
 

@@ -1,6 +1,8 @@
 """What a method trains, and what it trains on."""
 
+import copy
 import hashlib
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -9,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyvil.guides import GaussianGuide, MeanFieldGuide
+from pyvil.guides import Gaussian, GaussianGuide, MeanFieldGuide
 from pyvil.guides.mean_field import guide_for
 from pyvil.models import Backbone, Classifier
 from pyvil.models.bayesian import make_bayesian, make_point, weight_names, weight_sites
-from pyvil.models.layers import SiteEffect
-from pyvil.models.priors import Prior
+from pyvil.models.layers import SITE_OFFSET, SiteEffect
+from pyvil.models.priors import NormalPrior, Prior
 from pyvil.models.sharing import twin
 
 
@@ -51,13 +53,31 @@ class Learner:
 
     def draws(self, count: int, seed: int = 0) -> Iterator[dict[str, Tensor]]:
         """The weights that a prediction averages over."""
-        return self.guide.gaussian().draws(count, seed, mirrored=self.model.linear)
+        mirrored = self.model.linear or SITE_OFFSET in self.guide.sites
+        return self.guide.gaussian().draws(count, seed, mirrored)
 
-    def at_site(self, effect: SiteEffect | None) -> "Learner":
-        """A learner that shares these weights, and has this site's effect in place of any other."""
-        model = twin(self.model)
-        model.site_effect = effect and effect.to(self.device)
-        return replace(self, model=model)
+    def at_site(self, effect: SiteEffect | None, offset_scale: Tensor | None = None) -> "Learner":
+        """A learner that shares these weights, and has this site's effect in place of any other.
+
+        :param offset_scale: makes the effect's offset a Gaussian site of the model and the guide.
+        """
+        model, guide = twin(self.model), twin(self.guide)
+        model.site_effect = effect and copy.deepcopy(effect).to(self.device)
+        guide.sites = tuple(site for site in guide.sites if site != SITE_OFFSET)
+        guide._modules.pop("site_effect", None)
+        if offset_scale is not None:
+            prior = NormalPrior(offset_scale.max().item(), centred=True)
+            loc = make_bayesian(model, prior, [SITE_OFFSET])
+            own = GaussianGuide(Gaussian(loc, {SITE_OFFSET: offset_scale.to(self.device)}))
+            guide.add_module("site_effect", own.site("site_effect"))
+            guide.sites += (SITE_OFFSET,)
+        return replace(self, model=model, guide=guide)
+
+    def start_at(self, weights: Mapping[str, Tensor]) -> None:
+        """Set these weights, or the means of their posterior."""
+        means = self.guide.gaussian().loc
+        for name, value in weights.items():
+            (means[name] if name in means else self.model.get_parameter(name)).detach().copy_(value)
 
     def digest(self) -> str:
         return tensor_digest(self.model.state_dict() | self.guide.state_dict(prefix="guide."))
@@ -148,8 +168,22 @@ class Batch:
         ]
 
 
+#: Digests by the checksums of their tensors. A run asks for its backbone's a dozen times.
+_DIGESTS: dict[tuple[tuple[int, int], ...], str] = {}
+_MOST_DIGESTS = 64
+
+
 def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for _, tensor in sorted(tensors.items()):
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
+    contents = [
+        tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+        for _, tensor in sorted(tensors.items())
+    ]
+    checksums = tuple((len(content), zlib.crc32(content)) for content in contents)
+    if (known := _DIGESTS.get(checksums)) is None:
+        digest = hashlib.sha256()
+        for content in contents:
+            digest.update(content)
+        if len(_DIGESTS) >= _MOST_DIGESTS:
+            _DIGESTS.clear()
+        known = _DIGESTS[checksums] = digest.hexdigest()[:16]
+    return known

@@ -10,8 +10,8 @@ import torch
 
 from pyvil.methods.continuing import Continue, RefineSettings
 from pyvil.methods.search import Choice, Space
-from pyvil.models.disagreement import unstable_directions
 from pyvil.models.layers import Dense
+from pyvil.models.sites import Summary, unstable_directions
 from pyvil.progress import say
 from pyvil.settings import setting
 
@@ -37,10 +37,13 @@ class Shrink(Continue, name="shrink"):
 
     def prepare(self) -> None:
         super().prepare()
-        labels, domains = map(torch.from_numpy, (self.task.labels, self.task.domains))
-        read, write = unstable_directions(
-            self.task.embeddings(), labels, domains, self.settings.shrink_tolerance
+        x, labels = self.task.embeddings(), torch.from_numpy(self.task.labels)
+        classes, domains = int(labels.max()) + 1, self.task.domains
+        summary = Summary.total(
+            Summary.of(name, x[domains == index], labels[domains == index], classes)
+            for index, name in enumerate(self.task.domain_names)
         )
+        read, write = unstable_directions(summary, self.settings.shrink_tolerance)
         removed = (read * write).sum().item()
         say(
             f"The domains disagree on {read.shape[1]} directions; shrinking by {removed:.1f} in all"

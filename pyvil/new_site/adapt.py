@@ -13,31 +13,28 @@ from torch import Tensor
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.findings import Adaptation
 from pyvil.analysis.herding import stands_for
-from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises, warn_of_lost_safeguards
 from pyvil.data.audit import require_readable
-from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.merging import UNNAMED_SITE
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
 from pyvil.fitting.source_findings import summarise
-from pyvil.methods.learner import Learner
-from pyvil.models.layers import SiteEffect
-from pyvil.models.sites import SitePosterior, SourcePrior, infer_site, rehearse
+from pyvil.models.sites import SiteModel, Summary
 from pyvil.new_site.class_mix import read_mix
-from pyvil.progress import progress, say
+from pyvil.new_site.site_fit import SiteFit
+from pyvil.progress import say
 from pyvil.runs.anonymity import anonymous, names_in
 from pyvil.runs.ledger import ADAPTATION, TRAINING
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.run import Run
 from pyvil.runs.site import Site
+from pyvil.runs.sources import Sources
 from pyvil.runs.storage import as_run, folder_for, store
-from pyvil.training.isolation import isolated
 
-_FOLDS, _MOST_UNLABELLED = 5, 2000
-#: Below this strength, the user is told that the images were few.
-_WEAK = 0.75
+#: Below this many images, the user is told that they were few.
+_FEW = 50
 
 
 def adapt(
@@ -61,6 +58,7 @@ def adapt(
 
     :param site: what :func:`pyvil.load_site` takes: folders, CSV files, tables or arrays.
     :param class_mix: each class's share or count at the site, as a dict or as ``"a=3,b=1"``.
+        It may come alone, without images.
     :param domain: in place of ``site``, rehearse on this held-out domain.
     :param labels: how many of that domain's labels to show, drawn by ``seed``.
     :param data: the run's data, if it has moved. Only a rehearsal and a run of format 1 need it.
@@ -78,6 +76,9 @@ def adapt(
     wanted = Promises(**promises)
     wanted.check(run.classes)
     mix = None if class_mix is None else read_mix(class_mix, run.classes)
+    if mix is not None and not site and domain is None and labels is None:
+        _refuse_promises(wanted)
+        return store(_for_mix(_with_sources(run, data, None), mix), folder)
     found = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
@@ -91,7 +92,7 @@ def adapt(
         return store(Run(run.predictor, replace(run.record, request=request)), folder)
 
     say(f"Adapting to {len(found):,} images")
-    adapted = _adapted(_with_summary(run, data, domain), found, mix, wanted, seed)
+    adapted = _adapted(_with_sources(run, data, domain), found, mix, wanted, seed)
     return store(Run(adapted.predictor, replace(adapted.record, request=request)), folder)
 
 
@@ -103,32 +104,71 @@ def _check_site(site: Site, classes: list[str], mix: Tensor | None, wanted: Prom
         raise PyvilError(
             f"the class mix gives '{absent[0]}' 0, but the site has images labelled so"
         )
-    if wanted != Promises() and not site.data.labelled.any():
-        names = [f"`{n}`" for n, value in vars(wanted).items() if value != getattr(Promises, n)]
-        raise PyvilError(
-            f"{listing(names)} would be ignored: the site has no labels to calibrate on"
-        )
+    if not site.data.labelled.any():
+        _refuse_promises(wanted)
+
+
+def _refuse_promises(wanted: Promises) -> None:
+    if names := [f"`{n}`" for n, value in vars(wanted).items() if value != getattr(Promises, n)]:
+        raise PyvilError(f"{listing(names)} would be ignored: there are no labels to calibrate on")
+
+
+def _unadapted(run: Run) -> Predictor:
+    """What the run predicted with before it met any site, less its calibration."""
+    predictor, learner = run.predictor, run.predictor.learner.at_site(None)
+    assert predictor.sources is not None and predictor.reference is not None
+    if predictor.settings.site_model:
+        learner = predictor.sources.at_unseen_site(learner, bool(run.guide.gaussian().scale))
+    reference = predictor.reference.sources()
+    return replace(predictor, learner=learner, calibration=Calibration(), reference=reference)
+
+
+def _votes(unadapted: Predictor, embeddings: Tensor) -> Tensor:
+    """The probabilities at an unseen site, also for a method whose own do not allow for one."""
+    assert unadapted.sources is not None
+    learner = unadapted.sources.at_unseen_site(unadapted.learner, is_bayesian=True)
+    return replace(unadapted, learner=learner).read_out(embeddings).log_probs.exp()
+
+
+def _for_mix(run: Run, mix: Tensor) -> Run:
+    """The run for an unseen site, of which only the class mix is known."""
+    predictor = _unadapted(run)
+    assert predictor.sources is not None
+    learner = predictor.sources.at_unseen_site(predictor.learner, is_bayesian=True, mix=mix)
+    predictor = replace(predictor, learner=learner, calibration=Calibration(fitted_on="model"))
+    notes = warn_of_lost_safeguards(run.calibration, predictor.calibration, "the adapted run")
+    shares = dict(zip(run.classes, mix.tolist()))
+    adaptation = Adaptation(UNNAMED_SITE, 0, 0, 0, shares, True, 0.0, 0.0, notes=notes)
+    record = replace(
+        run.record,
+        request=run.record.request.with_facts(adaptation=mix.tolist()),
+        weights=learner.digest(),
+        scored=None,
+        findings=replace(run.record.findings, adaptation=adaptation),
+    )
+    return Run(predictor, record)
 
 
 def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: int) -> Run:
-    assert run.predictor.reference is not None
-    sources, learner = run.predictor.reference.sources(), run.predictor.learner.at_site(None)
-    base = replace(run.predictor, learner=learner, calibration=Calibration(), reference=sources)
-    before = base.infer(site.data)
+    unadapted, is_bayesian = _unadapted(run), bool(run.guide.gaussian().scale)
+    assert unadapted.reference is not None
+    sources, before = unadapted.reference, unadapted.infer(site.data)
     site = site.recognising_picks(before.embedding)
     data, labelled, picked = site.data, site.data.labelled, site.picked
     codes = torch.from_numpy(data.codes("label", run.classes))
     # Junk must neither shape the fit nor become familiar; nor must a class that the run lacks.
     belongs = np.where(labelled, codes.numpy() >= 0, ~sources.stragglers(before.embedding))
-    fit = _Fitter(base, before.embedding, belongs, mix, seed)
-    posterior = fit(belongs, codes)
     reference = sources.with_site(before.embedding[belongs], data.table["group"][belongs])
-    predictor = replace(base, learner=fit.learner(posterior), reference=reference)
+    base = replace(unadapted, learner=unadapted.learner.at_site(None), reference=reference)
+    votes = _votes(unadapted, before.embedding)
+    fit = SiteFit(base, data, before.embedding.float(), votes, belongs, mix)
+    posterior = fit.posterior(belongs, codes)
+    predictor = fit.predictor(posterior, is_bayesian)
     after = predictor.prediction(data, predictor.infer(data), run.sources)
 
     sample, score = None, None
     if labelled.any():
-        validated = _cross_validate(predictor, data, fit, seed)
+        validated = fit.cross_validate(predictor, seed)
         if (random := ~picked[labelled]).any():
             sample = validated.select(random)
             score = _score(sample, (before.log_probs.argmax(1) == codes)[labelled & ~picked])
@@ -137,7 +177,7 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
         guarantee = "cross-validation" if sample else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
     else:
-        calibration = fit.rehearsed()
+        calibration = fit.unlabelled_calibration(predictor, posterior.strength)
 
     predicted = after.raw_log_probs.argmax(1)
     shares = predicted.bincount(minlength=len(run.classes)) / len(site) if mix is None else mix
@@ -151,6 +191,7 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
         strength=posterior.strength,
         changed=(predicted != before.log_probs.argmax(1)).double().mean().item(),
         score=score,
+        shift_variance=posterior.shift_variance,
     )
     notes = _notes(adaptation, int((~belongs & ~labelled).sum()))
     for note in notes:
@@ -174,10 +215,15 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
     return Run(replace(predictor, calibration=calibration), record)
 
 
-def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
-    """A run of format 1, or one made from modules, has yet to summarise its sources."""
-    if run.predictor.reference and run.predictor.reference.labels is not None:
+def _with_sources(run: Run, data: Any, rehearsed: str | None) -> Run:
+    """A run of an earlier format, or one made from modules, has no model of its sources yet."""
+    if run.predictor.sources:
         return run
+    predictor = replace(run.predictor, learner=run.predictor.learner.at_site(None))
+    if (kept := predictor.reference) and kept.labels is not None:
+        return Run(
+            replace(run.predictor, sources=_from_reference(predictor, run.sources)), run.record
+        )
     try:
         data = run.provenance.reload() if data is None else load_data(data)
     except PyvilError as error:
@@ -190,84 +236,25 @@ def _with_summary(run: Run, data: Any, rehearsed: str | None) -> Run:
     )
     if len(data.classes) < 2:
         raise PyvilError(f"the data lacks the run's classes: {listing(run.classes)}")
-    if run.record.request.config.trains_backbone:
-        fresh = data.select(run.record.ledger.uses(data) != TRAINING)
-        data = fresh if fresh.classes == data.classes else data
     say(f"Summarising {len(data):,} source images, which this run did not keep")
-    reference, findings = summarise(run.predictor, data)
-    return Run(replace(run.predictor, reference=reference), replace(run.record, findings=findings))
+    is_trained = run.record.ledger.uses(data) == TRAINING
+    train = data.select(is_trained) if is_trained.any() else data
+    validation = data.select(~is_trained & is_trained.any())
+    predictor, findings = summarise(predictor, run.record.request.config, train, validation)
+    return Run(predictor, replace(run.record, findings=findings))
 
 
-class _Fitter:
-    """Fits the model of a site to any part of one site's images."""
-
-    def __init__(
-        self,
-        base: Predictor,
-        embeddings: Tensor,
-        belongs: np.ndarray,
-        mix: Tensor | None,
-        seed: int,
-    ) -> None:
-        known, learner = base.reference, base.learner
-        assert known is not None and known.labels is not None and known.domains is not None
-        self.embeddings, self.mix, self.seed = embeddings.float(), mix, seed
-        self.base, self.belongs = learner, belongs
-        self.sources = known.embeddings.float(), known.labels, known.domains
-        with torch.no_grad():
-            network = learner.model.at(next(iter(learner.guide.gaussian().draws(0))))
-            self.head = lambda x: network.eval().read_out(x.to(learner.device))[0].cpu()
-            self.prior = SourcePrior.fit(*self.sources, self.head(self.sources[0]))
-
-    def __call__(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
-        # The site is in the order of its digests, so its first images are a random sample.
-        unlabelled = labels.numpy() < 0
-        rows = rows & self.belongs & (~unlabelled | (unlabelled.cumsum() <= _MOST_UNLABELLED))
-        with isolated():
-            x = self.embeddings[rows]
-            return infer_site(self.prior, self.head, x, labels[rows], self.mix, self.seed)
-
-    def learner(self, posterior: SitePosterior) -> Learner:
-        found = posterior.effect
-        effect = SiteEffect(*found.weight.shape)
-        values = {"shift": found.shift, "scale": found.scale}
-        effect.load_state_dict(
-            values | {"effect.weight": found.weight.T, "effect.bias": found.bias}
-        )
-        return self.base.at_site(effect)
-
-    def rehearsed(self) -> Calibration:
-        """For a site with no labels: the temperature that the sources would have needed."""
-        with isolated():
-            parts = list(
-                rehearse(self.prior, *self.sources, len(self.embeddings), self.mix is not None)
-            )
-        if not parts:
-            return Calibration()
-        logits, labels = map(torch.cat, zip(*parts))
-        # Adapting feeds on its own predictions, so the sources may soften them but never sharpen.
-        return Calibration(max(1.0, fit_temperature(logits, labels)), "domains")
-
-
-def _cross_validate(predictor: Predictor, site: Data, fit: _Fitter, seed: int) -> Prediction:
-    """Each labelled image, predicted by a fit that met neither it nor its group."""
-    labelled, groups = site.labelled, group_codes(site.table["group"])
-    codes = torch.from_numpy(site.codes("label", predictor.classes))
-    names = np.random.default_rng(seed).permutation(np.unique(groups[labelled]))
-    folds = [np.isin(groups, each) for each in np.array_split(names, min(_FOLDS, len(names)))]
-    parts = []
-    with progress("Cross-validating", len(folds)) as advance:
-        for fold in folds:
-            # A site of one group can only lend its images, and hide their labels.
-            rest = fold if fold.all() else ~fold
-            posterior = fit(rest, codes.masked_fill(torch.from_numpy(fold), -1))
-            blind, held = replace(predictor, learner=fit.learner(posterior)), fold & labelled
-            outputs = blind.read_out(fit.embeddings[held])
-            parts.append(blind.prediction(site.select(held), outputs, ()))
-            advance(1)
-    order = np.concatenate([np.flatnonzero(fold & labelled) for fold in folds]).argsort()
-    validated = Prediction.concatenate(parts).select(order)
-    return replace(validated, images=validated.images.assign(role="cross-validated"))
+def _from_reference(predictor: Predictor, names: list[str]) -> Sources:
+    """Format 2 kept a few hundred embeddings of each source, in place of their summary."""
+    assert predictor.reference is not None
+    kept, classes = predictor.reference.sources(), len(predictor.classes)
+    assert kept.labels is not None and kept.domains is not None
+    x, y, domains = kept.embeddings.float(), kept.labels, kept.domains
+    summary = Summary.total(
+        Summary.of(name, x[domains == index], y[domains == index], classes)
+        for index, name in zip(domains.unique(), names)
+    )
+    return Sources.fit(SiteModel.fit(summary), predictor.learner, x, y, torch.ones(classes))
 
 
 def _score(sample: Prediction, right_before: Tensor) -> dict[str, float]:
@@ -292,17 +279,11 @@ def _withheld_labels(run: Run, site: Site) -> np.ndarray:
 
 
 def _notes(adaptation: Adaptation, stragglers: int) -> list[str]:
-    notes, (commonest, share) = [], max(adaptation.mix.items(), key=lambda item: item[1])
-    if adaptation.strength < _WEAK:
+    notes = []
+    if adaptation.images < _FEW:
         notes.append(
             f"{adaptation.images} images are few, so the run falls back towards the unadapted "
             f"model: it applies {adaptation.strength:.0%} of the correction. About 100 serve well."
-        )
-    if share > (1 + 1 / len(adaptation.mix)) / 2 and not adaptation.mix_given:
-        notes.append(
-            f"the site looks mostly one class ({share:.0%} '{commonest}'), so the run falls back "
-            "towards the unadapted model: what that class explains is not removed as a shift. "
-            "If you know the class mix, give it."
         )
     if stragglers:
         notes.append(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises, majority_baseline, warn_of_lost_safeguards
@@ -91,6 +92,7 @@ def calibrate(
     data = None if data is None else _read(run, [data, *more] if more else data)
     site = _find_site(run, data, domain)
     has_left_out = isinstance(run, Run) and run.record.left_out is not None
+    keeps_temperature = on is None and site is None and run.calibration.fitted_on == "model"
     on = on or ("site" if site is not None else "domains" if has_left_out else "validation")
     before, labels = run.calibration, _NO_LABELS
     if on == "site":
@@ -107,7 +109,9 @@ def calibrate(
         run, evidence = _use_sources(run, data, on)
 
     say(f"Calibrating on {len(evidence):,} {_SOURCES[on]}")
-    calibration = fitted_temperature(evidence, on)
+    calibration = (
+        Calibration(fitted_on="model") if keeps_temperature else fitted_temperature(evidence, on)
+    )
     calibration = promises.fit(evidence, calibration, "sample" if on == "site" else "none")
     warn_of_lost_safeguards(before, calibration, "the new run")
     labels = labels.sort_values(["digest", "label"])

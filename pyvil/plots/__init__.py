@@ -11,6 +11,7 @@ from pyvil.plots.posteriors import (
 )
 from pyvil.plots.predictions import confusion, entropy, gallery, reliability, risk_coverage
 from pyvil.plots.sheets import contact_sheet
+from pyvil.plots.site_posteriors import site_effects, variation
 
 __all__ = [
     "confusion",
@@ -26,6 +27,8 @@ __all__ = [
     "reliability",
     "risk_coverage",
     "sensitivity",
+    "site_effects",
     "specific_features",
     "tsne",
+    "variation",
 ]

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from pyvil.analysis.probing import Forecast
+from pyvil.analysis.forecast import Forecast
 from pyvil.plots.style import ACCENT, COLOURS, GREY, MARKERS, axes, legend, plain
 
 

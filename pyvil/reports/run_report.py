@@ -30,7 +30,7 @@ def run_page(run: Run, data: Any = None) -> str:
     )
     if data is not None:  # A stored run names no file, so the page takes the names from the data.
         run = replace(run, record=replace(run.record, names=names_in(data) | run.record.names))
-    has_posterior = bool(run.guide.sites)
+    has_posterior = _has_weight_posterior(run)
     # A site that gave no labels leaves an adapted run with nothing to be scored on.
     scores = None if run.record.scored is None else _scores(run, data)
     sections = scores.pop("sections") if scores else {}
@@ -46,6 +46,10 @@ def run_page(run: Run, data: Any = None) -> str:
         has_data=data is not None,
         posterior=run.posterior().summary() if has_posterior else None,
     )
+
+
+def _has_weight_posterior(run: Run) -> bool:
+    return bool(run.guide.sites and run.posterior().sites)
 
 
 def _scores(run: Run, data: Data | None) -> dict[str, Any]:
@@ -74,8 +78,15 @@ def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:
     if run.forecast and not run.adaptation and run.record.scored:
         metrics = run.predictions.evaluate(intervals=False)["domains"]
         held_out = {name: m["accuracy"] for name, m in metrics.items() if m["role"] == "held-out"}
-        caption = "Each source, scored without training on it. The band is their range."
+        caption = "Each source, scored without training on it. The band is the forecast."
         yield figure("Forecast", caption, forecast_range, run.forecast, held_out)
+    if run.guide.sites and run.predictor.sources:
+        caption = (
+            "Each class's overall mean, and its mean at each source. Long lines are big shifts."
+        )
+        yield figure("Site effects", caption, plots.site_effects, run)
+        caption = "What makes the features of two images differ."
+        yield figure("Sources of variation", caption, plots.variation, run)
     if data is not None and len(data) and not data.is_features:
         caption = "Images of each domain and class, as the model is shown them."
         shown = run.predictor.reading.apply(data)
@@ -116,7 +127,7 @@ def _model_figures(run: Run, data: Data | None) -> Iterator[Figure]:
         yield figure(
             "Features", caption, plots.tsne, run, data, per_domain=400 // len(data.domains) + 4
         )
-    if run.guide.sites:
+    if _has_weight_posterior(run):
         posterior = run.posterior()
         caption = "The weights of the last Bayesian layer, pooled."
         yield figure("Prior and posterior", caption, plots.prior_posterior, posterior)

@@ -14,6 +14,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.patients import counts_separately
 from pyvil.errors import PyvilError
 from pyvil.files import fingerprint
+from pyvil.models.layers import SiteEffect
 from pyvil.runs.anonymity import anonymous, without_paths
 from pyvil.runs.ledger import ADAPTATION, CALIBRATION, TRAINING, VALIDATION, Ledger
 from pyvil.runs.record import NO_DIGEST, UNRECORDED, Record
@@ -73,16 +74,17 @@ def manifest_from_v2(manifest: dict[str, Any]) -> dict[str, Any]:
     if facts.keys() & {"calibration", "adaptation"}:
         facts |= {"picks": UNRECORDED, "limit": UNRECORDED}
     has_effect = "site_effect.safetensors" in manifest["files"]
-    return manifest | {"network": manifest["network"] | {"site_effect": has_effect}}
+    is_whitened = manifest["config"].get("head") == "linear" and bool(manifest["config"]["views"])
+    network = manifest["network"] | {"site_effect": has_effect, "whiten": is_whitened}
+    return manifest | {"network": network}
 
 
 def tensors_from_v2(tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
     """Version 2 kept a site's effect outside the model."""
     if not (old := tensors.get("site_effect")):
         return tensors
-    effect = {"shift": old["shift"], "scale": old["scale"]}
-    effect |= {"effect.weight": old["weight"].T, "effect.bias": old["bias"]}
-    return tensors | {"head": tensors["head"] | {f"site_effect.{n}": x for n, x in effect.items()}}
+    effect = SiteEffect.of(**old | {"weight": old["weight"].T})
+    return tensors | {"head": tensors["head"] | effect.state_dict(prefix="site_effect.")}
 
 
 def record_from_v2(record: Record, findings: dict[str, Any], fitted: list[str]) -> Record:

@@ -15,6 +15,7 @@ from pyvil.data.loading import load_inputs
 from pyvil.errors import PyvilError, within_memory
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones.backbone import Entry
+from pyvil.runs.sources import Sources
 from pyvil.settings import Settings
 from pyvil.training.feed import Feed, training_entry
 from pyvil.training.inference import Outputs, count_draws, infer, read_out
@@ -30,6 +31,7 @@ class Predictor:
     calibration: Calibration = field(default_factory=Calibration)
     reference: Reference | None = None
     reading: Reading = field(default_factory=Reading)
+    sources: Sources | None = None
 
     @property
     def takes_vectors(self) -> bool:

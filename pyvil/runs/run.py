@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.findings import Adaptation
+from pyvil.analysis.forecast import Forecast
 from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.probing import Forecast
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, warn
 from pyvil.guides import GaussianGuide
@@ -136,8 +136,9 @@ class Run(Trained):
         return self.predictor.infer(self.predictor.read(data), isinstance(data, Data), draws=0).z
 
     def posterior(self) -> Posterior:
-        """The weights' posterior, to inspect or plot."""
-        return Posterior(self.model, self.guide, self.domain_guides)
+        """The posterior of the weights and of the source domains' effects, to inspect or plot."""
+        sites = self.predictor.sources.model if self.predictor.sources else None
+        return Posterior(self.model, self.guide, self.domain_guides, sites, self.classes)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write a folder that :func:`pyvil.load` opens anywhere, offline.

@@ -27,7 +27,7 @@ from pyvil.methods.learner import Learner
 from pyvil.models import NormalPrior, ScaleMixturePrior, make_bayesian
 from pyvil.models.backbones.hub import rebuild_backbone
 from pyvil.models.bayesian import weight_sites
-from pyvil.models.layers import Dense, SiteEffect
+from pyvil.models.layers import Dense, SiteEffect, Whiten
 from pyvil.models.priors import FamilyPrior
 from pyvil.runs.ledger import Ledger
 from pyvil.runs.migrations import (
@@ -39,6 +39,7 @@ from pyvil.runs.migrations import (
 )
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Provenance, Record, Request
+from pyvil.runs.sources import Sources
 from pyvil.training.isolation import isolated, pick_device
 from pyvil.training.networks import new_network, set_precision
 from pyvil.version import __version__
@@ -48,7 +49,7 @@ MANIFEST = "run.json"
 #: Where a new run is written before it replaces an old one.
 STAGED = ".work/.staged"
 _TENSORS = (
-    "backbone head guide domain_guide_[0-9]* priors helpers reference site_effect "
+    "backbone head guide domain_guide_[0-9]* priors helpers reference sites site_effect "
     "predictions left_out"
 )
 #: Globs for the files of a run of any format. The manifest goes first, when they are deleted.
@@ -89,6 +90,7 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
     for name, tensors in {
         "priors": priors,
         "helpers": learner.helpers,
+        "sites": predictor.sources.to_tensors() if predictor.sources else {},
         "reference": {name: value for name, value in reference.items() if value is not None},
     }.items():
         if tensors:
@@ -119,6 +121,7 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
             "width": len(learner.model.standardize.mean),
             "own_classifier": not any(isinstance(layer, Dense) for layer in classifier.modules()),
             "site_effect": learner.model.site_effect is not None,
+            "whiten": learner.model.whiten is not None,
             "kl_weight": learner.kl_weight,
             "priors": {
                 name: {"kind": kinds[type(p)]} | asdict(p)
@@ -128,6 +131,7 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
             },
             "domain_guides": list(learner.domain_guides),
         },
+        "sites": predictor.sources and predictor.sources.to_json(),
         "versions": {"pyvil": __version__} | {name: metadata.version(name) for name in _LIBRARIES},
         "request": record.request.to_json(),
         "files": dict(checksums),
@@ -166,6 +170,9 @@ def deserialize(
             learner = _learner(manifest, tensors, backbone, classifier)
         reference = Reference(**tensors["reference"]) if "reference" in tensors else None
         reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
+        sources = (
+            Sources.from_stored(manifest["sites"], tensors["sites"]) if "sites" in tensors else None
+        )
         history = paths["history.csv"].read_bytes().strip()
         record = Record(
             request,
@@ -188,7 +195,7 @@ def deserialize(
     set_precision(learner.to(pick_device(device)), settings.precision)
     calibration = Calibration(**manifest["calibration"])
     return Predictor(
-        learner, manifest["classes"], settings, calibration, reference, reading
+        learner, manifest["classes"], settings, calibration, reference, reading, sources
     ), record
 
 
@@ -269,6 +276,7 @@ def _learner(
         raise PyvilError(str(error)) from error
     backbone.set_finetune(network["finetune"])
     model = new_network(backbone, network["width"], len(manifest["classes"]), manifest["config"])
+    model.whiten = Whiten(network["width"]) if network["whiten"] else None
     if network["own_classifier"]:
         if classifier is None:
             raise PyvilError("the classifier is a module of your own: pass classifier=YourModule()")

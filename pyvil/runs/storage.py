@@ -64,7 +64,7 @@ def store(run: Run, folder: RunFolder | None) -> Run:
 
 def reopen_like(run: Run, path: Path) -> Run:
     """Load a run made from ``run``, lending it any modules of the user's own."""
-    learner = copy.deepcopy(run.predictor.learner)
+    learner = copy.deepcopy(run.predictor.learner.at_site(None))
     learner.collapse(list(learner.guide.sites))
     device, model = str(learner.device), learner.model
     return load(path, device=device, backbone=learner.backbone.body, classifier=model.classifier)

@@ -72,10 +72,13 @@ def _train(
     is_new = not method.refines and not state.history
     if s.standardize and is_new:
         _fit_standardization(feed)
-    has_views = s.views and entry == "features" and not split[0].is_features
-    shifts = Shifts(feed, split[0], method) if has_views else None
+    is_whitened = learner.model.whiten is not None
+    wants_shifts = s.views or (s.site_model and is_whitened)
+    shifts = Shifts(feed, split[0], method) if wants_shifts and feed.entry == "features" else None
     if shifts and is_new and learner.model.whiten is not None:
         learner.model.whiten.matrix.copy_(shifts.whitening())
+        if s.site_model:
+            learner.start_at(dict(zip(["features.weight", "features.bias"], shifts.discriminant())))
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
@@ -114,7 +117,7 @@ def draw_batch(
     inputs, domains = feed[positions], method.task.domains[positions]
     if method.settings.augment != "none":
         inputs = augment(inputs, method.settings.augment)
-    views = inputs + shifts.draw(len(inputs), rng) if shifts else None
+    views = inputs + shifts.draw(len(inputs)) if shifts else None
     labels = to_device(method.task.labels[positions], device)
     return Batch(inputs, labels, to_device(domains, device), domains, views)
 

@@ -51,7 +51,7 @@ _LINEAR: dict[str, Any] = {
     "classifier_draws": 1,
     "select": "last",
     "views": 1,
-    "steps": 200,
+    "steps": 100,
 }
 
 #: Feature vectors this long are taken for embeddings, which a linear head suits.
@@ -136,7 +136,11 @@ def recipe_for(
         raise unknown("recipe", name, RECIPES)
     defaults = RECIPES[name] | {"recipe": name}
     chosen = {"finetune": "none", "augment": "none"} | defaults | values
-    if width or not _is_vil(values) or (chosen["finetune"], chosen["augment"]) != ("none", "none"):
+    is_cached = (chosen["finetune"], chosen["augment"]) == ("none", "none")
+    # The other methods are baselines, which keep the form that their papers give them.
+    uses_sites = is_cached and _first_method(values) in ("vil", "discriminant")
+    defaults["site_model"] = uses_sites and name in ("linear", "hidden-layer")
+    if width or not uses_sites:
         defaults["views"] = 0
     if chosen.get("head") == "linear" and classes:
         defaults["feature_dim"] = classes
@@ -144,18 +148,21 @@ def recipe_for(
 
 
 def _suitable(values: dict[str, Any], width: int | None) -> str:
+    if _first_method(values) == "discriminant":
+        return "linear"
     if values.get("backbone") == "small-cnn":
         return "from-scratch"
     if values.get("finetune", "none") != "none":
         return "fine-tune-names" if _wants_class_names(values) else "fine-tune"
     if _wants_class_names(values):
         return "class-names"
-    head = values.get("head", "linear" if _is_vil(values) and (width or _WIDE) >= _WIDE else "relu")
+    is_suited = _first_method(values) == "vil" and (width or _WIDE) >= _WIDE
+    head = values.get("head", "linear" if is_suited else "relu")
     return "linear" if head == "linear" else "hidden-layer"
 
 
-def _is_vil(values: dict[str, Any]) -> bool:
-    return str(values.get("method", "vil")).lower().partition("+")[0].strip() == "vil"
+def _first_method(values: dict[str, Any]) -> str:
+    return str(values.get("method", "vil")).lower().partition("+")[0].strip()
 
 
 def _wants_class_names(values: dict[str, Any]) -> bool:

@@ -1,0 +1,152 @@
+"""Hold out every site of every set in turn, and score pyvil beside its baselines.
+
+python experiments/suite/measure.py SUITE RESULTS [--parts default,erm,...] [--shard 0/2]
+python experiments/suite/tables.py RESULTS
+
+SUITE has a folder <site>/<class>/<image> for each set. RESULTS gets a file for each finished job,
+so the same command resumes, and shards can run side by side. The part `baselines` needs skada.
+"""
+
+import argparse
+import functools
+import itertools
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from baselines import baselines
+from tasks import rare_class, tinted_digits
+
+import pyvil
+from pyvil.files import write_bytes
+
+SETS = ["cells", "glaucoma", "land_use", "waste", "cracks", "pacs-sample"]
+LABELS = 30
+#: Each is what `pyvil train` does with these options.
+VARIANTS = {
+    "erm": {"method": "erm", "temperature": "validation"},
+    "discriminant": {"method": "discriminant"},
+    "without views": {"views": 0},
+    "without the posterior": {"guide": "point"},
+    "without the invariance terms": {"psi_share": 0, "phi_share": 0},
+}
+BACKBONES = [
+    "facebook/dinov2-small",
+    "facebook/dinov2-base",
+    "facebook/dinov2-with-registers-small",
+    "google/siglip-base-patch16-224",
+    "google/vit-base-patch16-224",
+    "timm/convnext_tiny.fb_in22k",
+    "timm/resnet50.a1_in1k",
+    "timm/resnet18.a1_in1k",
+]
+#: Of each site, when backbones are compared.
+SAMPLED = 60
+
+
+def row(variant, prediction, **more):
+    metrics = prediction.metrics()
+    scores = {name: metrics[name] for name in ("n", "accuracy", "nll", "ece", "epistemic")}
+    return {"variant": variant} | scores | more
+
+
+def hidden(site):
+    return site.with_labels("")
+
+
+def default(data, site, seed):
+    """The default run as it is, and adapted to what the site can give."""
+    started = time.process_time()
+    run, images = pyvil.train(data, holdout=site, seed=seed), data[site]
+    seconds = time.process_time() - started
+    yield row("default", run.predictions[site], seconds=seconds, **run.forecast.range)
+    yield row("adapted", pyvil.adapt(run, hidden(images)).predictions)
+
+    mix = images.counts().reindex(columns=run.classes, fill_value=0).iloc[0]
+    yield row("adapted, with the mix", pyvil.adapt(run, hidden(images), class_mix=mix).predictions)
+    picks = pyvil.suggest(run, hidden(images), images=LABELS).drop(columns="label")
+    picks = picks.merge(images.table[["path", "label"]])
+    yield row("adapted, with labels", pyvil.adapt(run, hidden(images), picks).predictions)
+
+    rng = np.random.default_rng(seed)
+    for name in images.classes:
+        is_major = (images.table["label"] == name).to_numpy()
+        major = rng.permutation(np.flatnonzero(is_major))[:180]
+        minor = rng.permutation(np.flatnonzero(~is_major))[: round(len(major) / 9)]
+        if len(major) >= 27:
+            part = images.select(np.r_[major, minor])
+            adapted = pyvil.adapt(run, hidden(part)).predictions
+            everything = run.predictions[site]
+            before = everything.select(everything.images["digest"].isin(adapted.images["digest"]))
+            yield row("one class", before)
+            yield row("one class, adapted", adapted)
+
+
+def variant(name, data, site, seed):
+    run = pyvil.train(data, holdout=site, seed=seed, **VARIANTS[name])
+    yield row(name, run.predictions[site])
+
+
+def backbone(name, data, site, seed):
+    options = {"backbone": name, "recipe": "linear", "class_prior": "none", "views": 0}
+    run = pyvil.train(sampled := data.sample(SAMPLED), "discriminant", site, **options)
+    yield row(name, run.predictions[site])
+    yield row(f"{name}, adapted", pyvil.adapt(run, hidden(sampled[site])).predictions)
+
+
+def rare(rate, source, seed):
+    data, options = rare_class(source(), rate, seed)
+    run = pyvil.train(data, holdout="test", seed=seed, **options)
+    adapted = pyvil.adapt(run, hidden(data["test"]))
+    for name, found in [("rare", run.predictions["test"]), ("rare, adapted", adapted.predictions)]:
+        ratio = found.probs[:, 1].mean() / found.labels.float().mean()
+        yield row(name, found, ratio=ratio.item())
+
+
+def tint(seed):
+    data, options = tinted_digits(seed)
+    for name, own in {"default": {}, **VARIANTS}.items():
+        run = pyvil.train(data, holdout="test", seed=seed, **options, **own)
+        yield row(name, run.predictions["test"])
+
+
+def jobs(suite, seeds):
+    """Each job's part, set, site and seed, and the function that yields its rows."""
+    load = functools.cache(lambda name: pyvil.load_data(suite / name))
+    for seed, name in itertools.product(range(seeds), SETS):
+        parts = {"default": default, "baselines": baselines}
+        parts |= {each: functools.partial(variant, each) for each in VARIANTS}
+        if not seed and name != "pacs-sample":
+            parts |= {each: functools.partial(backbone, each) for each in BACKBONES}
+        for site, (part, measure) in itertools.product(load(name).domains, parts.items()):
+            yield (part, name, site, seed), functools.partial(measure, load(name), site, seed)
+    for seed in range(seeds):
+        yield ("tint", "tinted digits", "test", seed), functools.partial(tint, seed)
+        sources = {"eights": lambda: None, "monocytes": lambda: load("cells")}
+        for (name, source), rate in itertools.product(sources.items(), (0.02, 0.05, 0.1)):
+            yield ("rare", name, rate, seed), functools.partial(rare, rate, source, seed)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--parts", help="default, baselines, tint, rare, variants or backbones")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--shard", default="0/1", help="this process's number, and how many run")
+    given = parser.parse_args()
+    shard, shards = map(int, given.shard.split("/"))
+    warnings.simplefilter("ignore", pyvil.PyvilWarning)
+    wanted = [
+        job
+        for job in jobs(given.suite, given.seeds)
+        if not given.parts or job[0][0] in given.parts.split(",")
+    ]
+    for key, measure in wanted[shard::shards]:
+        file = given.results / ("_".join(map(str, key)).replace("/", "+") + ".csv")
+        if not file.exists():
+            with pyvil.quiet():
+                rows = pd.DataFrame(measure()).assign(**dict(zip(["set", "site", "seed"], key[1:])))
+            write_bytes(file, rows.to_csv(index=False, float_format="%.5g").encode())

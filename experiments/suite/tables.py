@@ -1,0 +1,97 @@
+"""The manual's tables, from what measure.py wrote, or from the CSV file that --csv makes of it."""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+
+REAL = ["cells", "glaucoma", "land_use", "waste", "cracks"]
+UNADAPTED = [
+    "default",
+    "without views",
+    "without the posterior",
+    "without the invariance terms",
+    "discriminant",
+    "erm",
+    "logistic regression",
+]
+ADAPTED = [
+    "adapted",
+    "adapted, with the mix",
+    "adapted, with labels",
+    "logistic regression, each site centred",
+    "skada's CORAL",
+]
+
+
+def show(title, rows):
+    header, *rest = rows
+    print(f"\n{title}\n\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
+    for row in rest:
+        print(f"| {' | '.join(row)} |")
+
+
+def by_seed_and_set(rows, column):
+    """Means over a site's rows, and then over the sites of a set."""
+    sites = rows.groupby(["seed", "set", "site"])[column].mean()
+    return sites.groupby(["seed", "set"]).mean().unstack()
+
+
+def spread(values, digits=1):
+    return f"{values.mean():.{digits}f}" + f" ± {values.sem():.{digits}f}" * (len(values) > 1)
+
+
+def scores(results, variants, others=()):
+    yield ["", *REAL, "Mean", "NLL", "ECE", *others]
+    for name in variants:
+        if len(rows := results[results["variant"] == name]):
+            accuracy, nll, ece = (
+                by_seed_and_set(rows, column).reindex(columns=[*REAL, *others])
+                for column in ("accuracy", "nll", "ece")
+            )
+            each = [f"{100 * share:.1f}".replace("nan", "") for share in accuracy.mean()]
+            means = [spread(100 * accuracy[REAL].mean(axis=1).dropna())]
+            means += [f"{nll[REAL].mean().mean():.3f}", f"{100 * ece[REAL].mean().mean():.1f}"]
+            yield [name, *each[: len(REAL)], *means, *each[len(REAL) :]]
+
+
+def rare_classes(results):
+    yield ["", "Rate", "Accuracy", "adapted", "Mean probability / rate", "adapted"]
+    rows = results[results["variant"].str.startswith("rare")].astype({"site": float})
+    for (name, rate), part in rows.groupby(["set", "site"]):
+        means = part.groupby("variant")[["accuracy", "ratio"]].mean()
+        figures = [f"{100 * share:.1f}" for share in means["accuracy"]]
+        yield [name, f"{rate:.0%}", *figures, *(f"{ratio:.2f}" for ratio in means["ratio"])]
+
+
+def report(results):
+    others = ["pacs-sample", "tinted digits"]
+    show("At an unseen site", scores(results, UNADAPTED, others))
+    show("Adapted", scores(results, ADAPTED, others[:1]))
+    show("Sites of 90% one class", scores(results, ["one class", "one class, adapted"], others[:1]))
+    show("A rare class", rare_classes(results))
+    show("Backbones", scores(results, sorted({v for v in results["variant"] if "/" in v})))
+
+    runs = results[results["variant"] == "default"].dropna(subset="low")
+    below, above = runs["accuracy"] < runs["low"], runs["accuracy"] > runs["high"]
+    print(
+        f"\nThe forecast held at {1 - (below | above).mean():.0%} of {len(runs)} sites and seeds; "
+        f"{below.mean():.0%} fell below it. Its mean width is "
+        f"{100 * (runs['high'] - runs['low']).mean():.0f} points."
+    )
+    print(f"A default run took a median of {runs['seconds'].median():.1f} s of CPU.")
+    information = results[results["set"].isin(REAL)].groupby("variant")["epistemic"].mean()
+    print("Mutual information:", information.reindex(["default", *ADAPTED[:3]]).round(3).to_dict())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--csv", help="also write all the rows to this file")
+    given = parser.parse_args()
+    files = sorted(given.results.glob("*.csv")) if given.results.is_dir() else [given.results]
+    tables = [pd.read_csv(file, dtype={"site": str}) for file in files]
+    results = pd.concat([table for table in tables if len(table)], ignore_index=True)
+    if given.csv:
+        results.to_csv(given.csv, index=False)
+    report(results)

@@ -1,0 +1,17 @@
+"""The hierarchical model of sites over frozen features, and the summary that it is fitted to."""
+
+from .adaptation import SitePosterior, infer_site, trust_model
+from .disagreement import unstable_directions
+from .hierarchy import SiteModel, SitePriors, site_model
+from .summary import Summary
+
+__all__ = [
+    "SiteModel",
+    "SitePosterior",
+    "SitePriors",
+    "Summary",
+    "infer_site",
+    "site_model",
+    "trust_model",
+    "unstable_directions",
+]

@@ -1,0 +1,159 @@
+"""The posterior of one more site, most of whose labels are unknown.
+
+With the site's shift and class effects integrated out, each image has two opinions of its class:
+the sources', once the shift is removed, and that of the site's other images. The unknown labels get
+collapsed variational updates (Teh, Newman and Welling, 2006), and any known ones say, through
+:func:`trust_model`, how far to trust each opinion.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from ..layers import SiteEffect
+from .hierarchy import SiteModel
+from .laplace_fit import fit_laplace
+from .summary import Summary
+
+_SWEEPS = 24
+#: The prior scale of the offsets, and of the logarithms of the trusts.
+_SPREAD = 0.5
+#: Labels are inferred this much more firmly than they are reported, or they would never settle.
+_FIRMNESS = 4.0
+#: Added to the site's covariance, in units of its mean variance; and the share of that which
+#: smooths the site's opinions into a linear map.
+_RIDGE, _SMOOTHING = 8.0, 0.1
+
+
+class SitePosterior(NamedTuple):
+    """What :func:`infer_site` finds."""
+
+    #: At the posterior mean.
+    effect: SiteEffect
+    #: The posterior standard deviation of its ``offset``.
+    offset_scale: Tensor
+    mix: Tensor
+    #: The variance of the site's shift, relative to the noise.
+    shift_variance: float
+    #: From 0, for a site like the sources or of few images, to 1.
+    strength: float
+
+
+def trust_model(opinions: Tensor, prior: Tensor, labels: Tensor, usual_trust: Tensor) -> None:
+    """A site's labels, given ``opinions [images, classes, kinds]`` and the ``prior`` logits."""
+    log_trust = pyro.sample("log_trust", dist.Normal(usual_trust.log(), _SPREAD).to_event(1))
+    offset = pyro.sample("offset", dist.Normal(torch.zeros_like(prior), _SPREAD).to_event(1))
+    with pyro.plate("labelled", len(labels)):
+        logits = opinions @ log_trust.exp() + prior + offset
+        pyro.sample("label", dist.Categorical(logits=logits), obs=labels)
+
+
+@torch.no_grad()
+def infer_site(
+    sources: SiteModel,
+    classify: Callable[[Tensor], Tensor],
+    embeddings: Tensor,
+    votes: Tensor,
+    labels: Tensor | None = None,
+    mix: Tensor | None = None,
+) -> SitePosterior:
+    """Fit one more site to its images.
+
+    :param classify: from embeddings to each class's log-likelihood, calibrated at the sources.
+    :param votes: each image's probabilities before adapting.
+    :param labels: class indices, with -1 for an image that has no label.
+    :param mix: the share of each class at the site, if it is known.
+    """
+    priors, class_mean, size = sources.priors, sources.parts.class_mean, len(embeddings)
+    labels = torch.full([size], -1) if labels is None else labels
+    given = labels >= 0
+    truth = one_hot(labels[given], len(class_mean)).float()
+    neighbours = _Neighbours(embeddings, sources.summary, priors.effect_images)
+    variance = _shift_variance(sources, embeddings)
+    strength = _share(size, priors.shift_images) * _share(variance, priors.alike)
+    # The further the site lies from the sources, the less their votes say of its mix.
+    counts = sources.mix + truth.sum(0) + votes.mean(0) / (variance + 0.02 + 1 / size)
+    contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
+
+    own_share = max(strength, _share(len(truth), priors.shift_images), 1e-6)
+    usual = torch.tensor([1 - strength * (1 - priors.source_trust), own_share * priors.site_trust])
+    trust, offset = usual, torch.zeros(len(class_mean))
+    # Without labels, the offsets are as unsure as the mean of this many noisy logits.
+    offset_scale = torch.full_like(offset, (_SPREAD**-2 + size) ** -0.5)
+    beliefs, own = votes.clone(), torch.zeros_like(votes)
+    for sweep in range(1, _SWEEPS + 1):
+        shares = counts + strength * priors.inferred_labels * beliefs.mean(0)
+        shares = shares if mix is None else mix + 1e-4
+        shares = shares / shares.sum()
+        # A site's mean confounds its shift with its mix: only what the mix leaves is shift.
+        shift = strength * (neighbours.centre - shares @ contrast)
+        opinions = torch.stack([classify(embeddings - shift), own], -1)
+        if len(truth) and sweep % (_SWEEPS // 2) == 0:
+            found = fit_laplace(trust_model, opinions[given], shares.log(), labels[given], usual)
+            trust, (offset, known_scale) = found["log_trust"][0].exp(), found["offset"]
+            offset_scale = offset_scale.minimum(known_scale)
+        firmness = 1 + strength * (_FIRMNESS - 1)
+        update = (firmness * (opinions @ trust + offset) + shares.log()).softmax(1)
+        beliefs = (beliefs + update) / 2
+        beliefs[given] = truth
+        own = neighbours.opinions(beliefs)
+
+    weight, bias = neighbours.linear(trust[1] * own)
+    effect = SiteEffect.of(weight, bias + shares.log(), shift=shift, scale=trust[0], offset=offset)
+    return SitePosterior(effect, offset_scale, shares, variance, strength)
+
+
+def _shift_variance(sources: SiteModel, embeddings: Tensor) -> float:
+    """What no mix of the classes explains of the site's mean, less what chance gives."""
+    class_mean = sources.parts.class_mean
+    _, sizes, axes = torch.linalg.svd(class_mean - class_mean.mean(0), full_matrices=False)
+    # Many classes span every feature, and then the half that they hardly use must do.
+    axes = axes[sizes > 1e-4 * sizes[0]][: class_mean.shape[1] // 2]
+    away = embeddings.mean(0) - sources.mix @ class_mean
+    within = sources.summary.within
+    noise = within.trace() - (axes @ within @ axes.T).trace() + 1e-12
+    return max(((away - axes @ away @ axes).square().sum() / noise).item() - 1 / len(embeddings), 0)
+
+
+def _share(amount: float, half: float) -> float:
+    return amount**2 / (amount**2 + half**2)
+
+
+class _Neighbours:
+    """What the other images of a site say of each one, with the class effects integrated out."""
+
+    def __init__(self, embeddings: Tensor, sources: Summary, effect_images: float) -> None:
+        self.centre, self.effect_images, within = embeddings.mean(0), effect_images, sources.within
+        floor = within.diagonal().mean() + 0.01 * sources.variance.mean()
+        self.root = torch.linalg.cholesky(within + floor * torch.eye(len(within)))
+        whitened = torch.linalg.solve_triangular(
+            self.root, (embeddings - self.centre).T, upper=False
+        )
+        self.left, self.values, self.right = torch.linalg.svd(whitened.T, full_matrices=False)
+        variances = self.values.square() / len(embeddings)
+        self.ridge = _RIDGE * variances.sum() / len(self.centre) + 1e-9
+        self.z = self.left * self.values / (variances + self.ridge).sqrt()
+
+    def opinions(self, beliefs: Tensor) -> Tensor:
+        """``z·m − |m|²/2``, where m is a class effect's posterior mean given all other images."""
+        totals = self.z.T @ beliefs
+        products, own = self.z @ totals, self.z.square().sum(1, keepdim=True) * beliefs
+        sizes = beliefs.sum(0) - beliefs + self.effect_images
+        squares = totals.square().sum(0) - beliefs * (2 * products - own)
+        logits = (products - own) / sizes - squares / sizes.square() / 2
+        return logits - logits.mean(1, keepdim=True)
+
+    def linear(self, opinions: Tensor) -> tuple[Tensor, Tensor]:
+        """The linear map that comes closest to these opinions, to serve any image of the site.
+
+        The class effects themselves would count each of these images as a witness for itself.
+        """
+        gain = self.values / (self.values.square() + _SMOOTHING * len(opinions) * self.ridge)
+        slopes = self.right.T @ (gain[:, None] * (self.left.T @ opinions))
+        weight = torch.linalg.solve_triangular(self.root.T, slopes, upper=True).T
+        return weight, opinions.mean(0) - weight @ self.centre

@@ -1,0 +1,202 @@
+"""How images differ between classes and between sites. :func:`site_model` tells the story."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from .laplace_fit import fit_laplace
+from .summary import Summary
+
+#: The scales are inferred from the commonest classes, along the leading axes of the noise.
+_MOST_CLASSES, _MOST_AXES = 32, 32
+#: The scale of the prior on class means, which is as good as flat.
+_WIDE = 30.0
+
+
+@dataclass(frozen=True)
+class SitePriors:
+    """What is believed before any image is seen. Sizes are relative to the noise within a cell."""
+
+    #: The prior medians of the scale of a site's shift, and of its effect on one class.
+    shift_scale: float = 0.4
+    effect_scale: float = 0.2
+    #: The prior median of how many images the usual class mix is worth at a site.
+    concentration: float = 10.0
+    #: Views show how sites could differ. They count this many times the variance between sites.
+    view_weight: float = 5.0
+    #: A few sources understate how sites differ, so an unseen site's offset to the logits has
+    #: ``unseen_factor * (variance between sources + unseen_floor)`` times their noise.
+    unseen_factor: float = 5.0
+    unseen_floor: float = 0.1
+    #: A site whose shift has less variance than this is taken for one like the sources.
+    alike: float = 0.07
+    #: A site needs about this many images before its shift, or a class effect, is half believed.
+    shift_images: float = 30.0
+    effect_images: float = 35.0
+    #: The share of the distance between classes that is left at a site unlike the sources.
+    contrast: float = 0.8
+    #: There, the prior medians of the weights on the sources' opinion and on the site's own.
+    source_trust: float = 0.3
+    site_trust: float = 2.0
+    #: As evidence of a site's mix, its inferred labels are worth this many images.
+    inferred_labels: float = 12.0
+
+
+def site_model(counts: Tensor, means: Tensor, priors: SitePriors, collapse: bool = False) -> None:
+    """The features of an image of class c at site s, in units in which its noise is white::
+
+        x = class_mean[c] + shift[s] + effect[s, c] + noise,        c ~ Categorical(mix[s])
+
+    All that the images say of this is in ``counts [sites, classes]`` and in the ``means
+    [sites, classes, features]`` of their features. Each site's mix is a Dirichlet draw around the
+    usual one, and is summed out of its counts.
+
+    :param collapse: integrate the Gaussian parts out, which leaves three numbers to infer.
+    """
+    shift_scale, effect_scale, concentration = (
+        pyro.sample(f"log_{name}", dist.Normal(math.log(getattr(priors, name)), 1.0)).exp()
+        for name in ("shift_scale", "effect_scale", "concentration")
+    )
+    # A Gaussian's integral is its peak times its volume, so collapsing pins it at the peak.
+    peak = gaussian_parts(counts, means, shift_scale, effect_scale) if collapse else None
+    if peak:
+        pyro.factor("volume", peak.log_volume * means.shape[-1])
+
+    def normal(name: str, scale: Tensor | float) -> Tensor:
+        prior = dist.Normal(means.new_zeros(means.shape[-1]), scale).to_event(1)
+        return pyro.sample(name, prior, obs=getattr(peak, name, None))
+
+    classes = pyro.plate("classes", counts.shape[1], dim=-1)
+    with classes:
+        class_mean = normal("class_mean", _WIDE)
+    with pyro.plate("sites", len(counts), dim=-2):
+        shift = normal("shift", shift_scale)
+        mix = dist.DirichletMultinomial(
+            concentration * usual_mix(counts, concentration), counts.sum(1, keepdim=True)
+        )
+        pyro.sample("counts", mix, obs=counts[:, None])
+        with classes:
+            cell_mean = class_mean + shift + normal("effect", effect_scale)
+            noise = counts.clamp(min=1).rsqrt()[..., None]
+            observed = dist.Normal(cell_mean, noise).to_event(1).mask(counts > 0)
+            pyro.sample("means", observed, obs=means)
+
+
+class GaussianParts(NamedTuple):
+    """The posterior means of the Gaussian variables of :func:`site_model`, given its scales."""
+
+    class_mean: Tensor
+    shift: Tensor
+    effect: Tensor
+    #: Half the log-determinant of their covariance, for one feature.
+    log_volume: Tensor
+
+
+def gaussian_parts(
+    counts: Tensor, means: Tensor, shift_scale: Tensor | float, effect_scale: Tensor | float
+) -> GaussianParts:
+    """Exact, by eliminating the effects, then the shifts, and then solving for the class means."""
+    cell = counts / (1 + counts * effect_scale**2)  # The precision of a cell's mean.
+    site = cell.sum(1, keepdim=True) + shift_scale**-2
+    precision = (cell.sum(0) + _WIDE**-2).diag() - cell.T @ (cell / site)
+
+    def shifts(rows: Tensor) -> Tensor:
+        return ((cell / site)[..., None] * rows).sum(1, keepdim=True)
+
+    root = torch.linalg.cholesky(precision)
+    class_mean = torch.cholesky_solve((cell[..., None] * (means - shifts(means))).sum(0), root)
+    shift = shifts(means - class_mean)
+    effect = effect_scale**2 * cell[..., None] * (means - class_mean - shift)
+    diagonal = site.log().sum() + (counts + effect_scale**-2).log().sum()
+    return GaussianParts(class_mean, shift, effect, -root.diagonal().log().sum() - diagonal / 2)
+
+
+def usual_mix(counts: Tensor, concentration: Tensor | float) -> Tensor:
+    """The sites' mean mix where they agree. The more they differ, the nearer it is to even."""
+    images = counts.sum(1, keepdim=True)
+    worth = (concentration + 1) / (images + concentration)
+    evidence = (worth * counts).sum(0) + 1 / counts.shape[1]
+    return evidence / evidence.sum()
+
+
+@dataclass(frozen=True, eq=False)
+class SiteModel:
+    """The posterior of :func:`site_model`, and what follows from it in closed form."""
+
+    summary: Summary
+    priors: SitePriors
+    #: The mean and the standard deviation of the logarithm of each of the model's three scales.
+    log_scales: dict[str, tuple[float, float]]
+
+    @classmethod
+    def fit(cls, summary: Summary, priors: SitePriors | None = None) -> "SiteModel":
+        """Infer the scales."""
+        priors = priors or SitePriors()
+        found = fit_laplace(site_model, *whitened_cells(summary), priors, True)
+        scales = {n.removeprefix("log_"): (x.item(), s.item()) for n, (x, s) in found.items()}
+        return cls(summary, priors, scales)
+
+    def scale(self, name: str) -> float:
+        """The posterior median of ``shift_scale``, ``effect_scale`` or ``concentration``."""
+        return math.exp(self.log_scales[name][0])
+
+    @property
+    def site_variance(self) -> float:
+        """How much a class differs between sites, as a share of how much its images differ."""
+        return self.scale("shift_scale") ** 2 + self.scale("effect_scale") ** 2
+
+    @property
+    def mix(self) -> Tensor:
+        """The class mix to expect at an unseen site."""
+        return usual_mix(self.summary.counts, self.scale("concentration"))
+
+    @cached_property
+    def parts(self) -> GaussianParts:
+        """The class means, shifts and effects, in the units of the features."""
+        s, scales = self.summary, map(self.scale, ["shift_scale", "effect_scale"])
+        found = gaussian_parts(s.counts.double(), (s.means - s.centre).double(), *scales)
+        class_mean, *others = (part.to(s.means) for part in found)
+        return GaussianParts(class_mean + s.centre, *others)
+
+    def site_covariance(self, view_weight: float | None = None, between: bool = True) -> Tensor:
+        """How a class's features may move at an unseen site, which a classifier should ignore.
+
+        That is what views do, plus how the sources differ, plus each feature's own variance for
+        what neither shows.
+        """
+        s = self.summary
+        if view_weight is None:
+            view_weight = self.priors.view_weight * self.site_variance
+        covariance = view_weight * s.view_scatter / s.views.clamp(min=1) + s.variance.diag()
+        offsets = (s.means - self.parts.class_mean)[s.counts > 0]
+        return covariance + offsets.T @ offsets / len(offsets) if between else covariance
+
+    def discriminant(self, site_covariance: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each class's log-likelihood at an unseen site, as a weight and a bias."""
+        moves = self.site_covariance() if site_covariance is None else site_covariance
+        is_known, means = self.summary.counts.sum(0) > 0, self.parts.class_mean
+        centre = means[is_known].mean(0)
+        root = torch.linalg.cholesky((self.summary.within + moves).double())
+        weight = torch.cholesky_solve((means - centre).T.double(), root).T.to(means)
+        bias = -weight @ centre - ((means - centre) * weight).sum(1) / 2
+        return weight, bias.masked_fill(~is_known, -1e4)
+
+
+def whitened_cells(summary: Summary) -> tuple[Tensor, Tensor]:
+    """The ``counts`` and ``means`` of :func:`site_model`, along axes in which the noise is white."""
+    classes = summary.counts.sum(0).argsort(descending=True, stable=True)[:_MOST_CLASSES]
+    unit = summary.variance.sqrt().double()
+    variances, axes = torch.linalg.eigh(summary.within.double() / unit / unit[:, None])
+    # An axis needs a few images to show its noise, and a feature that never varies has none.
+    count = min(_MOST_AXES, summary.freedom // 4, int((variances > 1e-6).sum()))
+    kept = slice(len(unit) - count, None)
+    means = ((summary.means - summary.centre) / unit)[:, classes] @ axes[:, kept]
+    counts = summary.counts[:, classes].double()
+    has_any = counts.sum(1) > 0
+    return counts[has_any], (means / variances[kept].sqrt())[has_any]

@@ -1,0 +1,82 @@
+"""All that the model of sites needs to know of the images."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """Sufficient statistics of some sites. ``a + b`` is the summary of the images of both."""
+
+    sites: tuple[str, ...]
+    #: ``[sites, classes]``. A class at a site is a cell.
+    counts: Tensor
+    #: ``[sites, classes, features]``, and zero for an empty cell.
+    means: Tensor
+    #: The sum of the outer products of each image's departure from its cell's mean.
+    scatter: Tensor
+    #: The same of what a view adds to an image, and the number of views.
+    view_scatter: Tensor
+    views: Tensor
+
+    @classmethod
+    def of(
+        cls, site: str, features: Tensor, labels: Tensor, classes: int, shifts: Tensor | None = None
+    ) -> "Summary":
+        """Of one site's images, and of the ``shifts`` that views of some of them cause."""
+        counts = labels.bincount(minlength=classes).to(features)
+        totals = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
+        means = totals / counts.clamp(min=1)[:, None]
+        noise, shifts = features - means[labels], features[:0] if shifts is None else shifts
+        # All are brought to one length, since the longest come from views that lose the subject.
+        shifts = normalize(shifts) * shifts.norm(dim=1).mean()
+        scatters = noise.T @ noise, shifts.T @ shifts
+        return cls((site,), counts[None], means[None], *scatters, counts.new_tensor(len(shifts)))
+
+    @staticmethod
+    def total(parts: Iterable["Summary"]) -> "Summary":
+        """The sum of several."""
+        return functools.reduce(operator.add, parts)
+
+    def __add__(self, other: "Summary") -> "Summary":
+        sites = tuple(dict.fromkeys(self.sites + other.sites))
+        place = torch.tensor([sites.index(name) for name in self.sites + other.sites])
+        sizes, parts = torch.cat([self.counts, other.counts]), torch.cat([self.means, other.means])
+        counts = sizes.new_zeros(len(sites), sizes.shape[1]).index_add_(0, place, sizes)
+        totals = parts.new_zeros(len(sites), *parts.shape[1:])
+        totals.index_add_(0, place, sizes[..., None] * parts)
+        means = totals / counts.clamp(min=1)[..., None]
+        # Two parts of one cell also scatter around the mean of both.
+        is_shared = (sizes > 0) & (sizes < counts[place])
+        apart = (sizes.sqrt()[..., None] * (parts - means[place]))[is_shared]
+        scatter = self.scatter + other.scatter + apart.T @ apart
+        views = self.view_scatter + other.view_scatter, self.views + other.views
+        return Summary(sites, counts, means, scatter, *views)
+
+    @property
+    def freedom(self) -> int:
+        """How many images show the noise: all but one of each cell."""
+        return int(self.counts.sum() - (self.counts > 0).sum())
+
+    @property
+    def within(self) -> Tensor:
+        """The covariance of the images of a cell."""
+        return self.scatter / max(self.freedom, 1)
+
+    @property
+    def centre(self) -> Tensor:
+        """The mean of all images."""
+        return (self.counts[..., None] * self.means).sum((0, 1)) / self.counts.sum()
+
+    @property
+    def variance(self) -> Tensor:
+        """Of each feature over all images, with a floor for those that never varied."""
+        between = (self.counts[..., None] * (self.means - self.centre).square()).sum((0, 1))
+        variance = (self.scatter.diagonal() + between) / self.counts.sum()
+        return variance + 0.01 * variance.mean() + 1e-12

@@ -1,0 +1,96 @@
+"""Fitting the model of sites to one site's images, for a run's own head."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyvil.analysis.calibration import Calibration, fit_temperature
+from pyvil.analysis.metrics import group_codes
+from pyvil.analysis.prediction import Prediction
+from pyvil.data.indexing.index import Data
+from pyvil.models.sites import SitePosterior, infer_site
+from pyvil.progress import progress
+from pyvil.runs.predictor import Predictor
+from pyvil.training.feed import Feed
+from pyvil.training.isolation import isolated
+from pyvil.training.shifts import view_embeddings
+
+_FOLDS, _MOST_UNLABELLED, _MOST_VIEWED = 5, 2000, 200
+
+
+@dataclass(frozen=True, eq=False)
+class SiteFit:
+    """Fits any part of one site's images."""
+
+    #: Without any site's effect, and without a calibration.
+    base: Predictor
+    data: Data
+    embeddings: Tensor
+    #: The unadapted run's probabilities.
+    votes: Tensor
+    #: The images that may shape the fit.
+    belongs: np.ndarray
+    mix: Tensor | None
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.from_numpy(self.data.codes("label", self.base.classes))
+
+    def posterior(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
+        # The site is in the order of its digests, so its first images are a random sample.
+        unlabelled = labels.numpy() < 0
+        rows = rows & self.belongs & (~unlabelled | (unlabelled.cumsum() <= _MOST_UNLABELLED))
+        sources, learner = self.base.sources, self.base.learner
+        assert sources is not None
+        with isolated():
+            found = infer_site(
+                sources.model,
+                lambda x: sources.log_likelihoods(learner, x),
+                self.embeddings[rows],
+                self.votes[rows],
+                labels[rows],
+                self.mix,
+            )
+        # The effect scales those log-likelihoods, and the network gives it the head's logits.
+        found.effect.bias += found.effect.scale * sources.offsets
+        found.effect.scale *= sources.scale
+        return found
+
+    def predictor(self, found: SitePosterior, is_bayesian: bool) -> Predictor:
+        learner = self.base.learner.at_site(
+            found.effect, found.offset_scale if is_bayesian else None
+        )
+        return replace(self.base, learner=learner)
+
+    def cross_validate(self, adapted: Predictor, seed: int) -> Prediction:
+        """Each labelled image, predicted by a fit that met neither it nor its group."""
+        labelled, groups = self.data.labelled, group_codes(self.data.table["group"])
+        names = np.random.default_rng(seed).permutation(np.unique(groups[labelled]))
+        folds = [np.isin(groups, each) for each in np.array_split(names, min(_FOLDS, len(names)))]
+        parts = []
+        with progress("Cross-validating", len(folds)) as advance:
+            for fold in folds:
+                # A site of one group can only lend its images, and hide their labels.
+                rest = ~fold if (~fold & self.belongs).any() else fold
+                found = self.posterior(rest, self.labels.masked_fill(torch.from_numpy(fold), -1))
+                blind, held = self.predictor(found, is_bayesian=False), fold & labelled
+                outputs = blind.read_out(self.embeddings[held])
+                parts.append(adapted.prediction(self.data.select(held), outputs, ()))
+                advance(1)
+        order = np.concatenate([np.flatnonzero(fold & labelled) for fold in folds]).argsort()
+        validated = Prediction.concatenate(parts).select(order)
+        return replace(validated, images=validated.images.assign(role="cross-validated"))
+
+    def unlabelled_calibration(self, adapted: Predictor, strength: float) -> Calibration:
+        """The temperature at which a view of each image predicts that image's own class."""
+        if not adapted.settings.views or adapted.learner.backbone.trained:
+            return Calibration(fitted_on="model")
+        rows = np.flatnonzero(self.belongs)[:_MOST_VIEWED]
+        shown = self.data.select(rows)
+        views = view_embeddings(Feed(adapted.learner, shown, adapted.settings, "features"), shown)
+        classes = adapted.read_out(self.embeddings[rows]).log_probs.argmax(1)
+        temperature = fit_temperature(adapted.read_out(views).log_probs, classes)
+        # At a site like the sources, their labels have already said how sure to be.
+        return Calibration(temperature**strength, "views")

@@ -1,0 +1,113 @@
+"""What a run keeps of its source domains, so that it can be adapted without them."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyvil.methods.learner import Learner
+from pyvil.models.layers import SiteEffect
+from pyvil.models.sites import SiteModel, SitePriors, Summary
+from pyvil.models.sites.laplace_fit import fit_laplace
+from pyvil.training.inference import read_out
+
+#: The prior scale of the logarithm of ``Sources.scale``.
+_SPREAD = 0.3
+#: A head places a class of this many training images to within one unit of its logits.
+_FEW_IMAGES = 15.0
+#: Offsets are fitted for the rarest classes alone, which keeps the fit small.
+_MOST_OFFSETS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    """The model of sites, and what makes a head's logits log-likelihoods at a familiar site."""
+
+    model: SiteModel
+    #: Those log-likelihoods are ``scale * logits + offsets``.
+    scale: Tensor
+    offsets: Tensor
+    #: How much the logits of one class's images vary.
+    logit_noise: Tensor
+
+    @classmethod
+    def fit(
+        cls,
+        model: SiteModel,
+        learner: Learner,
+        embeddings: Tensor,
+        labels: Tensor,
+        trained_mix: Tensor,
+    ) -> "Sources":
+        """From source images that the head was not trained on, and the mix of those that it was."""
+        logits = head_logits(learner, embeddings) - trained_mix.log()
+        logits, classes = logits - logits.mean(1, keepdim=True), len(trained_mix)
+        cells = Summary.of("", logits, labels, classes)
+        noise = (cells.within.diagonal().mean() + 1e-6).sqrt()
+        spreads = _FEW_IMAGES / model.summary.counts.sum(0).clamp(min=_FEW_IMAGES / 3)
+        rarest = spreads.argsort(descending=True, stable=True)[:_MOST_OFFSETS]
+        weights = (model.mix / cells.counts[0].clamp(min=1))[labels] * len(labels)
+        # The penalty on the shifts holds a whitened head's logits to about half of their due.
+        usual = torch.tensor(1.0 if learner.model.whiten is None else 2.0)
+
+        def offsets_of(some: Tensor) -> Tensor:
+            return torch.zeros(classes).index_add(0, rarest, some)
+
+        def calibration_model() -> None:
+            scale = pyro.sample("log_scale", dist.Normal(usual.log(), _SPREAD)).exp()
+            some = pyro.sample("offsets", dist.Normal(0, spreads[rarest]).to_event(1))
+            with pyro.plate("images", len(labels)), pyro.poutine.scale(scale=weights):
+                likely = dist.Categorical(
+                    logits=scale * logits + offsets_of(some) + model.mix.log()
+                )
+                pyro.sample("label", likely, obs=labels)
+
+        found = fit_laplace(calibration_model)
+        scale = found["log_scale"][0].exp()
+        return cls(model, scale, offsets_of(found["offsets"][0]) - scale * trained_mix.log(), noise)
+
+    def log_likelihoods(self, learner: Learner, embeddings: Tensor) -> Tensor:
+        """Of each class, up to a constant, for a learner without a site's effect."""
+        return self.scale * head_logits(learner, embeddings) + self.offsets
+
+    def at_unseen_site(
+        self, learner: Learner, is_bayesian: bool, mix: Tensor | None = None
+    ) -> Learner:
+        """The learner, with the prior of a site's effect in place of any site's posterior."""
+        model, priors = self.model, self.model.priors
+        variance = priors.unseen_factor * (model.site_variance + priors.unseen_floor)
+        effect = SiteEffect.of(
+            torch.zeros_like(model.parts.class_mean),
+            self.offsets + (model.mix if mix is None else mix + 1e-4).log(),
+            scale=self.scale,
+            centre=model.summary.centre,
+            precision=1 / model.summary.variance.sum(),
+        )
+        spread = self.scale * self.logit_noise * variance**0.5
+        return learner.at_site(effect, spread.expand_as(self.offsets) if is_bayesian else None)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        own = vars(self) | vars(self.model.summary)
+        return {name: value for name, value in own.items() if isinstance(value, Tensor)}
+
+    def to_json(self) -> dict[str, Any]:
+        model = self.model
+        names = list(model.summary.sites)
+        return {"names": names, "priors": asdict(model.priors), "log_scales": model.log_scales}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], tensors: dict[str, Tensor]) -> "Sources":
+        rest = dict(tensors)
+        own = [rest.pop(name) for name in ("scale", "offsets", "logit_noise")]
+        summary = Summary(tuple(stored["names"]), **rest)
+        priors = replace(SitePriors(), **stored["priors"])
+        return cls(SiteModel(summary, priors, stored["log_scales"]), *own)
+
+
+@torch.no_grad()
+def head_logits(learner: Learner, embeddings: Tensor) -> Tensor:
+    """At the posterior mean, on the CPU, and less a constant for each image."""
+    return read_out(learner, embeddings, draws=0).log_probs
