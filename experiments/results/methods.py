@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import pyvil
-from pyvil.data.benchmarks.spurious import spurious_features
+from pyvil.data.spurious import spurious_features
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed
 from pyvil.training.networks import new_learner, set_precision

@@ -2,8 +2,10 @@
 
 python experiments/results/posterior.py PACS > posterior.csv
 
-The model is the default one for feature vectors, less its invariance terms, on the default
-backbone's features. Three domains give 60 or 2,400 training images, and the fourth is predicted.
+The model is a plain Bayesian linear head, without invariance terms or the model of sites, on the
+default backbone's features.
+
+ Three domains give 60 or 2,400 training images, and the fourth is predicted.
 """
 
 import argparse
@@ -26,6 +28,7 @@ GUIDES = {
 }
 # Without these, the target of the guide is the posterior that NUTS samples.
 PLAIN = {"psi_share": 0, "phi_share": 0, "balance_classes": False, "temperature": "none"}
+PLAIN |= {"site_model": False, "kl_features": 1, "prior_sigma1": 0.05, "lr": 2e-3, "steps": 300}
 
 
 def features_of(source):
@@ -53,7 +56,7 @@ def tensors(data, classes):
 
 def nuts(run, data, samples):
     """Draws of φ's weights, and the held-out prediction, from the run's own Pyro model."""
-    train = data.select(run.provenance.was_fitted(data))
+    train = data.select(run.record.ledger.uses(data) == "training")
     inputs, labels = tensors(data[run.holdout], run.classes)
     start = pyro.infer.autoguide.init_to_value(values=run.guide.median())
     kernel = NUTS(run.model, init_strategy=start, max_tree_depth=6, target_accept_prob=0.7)

@@ -17,7 +17,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import pyvil
-from pyvil.data.benchmarks.spurious import spurious_features, tinted
+from pyvil.data.spurious import spurious_features, tinted
 
 SHARES = [0.3, 3.0]
 

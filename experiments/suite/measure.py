@@ -118,7 +118,9 @@ def jobs(suite, seeds):
     for seed, name in itertools.product(range(seeds), SETS):
         parts = {"default": default, "baselines": baselines}
         parts |= {each: functools.partial(variant, each) for each in VARIANTS}
-        if not seed and name != "pacs-sample":
+        if name == "pacs-sample":  # It is only checked against the baselines.
+            parts = {part: each for part, each in parts.items() if not part.startswith("without")}
+        elif not seed:
             parts |= {each: functools.partial(backbone, each) for each in BACKBONES}
         for site, (part, measure) in itertools.product(load(name).domains, parts.items()):
             yield (part, name, site, seed), functools.partial(measure, load(name), site, seed)

@@ -5,7 +5,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import pyvil
-from pyvil.data.benchmarks.spurious import tinted
+from pyvil.data.spurious import tinted
 
 SMALL = {"backbone": "resnet18.a1_in1k", "image_size": 32}
 

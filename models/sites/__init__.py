@@ -2,7 +2,7 @@
 
 from .adaptation import SitePosterior, infer_site, trust_model
 from .disagreement import unstable_directions
-from .hierarchy import SiteModel, SitePriors, site_model
+from .hierarchy import SiteModel, SitePriors, site_model, whitened_cells
 from .summary import Summary
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "site_model",
     "trust_model",
     "unstable_directions",
+    "whitened_cells",
 ]

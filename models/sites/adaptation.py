@@ -24,7 +24,7 @@ _SWEEPS = 24
 #: The prior scale of the offsets, and of the logarithms of the trusts.
 _SPREAD = 0.5
 #: Labels are inferred this much more firmly than they are reported, or they would never settle.
-_FIRMNESS = 4.0
+_FIRMNESS = 2.5
 #: Added to the site's covariance, in units of its mean variance; and the share of that which
 #: smooths the site's opinions into a linear map.
 _RIDGE, _SMOOTHING = 8.0, 0.1
@@ -75,12 +75,13 @@ def infer_site(
     truth = one_hot(labels[given], len(class_mean)).float()
     neighbours = _Neighbours(embeddings, sources.summary, priors.effect_images)
     variance = _shift_variance(sources, embeddings)
-    strength = _share(size, priors.shift_images) * _share(variance, priors.alike)
+    strength = share(size, priors.shift_images) * share(variance, priors.alike)
     # The further the site lies from the sources, the less their votes say of its mix.
     counts = sources.mix + truth.sum(0) + votes.mean(0) / (variance + 0.02 + 1 / size)
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
+    level = strength * priors.levelling * classify(class_mean.mean(0, keepdim=True))[0]
 
-    own_share = max(strength, _share(len(truth), priors.shift_images), 1e-6)
+    own_share = max(strength, share(len(truth), priors.shift_images), 1e-6)
     usual = torch.tensor([1 - strength * (1 - priors.source_trust), own_share * priors.site_trust])
     trust, offset = usual, torch.zeros(len(class_mean))
     # Without labels, the offsets are as unsure as the mean of this many noisy logits.
@@ -92,7 +93,7 @@ def infer_site(
         shares = shares / shares.sum()
         # A site's mean confounds its shift with its mix: only what the mix leaves is shift.
         shift = strength * (neighbours.centre - shares @ contrast)
-        opinions = torch.stack([classify(embeddings - shift), own], -1)
+        opinions = torch.stack([classify(embeddings - shift) - level, own], -1)
         if len(truth) and sweep % (_SWEEPS // 2) == 0:
             found = fit_laplace(trust_model, opinions[given], shares.log(), labels[given], usual)
             trust, (offset, known_scale) = found["log_trust"][0].exp(), found["offset"]
@@ -104,7 +105,8 @@ def infer_site(
         own = neighbours.opinions(beliefs)
 
     weight, bias = neighbours.linear(trust[1] * own)
-    effect = SiteEffect.of(weight, bias + shares.log(), shift=shift, scale=trust[0], offset=offset)
+    bias += shares.log() - trust[0] * level
+    effect = SiteEffect.of(weight, bias, shift=shift, scale=trust[0], offset=offset)
     return SitePosterior(effect, offset_scale, shares, variance, strength)
 
 
@@ -120,7 +122,8 @@ def _shift_variance(sources: SiteModel, embeddings: Tensor) -> float:
     return max(((away - axes @ away @ axes).square().sum() / noise).item() - 1 / len(embeddings), 0)
 
 
-def _share(amount: float, half: float) -> float:
+def share(amount: float, half: float) -> float:
+    """Rises from 0 to 1 with ``amount``, and is a half at ``half``."""
     return amount**2 / (amount**2 + half**2)
 
 

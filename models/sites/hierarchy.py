@@ -17,6 +17,7 @@ from .summary import Summary
 _MOST_CLASSES, _MOST_AXES = 32, 32
 #: The scale of the prior on class means, which is as good as flat.
 _WIDE = 30.0
+_RIDGES, _LEAST_VARIANCE = (0.1, 1.5), 0.01
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,26 @@ class SitePriors:
     concentration: float = 10.0
     #: Views show how sites could differ. They count this many times the variance between sites.
     view_weight: float = 5.0
-    #: A few sources understate how sites differ, so an unseen site's offset to the logits has
-    #: ``unseen_factor * (variance between sources + unseen_floor)`` times their noise.
-    unseen_factor: float = 5.0
+    #: Each feature may also move by itself: more so with few images per feature, and unlike sites.
+    ridge_per_feature: float = 0.35
+    ridge_per_site_variance: float = 0.2
+    #: A few sources understate how sites differ, so an unseen site's offsets to the logits have,
+    #: in all, ``unseen_factor * (variance between sources + unseen_floor)`` times their noise.
+    unseen_factor: float = 6.0
     unseen_floor: float = 0.1
     #: A site whose shift has less variance than this is taken for one like the sources.
-    alike: float = 0.07
+    alike: float = 0.09
     #: A site needs about this many images before its shift, or a class effect, is half believed.
     shift_images: float = 30.0
     effect_images: float = 35.0
     #: The share of the distance between classes that is left at a site unlike the sources.
-    contrast: float = 0.8
+    contrast: float = 0.9
+    #: The share of a classifier's bias at the centre of the classes that such a site undoes. As it
+    #: draws the classes together, one that lay far from the rest would otherwise never be chosen.
+    levelling: float = 0.8
     #: There, the prior medians of the weights on the sources' opinion and on the site's own.
     source_trust: float = 0.3
-    site_trust: float = 2.0
+    site_trust: float = 2.5
     #: As evidence of a site's mix, its inferred labels are worth this many images.
     inferred_labels: float = 12.0
 
@@ -167,15 +174,18 @@ class SiteModel:
     def site_covariance(self, view_weight: float | None = None, between: bool = True) -> Tensor:
         """How a class's features may move at an unseen site, which a classifier should ignore.
 
-        That is what views do, plus how the sources differ, plus each feature's own variance for
-        what neither shows.
+        That is what views do, plus how the sources differ, plus a ridge for what neither shows.
         """
-        s = self.summary
-        if view_weight is None:
-            view_weight = self.priors.view_weight * self.site_variance
-        covariance = view_weight * s.view_scatter / s.views.clamp(min=1) + s.variance.diag()
+        s, priors, variance = self.summary, self.priors, self.site_variance
+        view_weight = priors.view_weight * variance if view_weight is None else view_weight
+        ridge = priors.ridge_per_feature * len(s.variance) / s.counts.sum()
+        ridge = (ridge + priors.ridge_per_site_variance * variance).clamp(*_RIDGES)
+        covariance = view_weight * s.view_scatter / s.views.clamp(min=1) + ridge * s.variance.diag()
+        if not between:
+            return covariance
+        # However little the sources differ, a further site may go far in the same directions.
         offsets = (s.means - self.parts.class_mean)[s.counts > 0]
-        return covariance + offsets.T @ offsets / len(offsets) if between else covariance
+        return covariance + offsets.T @ offsets / len(offsets) / max(variance, _LEAST_VARIANCE)
 
     def discriminant(self, site_covariance: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each class's log-likelihood at an unseen site, as a weight and a bias."""

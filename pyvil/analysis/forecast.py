@@ -10,7 +10,7 @@ import scipy
 COVERAGE = 0.8
 #: On the scale of log-odds: how much sites differ in accuracy before any is seen, how many sites
 #: that belief is worth, and what a fit gains from a second source.
-_SPREAD, _SPREAD_SITES, _SECOND_SOURCE = 0.7, 6, 0.5
+_SPREAD, _SPREAD_SITES, _SECOND_SOURCE = 0.85, 6, 0.5
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,9 @@ def summarise(
     counts = model.summary.counts
     shares = (counts / counts.sum(1, keepdim=True)).mean(0).clamp(min=1e-6)
     trained_mix = torch.ones(classes) if settings.balance_classes else shares
-    sources = Sources.fit(model, predictor.learner, embeddings[-1], labels[-1], trained_mix)
+    sources = Sources.fit(
+        model, predictor.learner.at_site(None), embeddings[-1], labels[-1], trained_mix
+    )
     data = Data(pd.concat([part.table for part in parts]))
     x, y = torch.cat(embeddings), torch.cat(labels)
     table = without_paths(data.table.assign(digest=[example.digest for example in data.examples]))

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyvil.methods.learner import Learner
 from pyvil.models.layers import SiteEffect
 from pyvil.models.sites import SiteModel, SitePriors, Summary
+from pyvil.models.sites.adaptation import share
 from pyvil.models.sites.laplace_fit import fit_laplace
 from pyvil.training.inference import read_out
 
@@ -79,14 +80,19 @@ class Sources:
         """The learner, with the prior of a site's effect in place of any site's posterior."""
         model, priors = self.model, self.model.priors
         variance = priors.unseen_factor * (model.site_variance + priors.unseen_floor)
+        variance /= len(self.offsets) - 1
+        unlike = share(model.site_variance, priors.alike)
+        scale = self.scale * (1 - unlike * (1 - priors.contrast))
+        at_centre = head_logits(learner.at_site(None), model.parts.class_mean.mean(0)[None])[0]
         effect = SiteEffect.of(
             torch.zeros_like(model.parts.class_mean),
             self.offsets + (model.mix if mix is None else mix + 1e-4).log(),
-            scale=self.scale,
+            scale=scale,
+            offset=-scale * unlike * priors.levelling * (at_centre - at_centre.mean()),
             centre=model.summary.centre,
             precision=1 / model.summary.variance.sum(),
         )
-        spread = self.scale * self.logit_noise * variance**0.5
+        spread = scale * self.logit_noise * variance**0.5
         return learner.at_site(effect, spread.expand_as(self.offsets) if is_bayesian else None)
 
     def to_tensors(self) -> dict[str, Tensor]:

@@ -47,8 +47,6 @@ def guide_settings(family: Any) -> dict[str, Any]:
             raise TypeError(f"its argument {unused[0]} would be ignored")
         with isolated():
             q = gaussian_of(family(probe), None)
-        if q.factor and q.factor["w"].shape[1] >= _PROBE_SIZE:
-            raise TypeError("a full covariance of the weights would not fit in memory")
     except (TypeError, ValueError) as error:
         raise PyvilError(
             f"cannot use that guide: {error}. Pass AutoNormal, AutoDelta or "

@@ -39,12 +39,14 @@ _FROM_SCRATCH: dict[str, Any] = _TRAINABLE | {
 }
 
 # A ReLU layer learns to switch itself off for the views that it has seen, and not to ignore them.
-# And a posterior over one layer of weights, unlike two, can take the full KL on little data.
+# The head starts at the model of sites' discriminant, so a short, gentle run is enough. The penalty
+# on shifts does the prior's work, and the site's offset carries most of the doubt: hence the KL.
 _LINEAR: dict[str, Any] = {
     "head": "linear",
     "dropout": 0.0,
-    "lr": 2e-3,
-    "kl_features": 1.0,
+    "lr": 5e-4,
+    "psi_share": 0.1,
+    "kl_features": 0.03,
     "kl_classifier": 1.0,
     "prior_pi": 1.0,  # The mixture has a second optimum, in which scales that start wide stay.
     "feature_draws": 4,

@@ -7,9 +7,9 @@ import torch
 from helpers import TINY, feature_data
 
 import pyvil
-from pyvil.data.benchmarks.spurious import spurious_features
+from pyvil.data.spurious import spurious_features
 from pyvil.data.views import View
-from pyvil.models.disagreement import unstable_directions
+from pyvil.models.sites import Summary, unstable_directions
 from pyvil.sweeps.selection import select
 
 QUICK = {"steps": 80, "feature_dim": 16, "lr": 0.01, "validations": 1, "temperature": "none"}
@@ -28,15 +28,20 @@ def sources(data):
     )
 
 
+def summary(inputs, labels, domains):
+    rows = [domains == each for each in domains.unique()]
+    return Summary.total(Summary.of(str(i), inputs[r], labels[r], 2) for i, r in enumerate(rows))
+
+
 def test_the_direction_found_is_the_spurious_one_and_a_shift_of_a_whole_domain_is_none():
     inputs, labels, domains = sources(spurious_features())
-    read, write = unstable_directions(inputs, labels, domains, tolerance=0.5)
+    read, write = unstable_directions(summary(inputs, labels, domains), tolerance=0.5)
     truth = torch.tensor([0.0] * 10 + [1.0] * 10)
     assert torch.cosine_similarity(write[:, 0], truth, 0).abs() > 0.95
     assert read[:, 0] @ write[:, 0] == pytest.approx(1, abs=1e-4)
-    assert read[:, 0] @ unstable_directions(inputs, labels, domains, 10.0)[1][:, 0] < 0.05
+    assert read[:, 0] @ unstable_directions(summary(inputs, labels, domains), 10.0)[1][:, 0] < 0.05
     shifted = inputs[:, :10] + 3 * torch.randn(3, 10)[domains]
-    assert unstable_directions(shifted, labels, domains, 0.5)[0].shape[1] == 0
+    assert unstable_directions(summary(shifted, labels, domains), 0.5)[0].shape[1] == 0
 
 
 def test_ptg_shrink_and_vil_see_through_rotated_spurious_features(tmp_path):
@@ -99,13 +104,14 @@ def test_the_features_that_differ_between_domains_stand_out_from_shuffled_ones()
 def test_views_are_of_training_images_alone_and_are_cached(tree, empty_cache, monkeypatch):
     viewed, decoded = [], View.decoded
     monkeypatch.setattr(
-        View, "decoded", lambda view: viewed.append(view.original.digest) or decoded(view)
+        View, "decoded", lambda view: viewed.append(view.original.picture) or decoded(view)
     )
     settings = TINY | {"finetune": "none", "steps": 4, "temperature": "none"}
     assert "view_invariance" not in pyvil.train(tree, "vil", "sketch", **settings, views=0).history
     for _ in range(2):
         run = pyvil.train(tree, "vil", "sketch", **settings, views=2)
-        assert sorted(viewed) == sorted([*run.provenance.fitted] * 2)
+        trained = [key for key, use in run.record.ledger.pictures.items() if use == "training"]
+        assert sorted(viewed) == sorted(trained * 2)
     assert (run.history["view_invariance"] > 0).all()
 
 
@@ -114,12 +120,12 @@ def test_only_vil_over_a_frozen_backbone_takes_a_view_unasked(tree):
         config = pyvil.training.options.resolve(options, pyvil.load_data(data)).settings
         return config.head, config.views
 
-    assert planned() == planned(method="erm", views=1) == ("linear", 1)
+    assert planned() == planned(method="discriminant") == ("linear", 1)
     assert planned(views=0) == planned(feature_data(width=64)) == ("linear", 0)
     for other in (
         planned(method="erm"),
         planned(finetune="last"),
-        planned(feature_dim=8),
+        planned(head="relu"),
         planned(feature_data()),
     ):
         assert other == ("relu", 0)

@@ -17,7 +17,13 @@ from pyvil.models import VIL, Classifier, NormalPrior, SmallCNN, make_bayesian
 
 QUICK = {"steps": 30, "feature_dim": 4, "lr": 0.03, "validations": 1, "temperature": "none"}
 LINEAR = {"head": "linear", "prior_sigma1": 0.5, "psi_share": 0, "phi_share": 0, "lr": 0.01}
-LINEAR |= {"steps": 120, "validations": 1, "temperature": "none"}
+LINEAR |= {
+    "steps": 120,
+    "validations": 1,
+    "temperature": "none",
+    "site_model": False,
+    "kl_features": 1,
+}
 LOW_RANK = functools.partial(autoguide.AutoLowRankMultivariateNormal, rank=2)
 
 
@@ -44,7 +50,7 @@ def test_scales_forget_where_they_started_and_shrink_as_data_grow():
 def test_mutual_information_is_near_that_of_nuts():
     run, data = linear(24, 0.2)
     chain = MCMC(NUTS(run.model, max_tree_depth=4), 80, 60, disable_progbar=True)
-    chain.run(*tensors(data.select(run.provenance.was_fitted(data))))
+    chain.run(*tensors(data.select(run.record.ledger.uses(data) == "training")))
     draws, (inputs, labels) = chain.get_samples(), tensors(data["d"])
     each = [run.model.at({n: w[i] for n, w in draws.items()})(inputs) for i in range(80)]
     exact = Prediction.from_probabilities(torch.stack(each).softmax(-1), labels).mutual_information
@@ -67,10 +73,12 @@ def test_a_temperature_never_adds_mutual_information_and_few_images_leave_no_dou
     [(autoguide.AutoNormal, 2), (LOW_RANK, 3), (autoguide.AutoDelta, 1)],
 )
 def test_any_guide_is_trained_saved_inspected_and_aggregated(family, kinds, tmp_path):
-    data = feature_data()
-    run = pyvil.train(data, "vil", "d", guide=family, out=tmp_path, **QUICK | {"head": "linear"})
+    data, settings = feature_data(), QUICK | {"head": "linear", "feature_dim": 3}
+    run = pyvil.train(data, "vil", "d", guide=family, out=tmp_path, **settings)
     loaded = pyvil.load(tmp_path)
-    assert len(list(loaded.guide.parameters())) == 4 * kinds
+    assert len(list(loaded.guide.parameters())) == 4 * kinds + 2 * (
+        kinds > 1
+    )  # And a site's offset.
     torch.testing.assert_close(loaded.predict(data["d"]).probs, run.predictions["d"].probs)
     assert (run.predictions.mutual_information.max() > 0) == (kinds > 1)
     assert len(loaded.posterior().summary()) == 4
@@ -97,8 +105,8 @@ def test_a_prior_of_ones_own_acts_is_stored_and_is_part_of_the_runs_identity(tmp
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"guide": autoguide.AutoMultivariateNormal}, "full covariance"),
-        ({"guide": autoguide.AutoIAFNormal}, "not a Gaussian"),
+        ({"guide": autoguide.AutoMultivariateNormal}, "stock family"),
+        ({"guide": autoguide.AutoIAFNormal}, "would ignore this one's code"),
         ({"prior": dist.Gamma(1.0, 1.0)}, "over a real number"),
         ({"prior": NormalPrior(torch.ones(8))}, "does not suit classifier.bias"),
         ({"prior": {"clasifier": NormalPrior()}}, "unknown site"),

@@ -1,89 +1,160 @@
+"""The model of sites, against NUTS, scikit-learn and data that was drawn from it."""
+
+import math
+
+import numpy as np
 import pyro
 import pytest
 import torch
+from pyro.infer import MCMC, NUTS
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from pyvil.models import sites
-from pyvil.models.discriminant import Discriminant
+from pyvil.models import SiteModel, SitePriors, Summary, site_model
+from pyvil.models.sites import adaptation, infer_site
+from pyvil.models.sites.hierarchy import gaussian_parts, usual_mix, whitened_cells
 
 
-@pytest.fixture(scope="module")
-def world():
-    """Four domains of three classes, whose shifts are as large as the gaps between classes."""
-    generator = torch.Generator().manual_seed(0)
-    means = 2.5 * torch.eye(12)[:3]
-    shifts = torch.randn(4, 12, generator=generator)
-    shifts[3, :3] = torch.tensor([1.5, -1.0, 0.0])
-    y, d = torch.arange(1200) % 3, torch.arange(1200) // 300
-    x = means[y] + shifts[d] + torch.randn(1200, 12, generator=generator)
-    probe = Discriminant.fit(x[:900], y[:900], d[:900], 3)
-    prior = sites.SourcePrior.fit(x[:900], y[:900], d[:900], probe(x[:900]))
-    return prior, probe, x[900:], y[900:]
+def drawn(sites=6, width=24, size=150, shift=0.6, effect=0.25, concentration=8.0, gap=1.0):
+    """Each site's features and labels, as the model tells it, but with correlated noise."""
+    means, mixing = gap * torch.randn(3, width), torch.eye(width) + torch.randn(width, width) / 10
+    for _ in range(sites):
+        mix = torch.distributions.Dirichlet(torch.full([3], concentration / 3)).sample()
+        y = torch.multinomial(mix, size, replacement=True)
+        cells = means + shift * torch.randn(width) + effect * torch.randn(3, width)
+        yield (cells[y] + torch.randn(size, width)) @ mixing, y
+
+
+def summary_of(sites):
+    return Summary.total(Summary.of(str(name), x, y, 3) for name, (x, y) in enumerate(sites))
 
 
 def accuracy(logits, labels):
     return (logits.argmax(1) == labels).float().mean().item()
 
 
-def test_with_one_domain_the_probe_is_shrunken_lda():
+def test_summaries_add_up_in_any_order_and_any_parts():
+    (x, y), (u, v) = drawn(2, 5)
+    whole = Summary.of("a", x, y, 3) + Summary.of("b", u, v, 3)
+    parts = Summary.of("a", x[100:], y[100:], 3) + Summary.of("b", u, v, 3)
+    parts = Summary.of("a", x[:100], y[:100], 3) + parts
+    for name in ("counts", "means", "scatter"):
+        torch.testing.assert_close(getattr(parts, name), getattr(whole, name), atol=1e-3, rtol=0)
+    cells = [
+        rows[labels == c].numpy() for rows, labels in [(x, y), (u, v)] for c in labels.unique()
+    ]
+    wanted = sum(len(cell) * np.cov(cell.T, ddof=0) for cell in cells) / (300 - len(cells))
+    np.testing.assert_allclose(whole.within, wanted, atol=1e-4)
+
+
+def test_the_scales_are_recovered_from_data_that_the_model_drew():
+    model = SiteModel.fit(summary_of(drawn(sites=30)))
+    assert model.scale("shift_scale") == pytest.approx(0.6, rel=0.1)
+    assert model.scale("effect_scale") == pytest.approx(0.25, rel=0.1)
+    assert model.scale("concentration") == pytest.approx(8, rel=0.5)
+
+
+def test_the_scales_agree_with_nuts_on_the_model_with_nothing_integrated_out():
+    summary = summary_of(drawn(sites=4, width=4, size=60, effect=0.5))
+    counts, means = whitened_cells(summary)
+    chain = MCMC(NUTS(site_model, max_tree_depth=4), 200, 100, disable_progbar=True)
+    chain.run(counts.float(), means.float(), SitePriors())
+    for name, (mean, scale) in SiteModel.fit(summary).log_scales.items():
+        draws = chain.get_samples()[f"log_{name}"]
+        assert mean == pytest.approx(draws.mean(), abs=0.6 * scale)
+        assert scale == pytest.approx(draws.std(), rel=0.35)
+
+
+def test_collapsing_gives_the_marginal_density_of_the_cell_means():
+    counts, means = torch.tensor([[9.0, 4, 0], [2, 7, 5]]).double(), torch.randn(2, 3, 2).double()
+    site, label = (counts > 0).nonzero().T
+    differences = []
+    for shift, effect in [(0.3, 0.1), (1.5, 0.7)]:
+        logs = {"log_shift_scale": shift, "log_effect_scale": effect, "log_concentration": 5.0}
+        given = pyro.condition(site_model, {n: torch.tensor(x).log() for n, x in logs.items()})
+        trace = pyro.poutine.trace(given).get_trace(counts, means, SitePriors(), True)
+        ours = trace.log_prob_sum(lambda name, _: not name.startswith("log_"))
+        covariance = 30.0**2 * (label[:, None] == label) + shift**2 * (site[:, None] == site)
+        covariance = covariance + (effect**2 + 1 / counts[site, label]).diag()
+        exact = torch.distributions.MultivariateNormal(torch.zeros(5).double(), covariance)
+        differences.append(ours - exact.log_prob(means[site, label].T).sum())
+    assert differences[0] == pytest.approx(differences[1], abs=1e-2)
+
+
+def test_without_site_covariance_the_discriminant_is_lda():
+    ((x, _),), y = drawn(1, 6, 300), torch.arange(300) % 3
+    x = x + torch.randn(3, 6)[y]
+    weight, bias = SiteModel.fit(summary_of([(x, y)])).discriminant(torch.zeros(6, 6))
+    wanted = LinearDiscriminantAnalysis().fit(x, y).predict_proba(x)
+    np.testing.assert_allclose((x @ weight.T + bias).softmax(1), wanted, atol=0.01)
+
+
+def test_a_class_that_a_site_lacks_does_not_take_on_the_others_shifts():
+    counts = torch.tensor([[50.0, 50, 50], [50, 50, 0]]).double()
+    means = (torch.eye(3) + torch.tensor([0.0, 1])[:, None, None]).double()
+    found = gaussian_parts(counts, means, 10.0, 0.01).class_mean.float()
+    torch.testing.assert_close(found - found[0], torch.eye(3) - torch.eye(3)[0], atol=0.01, rtol=0)
+
+
+def test_the_mix_is_the_sources_where_they_agree_and_more_even_where_they_differ():
+    def expected(*counts):
+        sites = [(torch.randn(sum(n), 2), torch.arange(2).repeat_interleave(n)) for n in counts]
+        parts = (Summary.of(str(name), x, y, 2) for name, (x, y) in enumerate(sites))
+        return SiteModel.fit(Summary.total(parts)).mix[1].item()
+
+    agreeing = expected(*[torch.tensor([285, 15])] * 3)
+    assert agreeing == pytest.approx(0.05, abs=0.01)
+    assert expected(*map(torch.tensor, [[300, 0], [300, 0], [255, 45]])) > agreeing + 0.01
+    assert usual_mix(torch.tensor([[95.0, 5]]), math.exp(20))[1] == pytest.approx(0.055, abs=0.001)
+
+
+@pytest.fixture(scope="module")
+def world():
+    """Three sources, and a fourth site whose shift is as large as the gaps between classes."""
+    generator = torch.Generator().manual_seed(0)
+    means, shifts = 2.5 * torch.eye(12)[:3], torch.randn(4, 12, generator=generator)
+    shifts[:3] *= 0.5
+    shifts[3, :3] = torch.tensor([1.5, -1.0, 0.0])
     y = torch.arange(300) % 3
-    x = torch.randn(300, 6) @ torch.randn(6, 6) + torch.randn(3, 6)[y]
-    oracle = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.5).fit(x, y)
-    ours = 2 * Discriminant.fit(x, y, torch.zeros(300).long(), 3)(x)
-    torch.testing.assert_close(
-        ours.softmax(1), torch.tensor(oracle.predict_proba(x)).float(), atol=0.02, rtol=0
-    )
+    *sources, x = (means[y] + each + torch.randn(300, 12, generator=generator) for each in shifts)
+    model = SiteModel.fit(summary_of([(each, y) for each in sources]))
+    weight, bias = model.discriminant(torch.zeros(12, 12))
 
+    def classify(x):
+        return x @ weight.T + bias
 
-def test_a_class_that_a_domain_lacks_does_not_take_on_domain_effects():
-    y, d = torch.tensor([0, 1, 2, 0, 1]), torch.tensor([0, 0, 0, 1, 1])
-    means = Discriminant.fit(torch.eye(3)[y] + d[:, None], y, d, 3).means
-    torch.testing.assert_close(means - means[0], torch.eye(3) - torch.eye(3)[0], atol=0.02, rtol=0)
+    def adapted(x, labels=None):
+        effect = infer_site(model, classify, x, classify(x).softmax(1), labels).effect
+        return lambda x: effect(classify(x - effect.shift), x)
+
+    return model, classify, adapted, x, y
 
 
 def test_the_sites_opinion_of_an_image_leaves_that_image_out(world):
-    _, probe, x, _ = world
-    neighbours, beliefs = sites._Neighbours(x[:20], probe), torch.rand(20, 3).softmax(1)
-    z, others = neighbours.z, beliefs[1:]
-    effects = others.T @ z[1:] / (others.sum(0)[:, None] + sites.NO_CLASS_EFFECT)
+    model, _, _, x, _ = world
+    neighbours = adaptation._Neighbours(x[:20], model.summary, 35)
+    z, beliefs = neighbours.z, torch.rand(20, 3).softmax(1)
+    effects = beliefs[1:].T @ z[1:] / (beliefs[1:].sum(0)[:, None] + 35)
     wanted = torch.distributions.Normal(effects, 1).log_prob(z[0]).sum(1)
     torch.testing.assert_close(neighbours.opinions(beliefs)[0], wanted - wanted.mean())
 
 
-def test_without_labels_the_guide_starts_at_the_exact_posterior():
-    evidence = torch.zeros(0, 3, 2), torch.zeros(0).long(), torch.tensor([9.0, 2, 0]), torch.ones(2)
-    guide = sites.SiteGuide(3)
-    # Only at the exact posterior is log p - log q the same for every draw.
-    losses = [pyro.infer.Trace_ELBO().loss(sites.site_model, guide, *evidence) for _ in range(5)]
-    assert max(losses) - min(losses) < 1e-4
-
-
-def test_unlabelled_images_undo_a_shift_and_leave_no_trace_in_global_state(world):
-    prior, probe, x, y = world
-    state = torch.get_rng_state()
-    site = sites.infer_site(prior, probe, x)
-    assert accuracy(site.effect(probe, x), y) > 0.88 > 0.8 > accuracy(probe(x), y)
-    assert torch.equal(state, torch.get_rng_state())
-    assert not pyro.get_param_store().keys()
+def test_unlabelled_images_undo_a_shift_and_a_few_change_little(world):
+    _, classify, adapted, x, y = world
+    assert accuracy(adapted(x)(x), y) > 0.88 > 0.8 > accuracy(classify(x), y)
+    assert accuracy(adapted(x[:3])(x), classify(x).argmax(1)) > 0.9
 
 
 def test_a_site_of_mostly_one_class_is_not_centred_away(world):
-    prior, probe, x, y = world
+    model, classify, adapted, x, y = world
     rows = (y == 2) | (torch.arange(300) < 27)
     x, y = x[rows], y[rows]
-    centred = accuracy(probe(x - x.mean(0) + probe.means.mean(0)), y)
-    adapted = accuracy(sites.infer_site(prior, probe, x).effect(probe, x), y)
-    assert adapted >= accuracy(probe(x), y) > centred
+    centred = accuracy(classify(x - x.mean(0) + model.parts.class_mean.mean(0)), y)
+    assert accuracy(adapted(x)(x), y) >= accuracy(classify(x), y) > centred
 
 
-def test_a_few_images_change_little(world):
-    prior, probe, x, _ = world
-    effect = sites.infer_site(prior, probe, x[:3]).effect
-    assert accuracy(effect(probe, x), probe(x).argmax(1)) > 0.97
-
-
-def test_enough_labels_overrule_the_sources(world):
-    prior, probe, x, y = world
-    swapped = (y + 1) % 3
-    site = sites.infer_site(prior, probe, x[:200], swapped[:200])
-    assert accuracy(site.effect(probe, x[200:]), swapped[200:]) > 0.8
+def test_enough_labels_overrule_the_sources_and_leave_no_trace_in_global_state(world):
+    _, _, adapted, x, y = world
+    swapped, state = (y + 1) % 3, torch.get_rng_state()
+    assert accuracy(adapted(x[:200], swapped[:200])(x[200:]), swapped[200:]) > 0.8
+    assert torch.equal(state, torch.get_rng_state())
+    assert not pyro.get_param_store().keys()

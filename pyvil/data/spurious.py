@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 
 from pyvil.data.examples import InMemory
-from pyvil.data.indexing.arrays import array_rows
 from pyvil.data.indexing.index import Data, Row
+from pyvil.data.loading import load_data
 
 #: How strongly the spurious features follow the class in each domain.
 STRENGTHS = {"weak": 0.1, "middling": 0.4, "strong": 0.7, "test": -0.4}
@@ -28,11 +28,7 @@ def spurious_features(rotated: bool = False, seed: int = 0, spurious: int = 10) 
     turn = (
         np.linalg.qr(rng.normal(size=(10 + spurious,) * 2)).Q if rotated else np.eye(10 + spurious)
     )
-    return Data.from_rows(
-        row
-        for domain, x in inputs.items()
-        for row in array_rows(x @ turn, {"label": labels, "domain": [domain] * len(x)})
-    )
+    return load_data({domain: (x @ turn, labels) for domain, x in inputs.items()})
 
 
 def tinted(data: Data, seed: int = 0, follows_class: bool = True) -> Data:
