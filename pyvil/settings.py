@@ -35,7 +35,9 @@ class Settings(BaseModel):
         "small-cnn, a timm name, torchvision:NAME, a Hugging Face id or a local folder",
     )
     backbone_options: dict[str, JsonValue] | None = setting(
-        None, "keyword arguments of the backbone, as JSON or a FILE.toml"
+        None,
+        "the backbone's keyword arguments, or its mean, std, pooling and registers, as JSON or a "
+        "FILE.toml",
     )
     depths: int = setting(1, "take features from this many of its stages or blocks", ge=1)
     class_prior: Literal["auto", "names", "none"] = setting(
@@ -122,8 +124,8 @@ class Settings(BaseModel):
     )
     temperature: Literal["auto", "none", "validation", "domains"] = setting(
         "auto",
-        "fit it on source validation data, or on source domains held out in turn; auto leaves it to "
-        "site_model, or else takes the latter for a frozen backbone and 3 to 6 sources",
+        "fit it on source validation data, or on source domains held out in turn; auto leaves it "
+        "to site_model, or else takes the latter for a frozen backbone and 3 to 6 sources",
     )
     intensity: str = setting(
         "auto", "LOW:HIGH, the values of deep and float images that become black and white"

@@ -34,6 +34,13 @@ _WITH_TEXT = ("clip", "siglip")
 #: Some versions keep CLIP's and SigLIP's image tower one level down. We store it without.
 _WRAPPER = "vision_model."
 _WEIGHT_NAME = re.compile(r"(?<=body\.).+\.(weight|bias|in_proj_weight|in_proj_bias)")
+#: What a checkpoint may hold besides an image tower: heads, a text tower, and tables of indices.
+_NO_PART_OF_THE_TOWER = re.compile(
+    r"^(\w*classifier|decoder|decode_head|auxiliary_head|lm_head|head|text_\w+|visual_projection"
+    r"|logit_\w+|layernorm|norm)\b|\b(pooler|mask_token|position_ids|relative_position_index"
+    r"|num_batches_tracked)\b"
+)
+_OWN_MODULE = "Build the model in Python, and pass it as the backbone."
 
 
 class TransformersBackbone(Backbone):
@@ -58,7 +65,7 @@ class TransformersBackbone(Backbone):
             plain, priors = _split_priors(weights)
             if hasattr(self.body, "vision_model"):
                 plain = {f"{_WRAPPER}{name}": weight for name, weight in plain.items()}
-            body, missing = _pretrained(None, _config(self.spec), self.spec, state_dict=plain)
+            body, missing, _ = _pretrained(None, _config(self.spec), self.spec, state_dict=plain)
             own, found = self.body.state_dict(), body.state_dict()
             # Some versions store tables of indices, and others compute them.
             weights = {f"body.{n}": w for n, w in own.items() if not w.is_floating_point()}
@@ -96,8 +103,9 @@ def load_transformers(
         pooling, config.num_labels = "logits", 0
     spec: dict[str, Any] = {"kind": "transformers", "pooling": pooling or _POOLING.get(family)}
     # Given a name, the library would ask the hub for optional files even if all is cached.
-    source = str(repository.folder) if repository.file("model.safetensors") else repository.name
-    body, missing = _pretrained(source, config, spec, revision=repository.revision)
+    if not repository.has_weights():
+        raise OSError("its weights are not all there")
+    body, missing, left_over = _pretrained(str(repository.folder), config, spec)
     if body.main_input_name != "pixel_values":
         raise OSError("it is not an image model")
 
@@ -112,6 +120,11 @@ def load_transformers(
     _drop_unused_pooler(body, spec)
     if untrained := sorted(missing & dict(body.named_parameters()).keys()):
         raise OSError(f"its checkpoint lacks {len(untrained)} weights, such as {untrained[0]}")
+    if unused := sorted(name for name in left_over if not _NO_PART_OF_THE_TOWER.search(name)):
+        raise ValueError(
+            f"its checkpoint has {len(unused)} weights that a {family} model would ignore, such as "
+            f"{unused[0]}. {_OWN_MODULE}"
+        )
     spec["config"] = json.loads(body.config.to_json_string(use_diff=False))
     spec["config"].pop("_name_or_path", None)
     backbone = TransformersBackbone(body, spec, spec["mean"], spec["std"])
@@ -146,6 +159,8 @@ def quiet_transformers() -> Iterator[None]:
 def _image_config(repository: Repository, options: Mapping[str, Any]) -> Any:
     from transformers import AutoConfig
 
+    if "AutoModel" in repository.config().get("auto_map", {}):
+        raise ValueError(f"it needs code of its own, which pyvil never runs. {_OWN_MODULE}")
     with quiet_transformers():
         config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
@@ -172,8 +187,10 @@ def _model_class(spec: Mapping[str, Any]) -> Any:
 
 def _pretrained(
     source: str | None, config: Any, spec: Mapping[str, Any], **where: Any
-) -> tuple[Any, set[str]]:
-    """A model through the library's loader, which converts old layouts, and the keys it missed."""
+) -> tuple[Any, set[str], set[str]]:
+    """A model through the library's loader, which converts old layouts; the keys it missed; and
+    those that it had no place for.
+    """
     with quiet_transformers():
         with torch.device("meta"):  # The automatic classes cannot load from a state dict.
             model_class = type(_model_class(spec).from_config(config, trust_remote_code=False))
@@ -182,7 +199,7 @@ def _pretrained(
         )
     # Or it would save in the layout that it happened to read, not in the published one.
     vars(body).pop("_weight_conversions", None)
-    return body, set(report["missing_keys"])
+    return body, set(report["missing_keys"]), set(report["unexpected_keys"])
 
 
 def _as_published(body: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -39,21 +39,26 @@ def load_backbone(
 
     :param source: see docs/backbones.md. ``NAME@revision`` pins a commit, tag or branch.
     :param depths: take features from this many stages or blocks, evenly spaced.
-    :param options: keyword arguments of the model, or entries of its transformers config.
+    :param options: keyword arguments of the model, or entries of its transformers config; and
+        pyvil's own ``mean``, ``std``, ``pooling`` and ``registers``.
     """
     extra: dict[str, Any] = {"depths": depths} if depths != 1 else {}
+    options = dict(options or {})
+    extra |= _colours(options)
+    if isinstance(source, nn.Module) and not isinstance(source, Backbone):
+        extra |= _token_rule(source, options)
     if options and (not isinstance(source, str) or source == "small-cnn"):
-        raise ValueError("only a backbone from timm, torchvision or transformers takes options")
+        raise ValueError(f"this backbone has no option '{next(iter(options))}'")
     if source is None:
         return Backbone(nn.Identity(), {"kind": "none"} | extra)
     if isinstance(source, Backbone):
         return _with(copy.deepcopy(source), extra)
     if isinstance(source, nn.Module):
-        return Backbone(copy.deepcopy(source), {"kind": "module"} | extra)
+        return _with(Backbone(copy.deepcopy(source), {"kind": "module"}), extra)
     if source == "small-cnn":
-        return Backbone(SmallCNN(), {"kind": "small-cnn"} | extra, (0.5,) * 3, (0.5,) * 3)
+        return _with(Backbone(SmallCNN(), {"kind": "small-cnn"}, (0.5,) * 3, (0.5,) * 3), extra)
     try:
-        backbone = _with(_find(source, image_size, dict(options or {})), extra)
+        backbone = _with(_find(source, image_size, options), extra)
     except (AssertionError, OSError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         is_unfound = isinstance(error, OSError) and not isinstance(error, PermissionError)
@@ -78,7 +83,7 @@ def rebuild_backbone(spec: dict[str, Any], module: nn.Module | None = None) -> B
         case "timm":
             import timm
 
-            body = timm.create_model(spec["name"], num_classes=0, **spec["arguments"])
+            body = timm.create_model(spec["name"], num_classes=0, **_with_layers(spec["arguments"]))
         case "transformers":
             return rebuild_transformers(spec)
         case _ if module is None:
@@ -161,15 +166,67 @@ def _from_timm(
     import timm
 
     arguments.pop("num_classes", None)
-    body = timm.create_model(name, pretrained=True, num_classes=0, **where, **arguments)
+    own = {name: arguments.pop(name) for name in ("pooling", "registers") if name in arguments}
+    if own:  # timm then gives the tokens, for pyvil to pool.
+        arguments["global_pool"] = ""
+    body = timm.create_model(
+        name, pretrained=True, num_classes=0, **where, **_with_layers(arguments)
+    )
     config = body.pretrained_cfg
     if config.get("fixed_input_size"):
         built_for = arguments.get("img_size", config["input_size"][-1])
         arguments["img_size"] = image_size
         if built_for != image_size:
-            body = timm.create_model(name, pretrained=True, num_classes=0, **where, **arguments)
+            body = timm.create_model(
+                name, pretrained=True, num_classes=0, **where, **_with_layers(arguments)
+            )
     spec = {"kind": "timm", "name": config["architecture"], "arguments": arguments}
+    if arguments.get("global_pool") == "":
+        spec |= _token_rule(body, own)
     return Backbone(body, spec | {"tag": config.get("tag")} | origin, config["mean"], config["std"])
+
+
+def _with_layers(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON cannot hold a class, so ``"mlp_layer": "SwiGLUPacked"`` names one of timm or torch."""
+    from timm import layers
+
+    def layer(key: str, name: str) -> Any:
+        name = name.rpartition(".")[2]
+        found = getattr(layers, name, None) or getattr(nn, name, None)
+        if not callable(found) and key == "mlp_layer":
+            raise ValueError(f"{key} is '{name}', which is no layer of timm or torch")
+        return found if name[:1].isupper() and callable(found) else name
+
+    return {
+        key: layer(key, value) if key.endswith("_layer") and isinstance(value, str) else value
+        for key, value in arguments.items()
+    }
+
+
+def _colours(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes out the options that replace the model's normalisation."""
+    given = {name: options.pop(name) for name in ("mean", "std") if name in options}
+    for name, values in given.items():
+        is_triple = isinstance(values, list | tuple) and len(values) == 3
+        if not is_triple or not all(isinstance(v, int | float) and 0 <= v <= 1 for v in values):
+            raise ValueError(f"the option {name} is {values}; give three numbers from 0 to 1")
+    if 0 in given.get("std", ()):
+        raise ValueError("the option std must be above 0")
+    return {name: list(map(float, values)) for name, values in given.items()}
+
+
+def _token_rule(body: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """Takes out the options for pooling tokens. The body may know its number of registers."""
+    owners = [body, getattr(body, "config", None)]
+    stated = [getattr(o, n, 0) for o in owners for n in ("num_register_tokens", "num_reg_tokens")]
+    rule = {"registers": options.pop("registers", max(stated))}
+    if "pooling" in options:
+        rule["pooling"] = options.pop("pooling")
+    if rule.get("pooling", "token") not in ("token", "mean", "token+mean"):
+        raise ValueError(f"pooling is '{rule['pooling']}'; choose from token, mean, token+mean")
+    if not isinstance(rule["registers"], int) or rule["registers"] < 0:
+        raise ValueError(f"the option registers is {rule['registers']}; give their number")
+    return {name: value for name, value in rule.items() if value}
 
 
 def _with(backbone: Backbone, changes: dict[str, Any]) -> Backbone:

@@ -24,8 +24,10 @@ def pool(output: Any, spec: Mapping[str, Any]) -> Tensor:
     hidden = output if isinstance(output, Tensor) else output.last_hidden_state
     if hidden.dim() != 3:
         return hidden.mean((2, 3)) if hidden.dim() == 4 else hidden
+    patches = hidden[:, 1 + spec.get("registers", 0) :]
+    if pooling == "mean" and spec.get("registers") and spec["kind"] != "transformers":
+        return patches.mean(1)
     if pooling == "token+mean":
-        patches = hidden[:, 1 + spec.get("registers", 0) :]
         return torch.cat([hidden[:, 0], patches.mean(1)], dim=-1)
     return hidden[:, 0] if pooling == "token" else hidden.mean(1)
 

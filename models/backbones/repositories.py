@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ class Repository:
             return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
+        # Offline, a snapshot does not say which files the repository lacks, and is taken as whole.
+        except (errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
             return None
 
     @property
@@ -57,6 +63,16 @@ class Repository:
         if (path := self.file("config.json")) is None:
             raise OSError("it has no config.json")
         return path.parent
+
+    def has_weights(self) -> bool:
+        """Whether its weights, with every shard, lie in :attr:`folder`. They are fetched."""
+        if (path := next(filter(None, map(self.file, self._cached_first())), None)) is None:
+            return False
+        shards = json.loads(path.read_bytes())["weight_map"] if path.suffix == ".json" else {}
+        return all(map(self.file, set(shards.values())))
+
+    def _cached_first(self) -> list[str]:
+        return sorted(_WEIGHT_FILES, key=lambda name: not (self.folder / name).exists())
 
     def has_tokenizer(self) -> bool:
         """Whether it has one that needs no further library. It is fetched."""

@@ -1,5 +1,6 @@
 """A vision-language model's zero-shot classifier, and how far labels bear it out."""
 
+import json
 import math
 from collections.abc import Sequence
 
@@ -18,11 +19,18 @@ def zero_shot_weights(repository: Repository, texts: Sequence[str], features: Te
     The model divides each image's embedding by its length. To stay linear, we divide by the mean
     length among ``features``, which leaves the order of an image's logits as it is.
     """
-    from transformers import AutoModel, PreTrainedTokenizerFast
+    from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerFast
 
+    is_siglip = repository.config()["model_type"].startswith("siglip")
+    # SigLIP 2 was trained on lower case, but its checkpoints name a class that keeps capitals.
+    texts = [text.lower() for text in texts] if is_siglip else texts
+    named = json.loads((repository.folder / "tokenizer_config.json").read_bytes())
+    # The first SigLIP's own class would need sentencepiece, and gives the same tokens.
+    is_first = named.get("tokenizer_class") == "SiglipTokenizer"
     with quiet_transformers():
-        # SigLIP's own tokenizer class would need sentencepiece, and gives the same tokens.
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(repository.folder)
+        tokenizer = (PreTrainedTokenizerFast if is_first else AutoTokenizer).from_pretrained(
+            repository.folder, trust_remote_code=False
+        )
         model = AutoModel.from_pretrained(repository.folder, dtype=torch.float32)
     length = model.config.text_config.max_position_embeddings
     # SigLIP reads its last position, so it must be padded as in its training.

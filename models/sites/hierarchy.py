@@ -199,7 +199,7 @@ class SiteModel:
 
 
 def whitened_cells(summary: Summary) -> tuple[Tensor, Tensor]:
-    """The ``counts`` and ``means`` of :func:`site_model`, along axes in which the noise is white."""
+    """The ``counts`` and ``means`` of :func:`site_model`, along axes of white noise."""
     classes = summary.counts.sum(0).argsort(descending=True, stable=True)[:_MOST_CLASSES]
     unit = summary.variance.sqrt().double()
     variances, axes = torch.linalg.eigh(summary.within.double() / unit / unit[:, None])

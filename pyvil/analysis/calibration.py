@@ -102,8 +102,7 @@ def referrals(probs: Tensor, novelty: Tensor | None, calibration: Calibration) -
     """Whether each image is too doubtful, or too novel, to be left to the model."""
     least = calibration.referral_threshold
     assert least is not None
-    # In single precision, a threshold just over 1 would round to a confidence that occurs.
-    refer = probs.amax(-1) < (2.0 if least > 1 else least)
+    refer = probs.amax(-1) < probs.new_tensor(least)
     if novelty is None or calibration.novelty_threshold is None:
         return refer
     return refer | (novelty > calibration.novelty_threshold)

@@ -28,7 +28,7 @@ _LEAST_PAIRS = 200
 class Reference:
     """The embeddings of some images that the run has seen, in half precision.
 
-    They give each new image its novelty. In format 1 they have unit length, and no labels or domains.
+    They give each new image its novelty. Format 1 has them at unit length, with no label or domain.
     """
 
     embeddings: Tensor

@@ -14,6 +14,7 @@ from pyvil.errors import PyvilError, listing, unknown, warn
 
 #: What is aimed at when nothing is asked for. Fewer labels get the best that they support.
 USUAL_ERROR, USUAL_SENSITIVITY = 0.05, 0.95
+_JUST_BELOW = 1 - 1e-4
 
 
 def majority_baseline(prediction: Prediction) -> float:
@@ -68,6 +69,7 @@ class Promises:
             accuracy_interval=list(evidence.accuracy_interval()),
         )
         calibration = replace(calibration, **self._referral(sample, unit))
+        calibration = _clear_of_ties(calibration, evidence)
         referred = evidence.with_calibration(calibration).referred.double().mean().item()
         calibration = replace(calibration, referred=referred)
         return calibration if self.positive is None else self._screen(evidence, calibration, unit)
@@ -133,7 +135,7 @@ class Promises:
             calibration,
             positive=positive,
             sensitivity=sensitivity,
-            flag_threshold=threshold,
+            flag_threshold=threshold * _JUST_BELOW,
             specificity=float(cleared.mean()) if len(cleared) else None,
             positives_short=short,
         )
@@ -216,6 +218,21 @@ def _describe_flag(c: Calibration) -> list[str]:
 
 def _percent(share: float | None) -> str:
     return f"{100 * (share or 0):.4g}%"
+
+
+def _clear_of_ties(c: Calibration, evidence: Prediction) -> Calibration:
+    """Each threshold lies at a labelled image's own score, where other hardware would round it to
+    either side. So it moves a little, in the safe direction.
+    """
+    least, sure = c.referral_threshold or 0, evidence._exact[0].amax(1)
+    if 0 < least <= 1:
+        least = min(least / _JUST_BELOW, (least + sure[sure >= least].min().item()) / 2)
+    return replace(
+        c,
+        referral_threshold=least,
+        set_threshold=(c.set_threshold or 0) * _JUST_BELOW,
+        class_thresholds=c.class_thresholds and [x * _JUST_BELOW for x in c.class_thresholds],
+    )
 
 
 def _independent(evidence: Prediction, wanted: np.ndarray) -> np.ndarray:

@@ -12,22 +12,54 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from rich.cells import cell_len, set_cell_size
 
+from pyvil.errors import PyvilError
+
 Action = Callable[..., int | None]
 Parser = argparse.ArgumentParser
 
-_DATA = "a folder <domain>/<class>/<image>, a CSV manifest, or NAME:DIR for a benchmark"
+_DATA = "a folder <domain>/<class>/<image>, a CSV or Excel table, or NAME:DIR for a benchmark"
 
 
 def add_data(parser: Parser, name: str = "data", **options: Any) -> None:
     parser.add_argument(name, metavar="DATA", help=_DATA, **options)
     parser.add_argument("--splits", metavar="DIR", help="a folder of PACS-style split lists")
+    add_columns(parser)
+
+
+def add_columns(parser: Parser) -> None:
+    group = parser.add_argument_group("for a table with names of its own")
+    for flags, text in [
+        (["--path-column"], "holds each image's path, or its id without an extension"),
+        (["--label-column"], "holds the class; or A,B,C, if each class has a column of 0 and 1"),
+        (["--domain-column", "--site-column"], "holds the site"),
+        (["--group-column"], "holds the patient, lesion or slide"),
+        (["--split-column"], "holds train, val or test"),
+    ]:
+        group.add_argument(*flags, metavar="NAME", help=f"the column that {text}")
+    group.add_argument("--image-folder", metavar="DIR", help="where its images lie, at any depth")
+
+
+def take_tables(files: Sequence[str], arguments: dict[str, Any]) -> list[Any]:
+    """The files, with each table among them read under the column flags, if there are any."""
+    from pyvil.data.indexing.columns import take_columns
+    from pyvil.data.loading import is_table, load_inputs
+
+    if not (columns := take_columns(arguments)):
+        return list(files)
+    if not any(map(is_table, files)):
+        raise PyvilError(f"{next(iter(columns))} is for a table, and none is given")
+    return [load_inputs(file, **columns) if is_table(file) else file for file in files]
 
 
 def take_data(arguments: dict[str, Any]) -> Any:
+    from pyvil.data.indexing.columns import take_columns
     from pyvil.data.loading import load_data
 
     source, splits = arguments.pop("data", None), arguments.pop("splits", None)
-    return None if source is None else load_data(source, splits=splits)
+    columns = take_columns(arguments)
+    if source is None and columns:
+        raise PyvilError(f"{next(iter(columns))} is for a table, and none is given")
+    return None if source is None else load_data(source, splits=splits, **columns)
 
 
 def add_out(parser: Parser, metavar: str) -> None:

@@ -9,11 +9,13 @@ import pyvil
 from pyvil.cli.common import (
     Action,
     Parser,
+    add_columns,
     add_data,
     add_out,
     print_metrics,
     print_table,
     take_data,
+    take_tables,
 )
 from pyvil.errors import PyvilError
 from pyvil.files import check_output, to_csv, write_output
@@ -59,13 +61,14 @@ def predict(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="image files and folders")
     parser.add_argument("--out", metavar="FILE.csv", help="default: stdout")
     _add_draws(parser)
+    add_columns(parser)
     parser.epilog = "If some files cannot be read, the rest are scored and the exit status is 1."
 
     def action(paths: list[str], out: str | None = None, **arguments: Any) -> int:
         run = take_trained(arguments)
         if out is not None:
             check_output(out, paths)
-        prediction = run.predict(paths, **arguments)
+        prediction = run.predict(take_tables(paths, arguments), **arguments)
         _write_csv(prediction, out)
         return 1 if prediction.skipped else 0
 
@@ -183,11 +186,14 @@ def _add_data_or_site(parser: Parser) -> None:
         "<class>/<image> or a CSV with path and label",
     )
     parser.add_argument("--splits", metavar="DIR", help="a folder of PACS-style split lists")
+    add_columns(parser)
 
 
 def _take_data_or_site(arguments: dict[str, Any]) -> Any:
-    files, splits = arguments.get("data") or None, arguments.pop("splits", None)
-    return pyvil.load_data(files[0], splits=splits) if files and splits else files
+    files, splits = arguments.get("data", []), arguments.pop("splits", None)
+    if files and splits:
+        return pyvil.load_data(files[0], splits=splits)
+    return take_tables(files, arguments) or None
 
 
 def _add_draws(parser: Parser) -> None:

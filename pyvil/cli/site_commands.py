@@ -14,6 +14,7 @@ from pyvil.cli.common import (
     print_metrics,
     print_table,
     take_data,
+    take_tables,
 )
 from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_trained
 from pyvil.files import to_csv
@@ -92,5 +93,6 @@ def _add_site(parser: Parser) -> None:
 
 
 def _call(function: Any, arguments: dict[str, Any]) -> Any:
-    run, site, data = take_trained(arguments), arguments.pop("site", []), take_data(arguments)
-    return function(run, *site, data=data, **arguments)
+    run, files = take_trained(arguments), arguments.pop("site", [])
+    site = take_tables(files, arguments) if files else []
+    return function(run, *site, data=take_data(arguments), **arguments)

@@ -93,7 +93,7 @@ def prepare(
     ]
     data = require_readable(reading.apply(data), skip_unreadable)
     if unread:
-        warn(f"these files are not images, and are passed over: {listing(unread, 3)}")
+        warn(f"these files are not images to classify, and are passed over: {listing(unread, 3)}")
     reading.warn_of_outliers(data)
     return data, reading
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import tempfile
 from abc import ABC, abstractmethod
 from dataclasses import astuple
 from functools import cache, cached_property, lru_cache
@@ -99,6 +100,17 @@ class ImageFile(Example):
             return file_sha256(Path(self.path))[:32]
         except OSError as error:
             raise UnreadableImage(self.path, error.strerror or str(error)) from error
+
+
+class ImageBytes(ImageFile):
+    """The content of a file, such as an upload. The decoders read files, so it is put in one."""
+
+    def __init__(self, content: bytes | bytearray) -> None:
+        # Deleted when the last copy of this example is.
+        self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._file.write(content)
+        self._file.flush()
+        super().__init__(self._file.name)
 
 
 class InMemory(Example):

@@ -20,16 +20,21 @@ from pyvil.data.indexing.arrays import (
     read_parquet,
     row_of,
 )
+from pyvil.data.indexing.columns import Columns
 from pyvil.data.indexing.folders import read_folder, site_rows, unlabelled_rows
 from pyvil.data.indexing.index import Data, Row
 from pyvil.data.indexing.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.indexing.merging import merge_site
 from pyvil.data.indexing.patients import group_by_patient
-from pyvil.errors import PyvilError
+from pyvil.data.indexing.table_files import WORKBOOKS
+from pyvil.errors import PyvilError, listing
 
 _LABELLED = ("label", "domain")
 _PARQUET = (".parquet", ".pq")
-_TABLES = (".csv", ".tsv", ".txt", ".npz", *_PARQUET)
+_TABLES = (".csv", ".tsv", ".txt", ".npz", *_PARQUET, *WORKBOOKS)
+_UNNAMED = Columns()
+
+_Classes = Sequence[str] | None
 
 
 def load_data(
@@ -39,20 +44,28 @@ def load_data(
     domains: Sequence[Any] | None = None,
     groups: Sequence[Any] | None = None,
     splits: str | os.PathLike[str] | None = None,
+    **columns: Any,
 ) -> Data:
     """Index labelled data from several domains. No image is decoded yet.
 
     ``source`` is one of:
 
     - a folder ``<domain>/<class>/<image>``, with PACS-style lists in the folder ``splits`` or not;
-    - a CSV file, Parquet file or DataFrame with columns ``path``, ``label``, ``domain`` and
+    - a CSV, Excel or Parquet file or DataFrame with columns ``path``, ``label``, ``domain`` and
       optionally ``group`` and ``split``; the last two kinds may hold features in place of ``path``;
     - an ``.npz`` file with the arrays ``features``, ``labels`` and ``domains``;
     - ``"NAME:DIR"``, a benchmark in a data folder, such as ``"rotated-mnist:data"``;
     - a dict from each domain to a torch ``Dataset`` of ``(input, label)``, to a tuple
       ``(inputs, labels)``, or to a folder ``<class>/<image>``;
     - images, paths or feature vectors, with ``labels``, ``domains`` and optionally ``groups``.
+
+    :param columns: a table's own names, as ``path_column``, ``label_column`` (a list, if each class
+        has a column), ``domain_column``, ``group_column`` and ``split_column``; and
+        ``image_folder``, below which its paths or ids are looked up.
     """
+    named = Columns.of(columns)
+    if named and not is_table(source):
+        raise PyvilError(f"{listing(list(named.to_json()))} is for a table, and the data is none")
     if not (labels is domains is groups is None):
         if isinstance(source, Data | str | os.PathLike | Mapping):
             raise PyvilError(
@@ -61,9 +74,9 @@ def load_data(
     elif isinstance(source, Data):
         return source
     elif isinstance(source, str | os.PathLike):
-        return group_by_patient(_from_disk(os.fspath(source), splits))
+        return group_by_patient(_from_disk(os.fspath(source), splits, named))
     elif isinstance(source, pd.DataFrame):
-        return group_by_patient(Data.from_rows(_table_rows(source, _LABELLED)))
+        return group_by_patient(Data.from_rows(_table_rows(source, _LABELLED, named)))
     elif isinstance(source, Mapping):
         rows = [row for item in source.items() for row in _domain_rows(*item)]
         return group_by_patient(Data.from_rows(rows))
@@ -72,11 +85,11 @@ def load_data(
             f"cannot load a {type(source).__name__} alone: give labels= and domains= too, "
             "or pass a folder, a CSV file, a DataFrame or a dict of datasets"
         )
-    columns = {"label": labels, "domain": domains, "group": groups}
-    return group_by_patient(Data.from_rows(array_rows(source, columns, _LABELLED)))
+    given = {"label": labels, "domain": domains, "group": groups}
+    return group_by_patient(Data.from_rows(array_rows(source, given, _LABELLED)))
 
 
-def load_inputs(source: Any, *, vectors: bool = True) -> Data:
+def load_inputs(source: Any, *, vectors: bool = True, **columns: Any) -> Data:
     """Whatever names images or feature vectors, labelled or not, in the order given.
 
     That is a file, a folder, a table with a column ``path``, a table or ``.npz`` file of features,
@@ -85,15 +98,18 @@ def load_inputs(source: Any, *, vectors: bool = True) -> Data:
     which the first has length 3, or the last 1, 3 or 4.
 
     :param vectors: whether an array with two axes holds feature vectors, or is one grey image.
+    :param columns: as for :func:`load_data`.
     """
     if isinstance(source, Data):
         return source
-    if not (rows := _input_rows(source, vectors)):
+    if not (rows := _input_rows(source, vectors, Columns.of(columns))):
         raise PyvilError("there are no images to predict")
     return Data.from_rows(rows)
 
 
-def load_site(*sources: Any, classes: Sequence[str] | None = None, vectors: bool = True) -> Data:
+def load_site(
+    *sources: Any, classes: Sequence[str] | None = None, vectors: bool = True, **columns: Any
+) -> Data:
     """The images of one place, as one domain in the order of their digests.
 
     A source is a folder of images, a folder ``<class>/<image>``, a tuple ``(inputs, labels)``, or
@@ -102,8 +118,10 @@ def load_site(*sources: Any, classes: Sequence[str] | None = None, vectors: bool
 
     :param classes: the model's classes. A near spelling of one is refused, and a folder with no
         class folder in it is unlabelled. Without them, every sub-folder is a class.
+    :param columns: for the tables among the sources, as for :func:`load_data`.
     """
-    rows = [row for source in sources for row in _site_rows(source, classes, vectors)]
+    named = Columns.of(columns)
+    rows = [row for source in sources for row in _site_rows(source, classes, vectors, named)]
     if not rows:
         names = [str(source) for source in sources if isinstance(source, str | os.PathLike)]
         raise PyvilError(f"there are no images in {', '.join(names) or 'the site'}")
@@ -122,6 +140,8 @@ def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> 
         return group_by_patient(merge_site(rows, classes), for_scoring=True)
     # Read as domains, a site's folder 'unlabelled', or its patients' folders, are unknown classes.
     known = data.table["label"].isin(classes)
+    if "" in data.domains:
+        return load_site(*files, classes=classes, vectors=vectors)
     if known.all() or (len(data.domains) > 1 and known.any()):
         return data
     site = load_site(*files, classes=classes, vectors=vectors)
@@ -130,7 +150,14 @@ def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> 
     return Data(site.table.assign(domain=data.domains[0])) if len(data.domains) == 1 else site
 
 
-def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:
+def is_table(source: Any) -> bool:
+    """Whether this is a DataFrame, or names a file that holds one."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() in _TABLES and not Path(source).is_dir()
+    return isinstance(source, pd.DataFrame)
+
+
+def _from_disk(source: str, splits: str | os.PathLike[str] | None, named: Columns) -> Data:
     path, prefix = Path(source).expanduser(), ""
     name, colon, folder = source.partition(":")
     if not path.exists() and colon and name in BENCHMARKS:
@@ -146,15 +173,22 @@ def _from_disk(source: str, splits: str | os.PathLike[str] | None) -> Data:
     elif prefix:
         data = load_benchmark(name, path)
     else:
-        data = read_folder(path) if path.is_dir() else Data.from_rows(_file_rows(path, _LABELLED))
+        data = (
+            read_folder(path)
+            if path.is_dir()
+            else Data.from_rows(_file_rows(path, _LABELLED, named))
+        )
     data.origin = {
         "source": f"{prefix}{path.absolute()}",
         "splits": splits and str(Path(splits).absolute()),
+        **named.to_json(),
     }
     return data
 
 
-def _file_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:
+def _file_rows(
+    path: Path, required: Sequence[str], named: Columns, classes: _Classes = None
+) -> list[Row]:
     if is_image(str(path)):
         raise PyvilError(
             f"{path} is one image or array, with no labels. DATA is a folder "
@@ -163,18 +197,24 @@ def _file_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:
     if path.suffix.lower() == ".npz":
         return npz_rows(path, required)
     if path.suffix.lower() not in _PARQUET:
-        return manifest_rows(path, required)
+        return manifest_rows(path, required, named, classes)
     frame = read_parquet(path)
     try:
-        return _table_rows(frame, required, path.parent)
+        return _table_rows(frame, required, named, classes, path.parent)
     except PyvilError as error:
         raise PyvilError(f"cannot read {path}: {error}") from error
 
 
 def _table_rows(
-    frame: pd.DataFrame, required: Sequence[str] = (), base: Path = Path()
+    frame: pd.DataFrame,
+    required: Sequence[str],
+    named: Columns,
+    classes: _Classes = None,
+    base: Path = Path(),
 ) -> list[Row]:
-    return listed_rows(frame, required, base) if lists_files(frame) else frame_rows(frame, required)
+    if lists_files(frame, named.path_column):
+        return listed_rows(frame, required, base, named, classes)
+    return frame_rows(frame, required, named)
 
 
 def _domain_rows(domain: Any, content: Any) -> Iterable[Row]:
@@ -190,12 +230,13 @@ def _domain_rows(domain: Any, content: Any) -> Iterable[Row]:
     return [row._replace(domain=str(domain)) for row in rows]
 
 
-def _input_rows(source: Any, vectors: bool) -> list[Row]:
+def _input_rows(source: Any, vectors: bool, named: Columns, classes: _Classes = None) -> list[Row]:
     if _is_labelled_pair(source):
         return array_rows(source[0], {"label": source[1]})
     if _is_labelled_dataset(source):
         return list(dataset_rows(source, ""))
-    if isinstance(source, Data | pd.DataFrame | str | os.PathLike | Image.Image):
+    single = Data | pd.DataFrame | str | os.PathLike | Image.Image | bytes | bytearray
+    if isinstance(source, single) or hasattr(source, "read"):
         source = [source]
     elif isinstance(source, Mapping):
         source = [load_data(source)]
@@ -207,28 +248,32 @@ def _input_rows(source: Any, vectors: bool) -> list[Row]:
             source = [source]
     elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         raise PyvilError(f"a {type(source).__name__} names no images. Pass paths, images or Data.")
-    return [row for index, item in enumerate(source) for row in _item_rows(item, index)]
+    return [
+        row for index, item in enumerate(source) for row in _item_rows(item, index, named, classes)
+    ]
 
 
-def _item_rows(item: Any, index: int) -> list[Row]:
+def _item_rows(item: Any, index: int, named: Columns, classes: _Classes) -> list[Row]:
     if isinstance(item, Data):
         return item.rows
     if isinstance(item, pd.DataFrame):
-        return _table_rows(item)
+        return _table_rows(item, (), named, classes)
     if isinstance(item, str | os.PathLike):
         if (path := Path(item).expanduser()).is_dir():
             return unlabelled_rows(path)
         if path.suffix.lower() in _TABLES and path.exists():
-            return _file_rows(path)
+            return _file_rows(path, (), named, classes)
     return [row_of(item, index)]
 
 
-def _site_rows(source: Any, classes: Sequence[str] | None, vectors: bool) -> list[Row]:
+def _site_rows(
+    source: Any, classes: _Classes, vectors: bool, named: Columns = _UNNAMED
+) -> list[Row]:
     if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
         return site_rows(Path(source).expanduser(), classes)
     if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
-        return [row for part in source for row in _site_rows(part, classes, vectors)]
-    return _input_rows(source, vectors)
+        return [row for part in source for row in _site_rows(part, classes, vectors, named)]
+    return _input_rows(source, vectors, named, classes)
 
 
 def _is_labelled_pair(source: Any) -> bool:

@@ -11,7 +11,12 @@ from pyvil.data.decoding.pillow_files import to_pixels
 from pyvil.data.examples import Example
 
 _Result = TypeVar("_Result")
-_THREADS = min(8, os.cpu_count() or 1)
+_MOST_THREADS = 8
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which under Slurm or taskset are not all there are."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_batches(
@@ -19,7 +24,7 @@ def map_batches(
 ) -> Iterator[list[_Result]]:
     """``function`` of each item, in batches, working one batch ahead of the consumer."""
     # Threads suffice since Pillow releases the GIL, and they cannot outlive a killed process.
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(min(_MOST_THREADS, usable_cores())) as pool:
         ahead = pool.map(function, items[:size])
         for start in range(size, len(items) + size, size):
             ready, ahead = ahead, pool.map(function, items[start : start + size])

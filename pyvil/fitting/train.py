@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from pyvil.data.indexing.columns import take_columns
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
 from pyvil.fitting.partition import Partition
@@ -43,16 +44,16 @@ def train(
         function from their centre to one, or a dict of these by layer or site.
     :param settings: ``preset``, or any setting of ``pyvil train --help``, with underscores.
         ``backbone`` may also be an ``nn.Module``, which is copied. ``ptg={"lr": 1e-4}`` sets one
-        stage's alone.
+        stage's alone. The keywords of :func:`load_data` that name a table's columns work here too.
 
     >>> pyvil.train(data, "vil", holdout="d", steps=20)
     Run of vil on feature vectors: 3 classes, 3 source domains, holding out d
     """
-    preset = settings.pop("preset", None)
+    preset, columns = settings.pop("preset", None), take_columns(settings)
     settings = ({} if guide is None else guide_settings(guide)) | settings
     options = gather_options(config, settings, method=method, holdout=holdout, preset=preset)
     holdout = as_names(options.pop("holdout", None))
-    data, backbone = load_data(data), options.get("backbone")
+    data, backbone = load_data(data, **columns), options.get("backbone")
     module = backbone if isinstance(backbone, nn.Module) else None
     chain = resolve(options, data, holdout)
     folder = None if out is None else RunFolder(Path(out), overwrite)

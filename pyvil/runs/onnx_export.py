@@ -25,6 +25,7 @@ from pyvil.training.isolation import isolated
 
 OUTPUTS = ("probabilities", "entropy", "mutual_information")
 SAFEGUARDS = ("prediction_set", "refer", "novelty", "embedding")
+OPSET = 18
 _PROTOBUF_LIMIT = 2**31
 
 
@@ -68,6 +69,7 @@ def export(
             input_names=["features" if vectors else "pixels"],
             output_names=OUTPUTS + SAFEGUARDS * safeguards,
             dynamic_shapes=({0: "batch"},),
+            opset_version=OPSET,
             dynamo=True,
             verbose=False,
         )
@@ -121,10 +123,12 @@ class _Graph(nn.Module):
         embedding, *_ = embeddings = [n.standardize(n.backbone(inputs)) for n in self.networks]
         logits = [network.read_out(x)[0] for network, x in zip(self.networks, embeddings)]
         each = (x.log_softmax(-1) if x.dim() == 3 else x.log_softmax(-1)[None] for x in logits)
-        outputs = temper(*average_draws(each), self.calibration)
+        # In double precision, as `predict` has it, or a threshold near 1 would be rounded away.
+        probs, *others = temper(*(x.double() for x in average_draws(each)), self.calibration)
+        outputs = tuple(x.float() for x in (probs, *others))
         if not self.reference:
             return outputs
-        probs, novelty = outputs[0], self.reference.rank(embedding, *self.familiar)
+        novelty = self.reference.rank(embedding, *self.familiar)
         refer = referrals(probs, novelty, self.calibration)
         return *outputs, prediction_sets(probs, self.calibration), refer, novelty, embedding
 

@@ -67,7 +67,7 @@ class Provenance:
 
     def files(self) -> list[str]:
         """Where the data lay, which no output may replace."""
-        return [source for source in (self.origin or {}).values() if isinstance(source, str)]
+        return [place for name in ("source", "splits") if (place := (self.origin or {}).get(name))]
 
     def reload(self) -> Data:
         if self.origin is None:

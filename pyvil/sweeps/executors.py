@@ -3,10 +3,13 @@
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +19,7 @@ import cloudpickle
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 
+from pyvil.data.pixel_batches import usable_cores
 from pyvil.errors import PyvilError, require
 from pyvil.files import write_bytes
 from pyvil.progress import progress
@@ -25,6 +29,7 @@ from pyvil.sweeps.plan import RunSpec
 from pyvil.sweeps.worker import Worker
 
 _LONGEST_ARRAY = 1000  # Slurm's default limit
+_MOST_FAILED_POLLS = 48
 _RUN_STDIN = (
     "import pickle, sys; sys.path, job = pickle.load(sys.stdin.buffer); pickle.loads(job)()"
 )
@@ -60,6 +65,22 @@ class Resources(BaseModel):
             raise PyvilError("there is no sbatch here. Run on a Slurm login node, or locally.")
 
 
+@contextmanager
+def _interrupted_by_signals() -> Iterator[None]:
+    """A closed terminal or a plain ``kill`` then ends the jobs, as Ctrl-C does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    # One that is ignored, as under nohup, stays so.
+    numbers = [n for n in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers if is_main else ():
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers if is_main else ():
+            signal.signal(number, signal.SIG_DFL)
+
+
+@_interrupted_by_signals()
 def execute(runs: Sequence[RunSpec], worker: Worker, resources: Resources, use_gpus: bool) -> None:
     """Returns once each run has finished or failed."""
     families: dict[str, list[RunSpec]] = {}
@@ -103,9 +124,7 @@ class _Local:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         self.gpus = visible.split(",")[:count]
         threads = resources.cpus or (4 if count else 1)
-        self.workers = (
-            resources.workers or count or max(1, min(8, (os.cpu_count() or 1) // threads))
-        )
+        self.workers = resources.workers or count or max(1, min(8, usable_cores() // threads))
         self.worker = replace(worker, threads=threads)
         self.logs: dict[subprocess.Popen, Path] = {}
 
@@ -149,6 +168,9 @@ class _Slurm:
         import submitit
 
         self.left_at: dict[str, float] = {}
+        self.failed_polls = 0
+        clusters = resources.sbatch.get("clusters") or os.environ.get("SBATCH_CLUSTERS")
+        self.where = [f"--clusters={clusters}"] if clusters else []
         r, self.refusal = resources, submitit.core.utils.FailedJobError
         self.worker = replace(worker, threads=r.cpus or (4 if r.gpus else 1))
         self.executor = submitit.SlurmExecutor(worker.layout.root / "logs" / "submitit")
@@ -166,10 +188,14 @@ class _Slurm:
         self.executor.update_parameters(**{name: v for name, v in parameters.items() if v})
 
     def submit(self, families: list[list[RunSpec]]) -> Iterable[_Task]:
+        from submitit.helpers import clean_env
+
         for start in range(0, len(families), _LONGEST_ARRAY):
             chunk = families[start : start + _LONGEST_ARRAY]
             try:
-                jobs = self.executor.map_array(self.worker, chunk)
+                # Inside an allocation, the launcher's own SLURM_ variables would bind the jobs.
+                with clean_env():
+                    jobs = self.executor.map_array(self.worker, chunk)
             except self.refusal as error:
                 raise PyvilError(f"Slurm refused the jobs: {error}") from error
             yield from ((job, runs, ()) for job, runs in zip(jobs, chunk))
@@ -186,10 +212,16 @@ class _Slurm:
             "--all",
             f"--user={os.getuid()}",
             "--format=%i",
+            *self.where,
         ]
         # A profile's SQUEUE_PARTITION or SQUEUE_STATES would hide jobs.
         unfiltered = {n: v for n, v in os.environ.items() if not n.startswith("SQUEUE_")}
         queue = subprocess.run(command, capture_output=True, text=True, check=False, env=unfiltered)
+        self.failed_polls = self.failed_polls + 1 if queue.returncode else 0
+        if self.failed_polls >= _MOST_FAILED_POLLS:
+            raise PyvilError(
+                f"squeue keeps failing: {queue.stderr.strip()}. The same command resumes the sweep."
+            )
         if queue.returncode:  # A busy controller says nothing about the jobs.
             return []
         now, queued = time.monotonic(), set(queue.stdout.split())
@@ -207,6 +239,6 @@ class _Slurm:
 
     def release(self, job: Any, cancel: bool = False) -> Path:
         if cancel:  # Quietly, since the job may just have ended, and safe from a second Ctrl-C.
-            command = ["scancel", job.job_id]
+            command = ["scancel", *self.where, job.job_id]
             subprocess.run(command, capture_output=True, check=False, start_new_session=True)
         return job.paths.stdout

@@ -12,6 +12,7 @@ import torch
 from pydantic import ValidationError
 
 from pyvil.data.audit import prepare
+from pyvil.data.indexing.columns import take_columns
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, explain, listing, unknown, warn
@@ -52,12 +53,13 @@ def sweep(
     :param options: ``methods``, ``seeds``, ``trials``, ``selection``, ``holdouts``, ``search``,
         ``grid``, ``variants``; ``cluster`` and its resources; and any training setting.
     """
+    columns = take_columns(options)
     options = gather_options(None, _from_file(config, budget) | options)
     try:
         resources = Resources(**{n: options.pop(n) for n in Resources.model_fields if n in options})
     except ValidationError as error:
         raise explain(error) from None
-    data, layout = load_data(data), Layout(Path(out).absolute())
+    data, layout = load_data(data, **columns), Layout(Path(out).absolute())
     # An interrupted sweep resumes even under overwrite, since its command is simply repeated.
     old, afresh = _stored(layout, overwrite), overwrite and not layout.unfinished.exists()
     earlier = {} if afresh or old is None else _earlier_configs(old)

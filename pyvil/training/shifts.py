@@ -1,4 +1,4 @@
-"""What the model of sites gives a head over a frozen backbone: what to ignore, and where to start."""
+"""What the model of sites gives a head over a frozen backbone: what to ignore, where to start."""
 
 from collections.abc import Iterator
 
@@ -49,7 +49,7 @@ class Shifts:
         return _GAIN * self.axes / self.variances.sqrt() @ self.axes.T
 
     def discriminant(self) -> tuple[Tensor, Tensor]:
-        """The model's own classifier over whitened features, at the scale that the loss likes best."""
+        """The model's own classifier over whitened features, at the scale with the least loss."""
         weight, bias = self.sites.discriminant(self.covariance)
         summary, scales = self.sites.summary, torch.logspace(-3, 1, 81)
         is_filled = summary.counts > 0

@@ -133,6 +133,7 @@ def test_only_vil_over_a_frozen_backbone_takes_a_view_unasked(tree):
 
 def test_a_whitened_head_is_stored_and_imported_whole(tree, tmp_path):
     settings = TINY | {"finetune": "none", "steps": 4, "temperature": "none", "head": "linear"}
+    del settings["feature_dim"]
     run = pyvil.train(tree, "vil", "sketch", views=1, **settings)
     site = pyvil.load_data(tree)["sketch"]
     matrix = run.model.whiten.matrix

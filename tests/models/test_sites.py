@@ -60,8 +60,8 @@ def test_the_scales_agree_with_nuts_on_the_model_with_nothing_integrated_out():
     chain.run(counts.float(), means.float(), SitePriors())
     for name, (mean, scale) in SiteModel.fit(summary).log_scales.items():
         draws = chain.get_samples()[f"log_{name}"]
-        assert mean == pytest.approx(draws.mean(), abs=0.6 * scale)
-        assert scale == pytest.approx(draws.std(), rel=0.35)
+        assert mean == pytest.approx(draws.mean().item(), abs=0.6 * scale)
+        assert scale == pytest.approx(draws.std().item(), rel=0.35)
 
 
 def test_collapsing_gives_the_marginal_density_of_the_cell_means():
@@ -76,7 +76,7 @@ def test_collapsing_gives_the_marginal_density_of_the_cell_means():
         covariance = 30.0**2 * (label[:, None] == label) + shift**2 * (site[:, None] == site)
         covariance = covariance + (effect**2 + 1 / counts[site, label]).diag()
         exact = torch.distributions.MultivariateNormal(torch.zeros(5).double(), covariance)
-        differences.append(ours - exact.log_prob(means[site, label].T).sum())
+        differences.append((ours - exact.log_prob(means[site, label].T).sum()).item())
     assert differences[0] == pytest.approx(differences[1], abs=1e-2)
 
 

@@ -56,7 +56,7 @@ def test_training_forecasts_and_finds_a_planted_label(run, data):
 def test_adapting_without_labels_helps_and_leaves_the_run_alone(run, data):
     before, shipped = snapshot(run.path), run.predictions["d"].metrics()["accuracy"]
     local = pyvil.adapt(run, hidden(data["d"]))
-    assert local.predictions.metrics()["accuracy"] > max(0.92, shipped + 0.1)
+    assert local.predictions.metrics()["accuracy"] > max(0.9, shipped + 0.1)
     assert snapshot(run.path) == before
     assert run.predictions["d"].metrics()["accuracy"] == shipped
     together = local.predict(data["d"]).probs

@@ -62,7 +62,7 @@ class Mine(AutoNormal):
         ({"method": "vil+ptg", "delta": 0.3}, "has its posterior already"),
         ({"views": 2}, "feature vectors"),
         ({"guide_rank": 3}, "not low-rank"),
-        ({"lambda_psi": 1, "psi_share": 0.1}, "lambda_psi fixes that weight"),
+        ({"lambda_psi": 1, "psi_share": 0.3}, "lambda_psi fixes that weight"),
         ({"guide": Mine}, "would ignore this one's code"),
         ({"guide": partial(AutoNormal, init_loc_fn=print)}, "init_loc_fn would be ignored"),
         ({"recipe": "liner"}, "Did you mean 'linear'"),

@@ -30,6 +30,8 @@ class Raster:
     span: tuple[float, float] | None = None
     #: The 8-bit levels under the file's own window.
     windowed: np.ndarray | None = None
+    #: The ICC profile of its colours.
+    profile: bytes | None = None
 
 
 def from_array(array: np.ndarray, bands: Bands, frame: int | None) -> Raster:

@@ -123,7 +123,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
-    image = _to_srgb(image if image.mode in ("CMYK", "L") else image.convert("RGB"), profile)
+    image = to_srgb(image if image.mode in ("CMYK", "L") else image.convert("RGB"), profile)
     return image if alpha is None else on_white(image, alpha)
 
 
@@ -142,7 +142,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """RGB, converted from the ICC profile if there is one."""
     if profile:
         try:
             source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")

@@ -13,6 +13,7 @@ from pyvil.data.decoding.pillow_files import (
     full_range,
     on_white,
     scale,
+    to_srgb,
     turned,
 )
 from pyvil.errors import PyvilError
@@ -46,7 +47,8 @@ class Rendering:
         """Upright 8-bit RGB, with any transparency laid on white."""
         if isinstance(decoded, Image.Image):
             return decoded
-        levels, alpha = self._split(decoded)
+        values, alpha = self._split(decoded)
+        levels = values
         if self.windows and decoded.windowed is not None:
             levels = decoded.windowed
         elif levels.dtype != np.uint8:
@@ -54,7 +56,13 @@ class Rendering:
                 raise PyvilError("all its values are NaN, infinite or marked as missing")
             levels = scale(levels, *(self.intensity or decoded.span or full_range(levels)))
         levels = 255 - levels if decoded.is_inverted else levels
-        image = Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0]).convert("RGB")
+        if values.dtype.kind == "f":  # What is missing is black, inverted or not.
+            levels = np.where(np.isnan(values), np.uint8(0), levels)
+        image = Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0])
+        # A profile describes the file's own colours, and not bands that were chosen or stretched.
+        is_as_stored = values.dtype == np.uint8 or not self.intensity
+        has_profile = is_as_stored and not isinstance(self.bands, tuple)
+        image = to_srgb(image, decoded.profile if has_profile else None)
         if alpha is not None:
             image = on_white(image, Image.fromarray(scale(alpha, 0, opaque_level(alpha))))
         return turned(image, decoded.orientation)

@@ -1,11 +1,12 @@
 """TIFF files: planar, tiled, deep, with many bands or many frames."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from pyvil.data.decoding.band_arrays import Bands, Raster, looks_like_alpha, take_frame
-from pyvil.data.decoding.pillow_files import NEEDS_CODECS
+from pyvil.data.decoding.pillow_files import NEEDS_CODECS, check_size
 from pyvil.errors import PyvilError
 
 # None, the fax codes, LZW, JPEG, Deflate and PackBits.
@@ -20,14 +21,12 @@ _PILLOW_COLOURS = {
     "CIELAB": 3,
     "SEPARATED": 4,
 }
-_MOST_BANDS_IN_A_ROW = 16
+_MOST_BANDS_IN_A_ROW, _UNASSOCIATED_ALPHA = 16, 2
 
 
 def suits_pillow(path: str) -> bool:
     """Whether this is one picture that Pillow reads in full, and with no further codec."""
-    import tifffile
-
-    with tifffile.TiffFile(path) as tiff:
+    with _open(path) as tiff:
         stack = _stack(tiff)
         page = stack[0].keyframe
         if len(stack) > 1 or stack[0].size != page.size or page.imagedepth > 1:
@@ -38,7 +37,7 @@ def suits_pillow(path: str) -> bool:
             return False
         colours, samples = _name(page.photometric), page.samplesperpixel
         if page.dtype in (np.uint8, np.bool_):
-            has_alpha = page.extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,)
+            has_alpha = page.extrasamples == (_UNASSOCIATED_ALPHA,)
             is_planar = samples > 1 and page.planarconfig == 2 and colours in ("RGB", "MINISBLACK")
             return _PILLOW_COLOURS.get(colours) == samples - has_alpha and not is_planar
         is_grey = (colours, samples, tiff.byteorder) == ("MINISBLACK", 1, "<")
@@ -47,9 +46,7 @@ def suits_pillow(path: str) -> bool:
 
 def read_tiff(path: str, bands: Bands, frame: int | None) -> Raster:
     """The full-size picture of a TIFF file."""
-    import tifffile
-
-    with tifffile.TiffFile(path) as tiff:
+    with _open(path) as tiff:
         stack = _stack(tiff)
         page, shape, axes = stack[0].keyframe, stack[0].shape, stack[0].axes
         colours = _name(page.photometric)
@@ -66,21 +63,50 @@ def read_tiff(path: str, bands: Bands, frame: int | None) -> Raster:
         if colours == "PALETTE":
             values = (page.colormap.T[values[..., 0]] >> 8).astype(np.uint8)
         elif "GDAL_NODATA" in page.tags and values.dtype != np.uint8:
-            values = np.where(values == page.nodata, np.nan, values)
+            values = np.where(_is_no_data(values, page.tags["GDAL_NODATA"].value), np.nan, values)
         has_alpha = values.shape[2] in (2, 4) and any(page.extrasamples)
         return Raster(
             values,
             has_alpha=has_alpha and looks_like_alpha(values[..., -1]),
             is_inverted=colours == "MINISWHITE",
             orientation=int(page.tags.valueof("Orientation", 1)),
+            profile=page.tags.valueof("InterColorProfile"),
         )
 
 
+def _open(path: str) -> Any:
+    import tifffile
+
+    # tifffile follows a file's references to its siblings, and gives the first one's picture.
+    with tifffile.TiffFile(path) as tiff:
+        names = set(re.findall(r"""FileName=["']([^"']*)""", tiff.ome_metadata or ""))
+    kinds: Any = {"is_ome": False, "is_mmstack": False} if len(names) > 1 else {}
+    return tifffile.TiffFile(path, **kinds)
+
+
 def _stack(tiff: Any) -> list[Any]:
-    """The first series and all of its shape. Others are thumbnails and labels."""
-    if not tiff.series:
+    """The first series and all of its shape. Others are thumbnails, labels and masks."""
+    pictures = [series for series in tiff.series if not series.keyframe.is_mask]
+    if not pictures:
         raise PyvilError("it is a TIFF file with no picture in it, or one that was cut short")
-    return [series for series in tiff.series if series.shape == tiff.series[0].shape]
+    if (page := pictures[0].keyframe).is_tiled:  # A decoder makes room for a whole tile.
+        try:
+            check_size(page.tilewidth, page.tilelength, page.tiledepth, page.samplesperpixel)
+        except PyvilError as error:
+            raise PyvilError(f"its tile of {error}") from None
+    return [series for series in pictures if series.shape == pictures[0].shape]
+
+
+def _is_no_data(values: np.ndarray, text: str) -> np.ndarray:
+    """tifffile's ``page.nodata`` is 0 for many usual values, such as -9999.0 and 3.4e38."""
+    try:
+        marker = float(text.replace(",", "."))
+    except ValueError:
+        raise PyvilError(f"its no-data value, '{text}', is no number") from None
+    if values.dtype.kind != "f":
+        return values == marker
+    # The tag is text, and often has fewer digits than the value.
+    return np.isclose(values.astype(np.float64), marker, rtol=1e-6, atol=0)
 
 
 def _decode(stack: list[Any]) -> np.ndarray:

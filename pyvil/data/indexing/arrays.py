@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyvil.data.examples import DatasetEntry, Example, ImageFile, InMemory
+from pyvil.data.examples import DatasetEntry, Example, ImageBytes, ImageFile, InMemory
+from pyvil.data.indexing.columns import Columns, folded, is_named_as
 from pyvil.data.indexing.index import PICKED, SPLIT_NAMES, Row
 from pyvil.errors import PyvilError, listing, require, warn
 
@@ -50,12 +51,14 @@ def row_of(
     cell: Mapping[str, str] | None = None,
     columns: tuple[str, ...] | None = None,
 ) -> Row:
-    """The row of one image file, PIL image, image array or feature vector."""
+    """The row of one image file or its bytes, PIL image, image array or feature vector."""
     example: Example
     if isinstance(value, str | os.PathLike):
         if not Path(value).exists():
             raise PyvilError(f"{value} does not exist")
         example, place = ImageFile(os.fspath(value)), os.fspath(value)
+    elif isinstance(value, bytes | bytearray) or hasattr(value, "read"):
+        example = ImageBytes(value.read() if hasattr(value, "read") else value)
     elif (example := InMemory(value, columns)).is_features:
         try:
             example.content()
@@ -81,17 +84,18 @@ def dataset_rows(dataset: Any, domain: object) -> Iterator[Row]:
         yield Row(example, f"{domain}[{index}]", label, _text(domain))
 
 
-def lists_files(frame: pd.DataFrame) -> bool:
+def lists_files(frame: pd.DataFrame, path_column: str | None = None) -> bool:
     """Whether a table is a manifest of image files, rather than features."""
     names = [str(name).strip().casefold() for name in frame.columns]
-    return "path" in names and not _vector_columns(frame)
+    return bool(path_column) or ("path" in names and not _vector_columns(frame))
 
 
-def frame_rows(frame: pd.DataFrame, required: Sequence[str] = ()) -> list[Row]:
+def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> list[Row]:
     """The features are a column of vectors, or else the numeric columns that are not row ids."""
     if len(repeated := frame.columns[frame.columns.duplicated()]):
         raise PyvilError(f"the table has two columns called '{repeated[0]}'")
-    known = {str(name).strip().casefold(): name for name in frame.columns}
+    frame = _renamed(frame, named)
+    known = {folded(name): name for name in frame.columns}
     if missing := [name for name in required if name not in known]:
         raise PyvilError(
             f"the table has no column {listing(missing)}. It needs label, domain, and either path "
@@ -99,12 +103,18 @@ def frame_rows(frame: pd.DataFrame, required: Sequence[str] = ()) -> list[Row]:
         )
     columns = {name: frame[known[name]] for name in _NAMES if name in known}
     rest = frame.drop(columns=[known[name] for name in columns])
+    if "group" not in columns and (ids := [name for name in rest if is_named_as("group", name)]):
+        warn(f"the column '{ids[0]}' is ignored. Did you mean 'group'? Name it with group_column.")
     if len(vectors := _vector_columns(rest)) > 1:
         raise PyvilError(f"the table has several columns of vectors: {listing(vectors)}. Keep one.")
     if vectors:
         return array_rows(rest[vectors[0]], columns, required)
     numeric = rest.infer_objects().select_dtypes(["number", "bool"])
-    features = [name for name in numeric if not _ROW_NUMBER.fullmatch(str(name).casefold())]
+    features = [
+        name
+        for name in numeric
+        if not _ROW_NUMBER.fullmatch(folded(name)) and not is_named_as("group", name)
+    ]
     if not features:
         raise PyvilError(
             f"the table has no column path and no numeric columns: {listing(list(known), 10)}"
@@ -147,6 +157,21 @@ def read_parquet(path: Path) -> pd.DataFrame:
         return pd.read_parquet(path)
     except Exception as error:  # A damaged file may raise anything.
         raise PyvilError(f"cannot read {path}: {error}") from error
+
+
+def _renamed(frame: pd.DataFrame, named: Columns) -> pd.DataFrame:
+    """With pyvil's names for the columns that are named otherwise."""
+    if not named:
+        return frame
+    header = list(map(str, frame.columns))
+    places = named.positions(header, [], "the table")
+    taken = {index for found in places.values() for index in found}
+    roles = {
+        role: frame.iloc[:, found[0]] if len(found) == 1 else _texts(frame.iloc[:, found], role)
+        for role, found in places.items()
+    }
+    kept = [i for i, name in enumerate(header) if i not in taken and folded(name) not in roles]
+    return frame.iloc[:, kept].assign(**roles)
 
 
 def _check_size(size: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import SPLIT_NAMES, Data, Problem, Row
-from pyvil.data.indexing.merging import near_class
+from pyvil.data.indexing.labels import near_class
 from pyvil.data.indexing.walking import Listing, walk
 from pyvil.errors import PyvilError, listing, warn
 

@@ -1,45 +1,47 @@
-"""Reading CSV manifests, DataFrames and PACS-style split lists."""
+"""Reading manifests: tables that list image files, and PACS-style split lists."""
 
-import csv
-import difflib
-import io
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import pandas as pd
 
+from pyvil.data.decoding.formats import SUFFIXES, suffix_of
 from pyvil.data.examples import ImageFile
+from pyvil.data.indexing.columns import ROLES, Columns
 from pyvil.data.indexing.index import PICKED, SPLIT_NAMES, Data, Row
-from pyvil.errors import PyvilError, listing, warn
+from pyvil.data.indexing.labels import as_class, label_faults
+from pyvil.data.indexing.table_files import Records, read_records, read_text
+from pyvil.errors import PyvilError, listing
 
-MAX_MANIFEST_BYTES = 2**30
-
-_COLUMNS = ("path", "label", "domain", "group", "split", "drawn")
-_HEADER_WITHIN = 30
-#: Optional columns whose loss would go unnoticed, as they are often called.
-_SYNONYMS = {
-    "label": "class|class.?name|category|diagnosis|target",
-    "group": "(patient|subject|case).?(id)?",
-}
-
-_Records = Iterable[tuple[str, Sequence[str]]]  # where a record stands, and its cells
+_MOST_FAULTS = 200
+_NO, _YES = ("", "0", "0.0", "0,0", "false", "no"), ("1", "1.0", "1,0", "true", "yes")
 
 
-def manifest_rows(path: Path, required: Sequence[str]) -> list[Row]:
-    """The rows of a CSV file, each of which must fill ``path`` and the ``required`` columns."""
-    records = _csv_records(_read_text(path), path)
-    return _to_rows(records, required, path.parent, str(path))
+def manifest_rows(
+    path: Path, required: Sequence[str], columns: Columns, classes: Sequence[str] | None = None
+) -> list[Row]:
+    """The rows of a CSV or Excel file, each of which must fill ``path`` and ``required``."""
+    records = read_records(path, columns.wanted)
+    return _to_rows(records, required, path.parent, str(path), columns, classes)
 
 
-def listed_rows(frame: pd.DataFrame, required: Sequence[str], base: Path) -> list[Row]:
+def listed_rows(
+    frame: pd.DataFrame,
+    required: Sequence[str],
+    base: Path,
+    columns: Columns,
+    classes: Sequence[str] | None = None,
+) -> list[Row]:
     """The rows of a manifest held as a DataFrame, whose paths are relative to ``base``."""
     cells = frame.astype(object).where(frame.notna(), "").map(str)
     rows = ((f"row {index}", row) for index, *row in cells.itertuples())
     header = ("the header", [str(column) for column in frame.columns])
-    return _to_rows(itertools.chain([header], rows), required, base, "the table")
+    return _to_rows(itertools.chain([header], rows), required, base, "the table", columns, classes)
 
 
 def read_split_lists(root: Path, lists: Path) -> Data:
@@ -53,101 +55,128 @@ def read_split_lists(root: Path, lists: Path) -> Data:
     ]
     for file in sorted(lists.glob("*.txt")):
         if name := re.fullmatch(r"([^.].*)_(train|crossval|val)(_\w+)?", file.stem):
-            for number, line in enumerate(_read_text(file).splitlines(), 1):
+            for number, line in enumerate(read_text(file).splitlines(), 1):
                 if image := re.sub(r"\s+\d+$", "", line.strip()).replace("\\", "/"):
                     label = PurePosixPath(image).parent.name
                     records.append((f"{file.name} line {number}", (image, label, name[1], name[2])))
     if len(records) == 1:
         raise PyvilError(f"{lists} has no lists named like photo_train_kfold.txt")
-    return Data.from_rows(_to_rows(records, ("label", "domain"), root, str(lists)))
+    return Data.from_rows(_to_rows(records, ("label", "domain"), root, str(lists), Columns(), None))
 
 
-def _read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise PyvilError(f"{path} is over the limit of 1 GiB for a manifest. Split or sample it.")
-    try:
-        return path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PyvilError(
-            f"{path} is not UTF-8 text (byte {error.start}). Save it as 'CSV UTF-8'."
-        ) from error
-
-
-def _csv_records(text: str, path: Path) -> Iterator[tuple[str, Sequence[str]]]:
-    """The header and all that follows. The header is what shows the delimiter and the start."""
-    stream = io.StringIO(text, newline="")
-    lines = list(itertools.islice(stream, _HEADER_WITHIN))
-
-    def columns_found(candidate: tuple[int, str]) -> int:
-        cells = lines[candidate[0]].split(candidate[1])
-        return len({cell.strip().strip('"').strip().casefold() for cell in cells} & set(_COLUMNS))
-
-    if not lines:
-        raise PyvilError(f"{path} is empty")
-    start, delimiter = max(itertools.product(range(len(lines)), ",;\t|"), key=columns_found)
-    reader = csv.reader(
-        itertools.chain(lines[start:], stream), delimiter=delimiter, skipinitialspace=True
-    )
-    line = start + 1
-    try:
-        for cells in reader:
-            yield f"line {line}", cells
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise PyvilError(f"{path}, line {line}: {error}. Is a quote left open?") from error
-
-
-def _to_rows(records: _Records, labelled: Sequence[str], base: Path, source: str) -> list[Row]:
-    records, required = iter(records), ("path", *labelled)
-    header = [cell.strip().casefold() for cell in next(records)[1]]
-    _check_header(header, required, source)
+def _to_rows(
+    records: Records,
+    labelled: Sequence[str],
+    base: Path,
+    source: str,
+    columns: Columns,
+    classes: Sequence[str] | None,
+) -> list[Row]:
+    records = iter(records)
+    header = [cell.strip() for cell in next(records)[1]]
+    # A public table seldom names a site, and is then one domain.
+    places = columns.positions(header, ["path", *labelled[: 1 if columns else None]], source)
+    required = [role for role in ("path", *labelled) if role in places]
+    lone_domain = Path(source).stem if labelled and "domain" not in places else ""
     width = max(index for index, name in enumerate(header) if name) + 1
-    rows, faults = [], []
-    first_seen: dict[str, str] = {}
+    finder, first_seen = _Finder(base, columns.image_folder), dict[str, str]()
+    lines: list[tuple[str, Row, list[str]]] = []
     for where, raw in records:
-        cells = [cell.strip() for cell in raw]
-        if not any(cells):
+        if not any(cells := [cell.strip() for cell in raw] + [""] * (width - len(raw))):
             continue
-        cell = dict.fromkeys(_COLUMNS, "") | dict(zip(header, cells))
-        path, split = _locate(base, cell["path"]), cell["split"].casefold()
+        cell = dict.fromkeys(ROLES, "") | {role: cells[found[0]] for role, found in places.items()}
+        faults = []
+        if len(one_each := places.get("label", [])) > 1:
+            cell["label"], faults = _marked_class({header[i]: cells[i] for i in one_each})
+        paths, split = finder.find(cell["path"]) if cell["path"] else [], cell["split"].casefold()
         if any(cells[width:]):
-            faults.append(f"{where} has more cells than the header; quote any that hold a comma")
-        elif any("\n" in cell[name] for name in _COLUMNS):
-            faults.append(f"{where} has a cell that runs over several lines; is a quote left open?")
-        elif empty := [name for name in required if not cell[name]]:
-            faults.append(f"{where} has no {empty[0]}")
-        elif split and split not in SPLIT_NAMES:
-            faults.append(f"{where} has the split '{cell['split']}'; use train, val or test")
-        elif not os.path.isfile(path):  # noqa: PTH113 (Path raises on a name that is too long)
-            faults.append(f"{where} names a missing file, {path}")
-        elif labelled and path in first_seen:
-            faults.append(f"{where} repeats the file of {first_seen[path]}, {cell['path']}")
+            faults = ["has more cells than the header; quote any that hold a comma"]
+        elif any("\n" in text for text in cell.values()):
+            faults = ["has a cell that runs over several lines; is a quote left open?"]
         else:
-            first_seen[path] = where
-            named = [cell[name] for name in ("label", "domain", "group")]
-            named += [SPLIT_NAMES.get(split, ""), PICKED * (cell["drawn"].casefold() == PICKED)]
-            rows.append(Row(ImageFile(path), path, *named))
-    if faults:
-        raise PyvilError(f"in {source}:\n  " + listing(faults, separator="\n  "))
-    if not rows:
-        raise PyvilError(f"{source} has a header but no rows")
-    return rows
-
-
-def _check_header(header: list[str], required: Sequence[str], source: str) -> None:
-    if missing := [name for name in required if name not in header]:
-        raise PyvilError(
-            f"{source} has no column {listing(missing)}. It needs {listing(required)}, "
-            f"and has: {listing([repr(name[:40]) for name in header], 10)}."
+            faults += [f"has no {role}" for role in required if not cell[role] and not faults]
+            if split and split not in SPLIT_NAMES:
+                faults.append(f"has the split '{cell['split']}'; use train, val or test")
+            if "#ERROR!" in cell.values():
+                faults.append("has a cell that shows an error")
+            if cell["path"] and len(paths) != 1:
+                faults.append(finder.fault(cell["path"], paths))
+            elif labelled and paths and first_seen.setdefault(paths[0], where) != where:
+                faults.append(f"repeats the file of {first_seen[paths[0]]}, {cell['path']}")
+        path, drawn = (paths or [""])[0], PICKED * (cell["drawn"].casefold() == PICKED)
+        named = (
+            cell["label"],
+            cell["domain"] or lone_domain,
+            cell["group"],
+            SPLIT_NAMES.get(split, ""),
         )
-    for name in _COLUMNS:
-        if header.count(name) > 1:
-            raise PyvilError(f"{source} has two columns called '{name}'")
-        near = [other for other in header if re.fullmatch(_SYNONYMS.get(name, name), other)]
-        near += difflib.get_close_matches(name, set(header) - set(_COLUMNS), 1, 0.75)
-        if name not in header and near:
-            warn(f"{source}: the column '{near[0]}' is ignored. Did you mean '{name}'?")
+        lines.append((where, Row(ImageFile(path), path, *named, drawn), faults))
+    _refuse_faults(lines, source, classes)
+    return [row for _, row, _ in lines]
 
 
-def _locate(base: Path, cell: str) -> str:
-    return str(base / cell.replace("\\", "/"))
+def _marked_class(marks: dict[str, str]) -> tuple[str, list[str]]:
+    """From a cell for each class: the one that is marked, and any faults."""
+    if odd := [f"{text} for {n}" for n, text in marks.items() if text.casefold() not in _NO + _YES]:
+        return "", [f"has {listing(odd)}, where 0 or 1 belongs"]
+    marked = [name for name, text in marks.items() if text.casefold() in _YES]
+    if len(marked) > 1:
+        return "", [f"is marked as {' and '.join(marked)}: pyvil takes one label an image"]
+    return (marked or [""])[0], []
+
+
+def _refuse_faults(
+    lines: list[tuple[str, Row, list[str]]], source: str, classes: Sequence[str] | None
+) -> None:
+    """One message has every fault of the table, in the order of its lines."""
+    if not lines:
+        raise PyvilError(f"{source} has a header but no rows")
+    labels = {row.label for _, row, _ in lines}
+    wrong = label_faults(labels, classes)
+    if not wrong and not any(faults for _, _, faults in lines):
+        return
+    # Alone, another class is no fault. Among faults it may well be one more.
+    others = {
+        n for n in labels - {""} if classes is not None and as_class(n, classes) not in classes
+    }
+    wrong = {
+        n: f"the run has no class '{n}'; if it stays, it counts as an error" for n in others
+    } | wrong
+    messages = []
+    for where, row, faults in lines:
+        messages += [f"{where} {fault}" for fault in faults]
+        messages += [f"{where}: {wrong[row.label]}"] if row.label in wrong else []
+    raise PyvilError(f"in {source}:\n  " + listing(messages, _MOST_FAULTS, "\n  "))
+
+
+class _Finder:
+    """Finds the file that a cell names, by its path or by an id without an extension."""
+
+    def __init__(self, base: Path, folder: str | os.PathLike[str] | None) -> None:
+        self.base, self.is_deep = Path(folder).expanduser() if folder else base, bool(folder)
+        if not self.base.is_dir():
+            raise PyvilError(f"image_folder is {self.base}, which is no folder")
+        self._by_name = functools.cache(self._index)
+
+    def find(self, cell: str) -> list[str]:
+        path = self.base / cell.replace("\\", "/")
+        if os.path.isfile(path):  # noqa: PTH113 (Path raises on a name that is too long)
+            return [str(path)]
+        is_bare = self.is_deep and path.parent == self.base
+        return self._by_name(path.parent, is_bare).get(path.name, [])
+
+    def fault(self, cell: str, paths: list[str]) -> str:
+        if paths:
+            return f"names '{cell}', which could be {' or '.join(paths[:3])}"
+        path = self.base / cell.replace("\\", "/")
+        return f"names a missing file, {path}" + " (see image_folder)" * (path.parent == self.base)
+
+    @staticmethod
+    def _index(folder: Path, is_deep: bool) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for place, _, names in itertools.islice(os.walk(folder), None if is_deep else 1):
+            for name in sorted(names):
+                if (suffix := suffix_of(name)) in SUFFIXES:
+                    for key in (name, name[: -len(suffix)]):
+                        found[key].append(str(Path(place, name)))
+        return found

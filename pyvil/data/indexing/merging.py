@@ -1,11 +1,10 @@
 """Merging what was given for one site, so that each image counts once."""
 
-import difflib
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 from pyvil.data.decoding.pillow_files import UnreadableImage
-from pyvil.data.indexing.index import PICKED, Data, Row, whole_number
+from pyvil.data.indexing.index import PICKED, Data, Row
+from pyvil.data.indexing.labels import as_class, label_faults
 from pyvil.errors import PyvilError, listing
 
 #: The domain of a site whose files do not name it.
@@ -29,16 +28,6 @@ def merge_copies(rows: Iterable[Row], identity: Callable[[Row], str]) -> list[Ro
     return [_merged(copies[key]) for key in sorted(copies)]
 
 
-def near_class(name: str, classes: Iterable[str]) -> str | None:
-    """The class of which ``name`` looks like a misspelling."""
-    folded = {each.casefold(): each for each in classes}
-    # Names that differ in a number, such as grade 3 and grade 4, differ on purpose.
-    digits = list(filter(str.isdigit, name))
-    alike = [each for each in folded if list(filter(str.isdigit, each)) == digits]
-    nearest = difflib.get_close_matches(name.casefold(), alike, 1, 0.8)
-    return folded[nearest[0]] if nearest else None
-
-
 def _merged(copies: list[Row]) -> Row:
     first, labelled = copies[0], [row for row in copies if row.label]
     if other := next((row for row in labelled if row.label != first.label), None):
@@ -54,21 +43,12 @@ def _merged(copies: list[Row]) -> Row:
 
 def _spellings(rows: Sequence[Row], classes: Sequence[str] | None) -> dict[str, str]:
     """Each label as the model spells it. One that is clearly another class stays as it is."""
-    # A table with blank labels turns 1 into 1.0.
-    known = {whole_number(name): name for name in classes or ()}
-    spelt, faults = {}, []
-    for label, path in {row.label: row.path for row in reversed(rows)}.items():
-        name = unicodedata.normalize("NFC", label)
-        spelt[label] = known.get(whole_number(name), name)
-        if not label or classes is None or spelt[label] in classes:
-            continue
-        if near := near_class(name, classes):
-            faults.append(f"{path}: unknown class '{name}'. Did you mean '{near}'?")
-        elif not any(map(str.isalnum, name)):
-            faults.append(f"{path}: '{name}' is no class. Leave the label blank if it is unknown.")
-    if faults:
-        raise PyvilError(listing(faults, 20, "\n"))
-    return spelt
+    paths = {row.label: row.path for row in reversed(rows)}
+    if classes is None:
+        return {label: as_class(label, []) for label in paths}
+    if faults := label_faults(paths, classes):
+        raise PyvilError(listing([f"{paths[n]}: {fault}" for n, fault in faults.items()], 20, "\n"))
+    return {label: as_class(label, classes) for label in paths}
 
 
 def _content(row: Row) -> str:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from pyvil.data.decoding.formats import is_image, suffix_of
 from pyvil.data.indexing.index import FileCount
+from pyvil.data.indexing.masks import is_mask, is_mask_folder
 from pyvil.errors import listing
 
 _JUNK_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
 _JUNK_FILES = {"thumbs.db", "desktop.ini", "dicomdir", "license", "licence", "readme", "makefile"}
 _SYSTEM = "hidden or system"
 _SIDECAR = ".npy beside its image"
+_MASK = "masks"
 # What lies around a data set without being one of its sites.
 DOCUMENTS = {
     _SYSTEM,
@@ -73,16 +75,22 @@ def walk(root: Path) -> Listing:
             for entry in entries
             if suffix_of(entry.name) not in ("", ".npy") and is_image(entry.path)
         }
+        folders = [entry.name for entry in entries if entry.is_dir()]
         for entry in entries:
             name, kind = entry.name, ""
             if name.startswith(".") or name in _JUNK_FOLDERS:
                 kind = _SYSTEM
+            elif entry.is_dir() and is_mask_folder(name, folders):
+                if masks := sum(len(files) for _, _, files in os.walk(entry.path)):
+                    found.others.setdefault(names, Counter())[_MASK] += masks
             elif entry.is_dir():
                 visit(entry.path, (*names, name), above | {real})
             elif name.casefold() in _JUNK_FILES:
                 kind = _SYSTEM
             elif suffix_of(name) == ".npy" and name[:-4] in pictured:  # its mask or its features
                 kind = _SIDECAR
+            elif is_mask(name.rpartition(".")[0], pictured) and is_image(entry.path):
+                kind = _MASK
             elif is_image(entry.path):
                 found.images.append((entry.path, names))
             else:

@@ -1,0 +1,125 @@
+"""Which columns of a table hold what, and where its images lie."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from pyvil.errors import PyvilError, listing, unknown, warn
+
+ROLES = ("path", "label", "domain", "group", "split", "drawn")
+#: What a column whose loss would go unnoticed is often called.
+_SYNONYMS = {
+    "path": r"(image|img|file)[ _.-]?(id|name|path|index)?|id|id_code",
+    "label": r"class([ _.-]?name)?|category|diagnosis|dx|target|finding[ _.-]?labels?",
+    "domain": r"site|cent(er|re)|hospital|lab(oratory)?|location|institution|data[ _.-]?set",
+    "group": r"(patient|subject|case|lesion|slide|study|seq(uence)?|series|specimen|participant)"
+    r"[ _.-]?(id|no|number|(instance)?uid)?",
+}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A table's own names for pyvil's columns. Each field is a keyword and a flag."""
+
+    path_column: str | None = None
+    #: One column of names, or a column of 0 and 1 for each class.
+    label_column: str | Sequence[str] | None = None
+    domain_column: str | None = None
+    group_column: str | None = None
+    split_column: str | None = None
+    #: Where the images lie, at any depth. By default, paths are relative to the table.
+    image_folder: str | os.PathLike[str] | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Columns":
+        if strange := sorted(keywords.keys() - set(KEYWORDS)):
+            raise unknown("keyword", strange[0], KEYWORDS)
+        return cls(**keywords)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def to_json(self) -> dict[str, Any]:
+        """Those that are given, valid from any working directory."""
+        folder = self.image_folder and os.path.abspath(self.image_folder)  # noqa: PTH100
+        return {n: value for n, value in (asdict(self) | {"image_folder": folder}).items() if value}
+
+    @property
+    def wanted(self) -> set[str]:
+        """The names that mark a header, as :func:`folded` spells them."""
+        given = [name for role in ROLES for name in self._given(role, [])]
+        return {*ROLES, *map(folded, given)}
+
+    def positions(
+        self, header: Sequence[str], required: Sequence[str], source: str
+    ) -> dict[str, list[int]]:
+        """Where each role's column is. Only the label can have several."""
+        names, found, faults = list(map(folded, header)), {}, []
+        for role in ROLES:
+            given = self._given(role, names)
+            for name in given or [role]:
+                if names.count(folded(name)) > 1:
+                    faults.append(f"has two columns called '{name}'")
+                elif folded(name) in names:
+                    found.setdefault(role, []).append(names.index(folded(name)))
+                elif given:
+                    faults.append(f"has no column '{name}', which {role}_column names")
+        unused = [
+            name for index, name in enumerate(header) if not any(index in p for p in found.values())
+        ]
+        if missing := [
+            role for role in required if role not in found and not self._given(role, names)
+        ]:
+            faults.append(f"has no column {listing(missing)}")
+        if faults:
+            guesses = [f"{r}_column '{n}'" for r in missing if (n := looks_like(r, unused))]
+            raise PyvilError(
+                f"{source} {', and '.join(faults)}. It has: "
+                f"{listing([repr(name[:40]) for name in header], 20)}. Name its own columns with "
+                "path_column, label_column (several, if each class has one), domain_column and "
+                "group_column, and the folder of its images with image_folder."
+                + f" Perhaps: {', '.join(guesses)}."
+                * bool(guesses)
+            )
+        for role in ("label", "group", "split"):
+            if role not in found and (near := looks_like(role, unused)):
+                warn(
+                    f"{source}: the column '{near}' is ignored. Did you mean '{role}'? "
+                    f"Then name it with {role}_column."
+                )
+        return found
+
+    def _given(self, role: str, header: Sequence[str]) -> list[str]:
+        given = getattr(self, f"{role}_column", None)
+        if not isinstance(given, str):
+            return list(map(str, given or []))
+        is_list = role == "label" and folded(given) not in header
+        return [name.strip() for name in given.split(",")] if is_list else [given]
+
+
+KEYWORDS = tuple(field.name for field in fields(Columns))
+
+
+def take_columns(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return those keywords that describe a table."""
+    return {name: keywords.pop(name) for name in KEYWORDS if name in keywords}
+
+
+def folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def is_named_as(role: str, name: object) -> bool:
+    return bool(re.fullmatch(_SYNONYMS.get(role, role), folded(name)))
+
+
+def looks_like(role: str, names: Sequence[str]) -> str | None:
+    """The first of these columns that seems meant for the role."""
+    for name in names:
+        is_misspelt = difflib.get_close_matches(role, [folded(name)], 1, 0.75)
+        if is_misspelt or is_named_as(role, name):
+            return name
+    return None
