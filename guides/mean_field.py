@@ -93,7 +93,8 @@ class MeanFieldGuide(GaussianGuide):
     """Independent weights, starting from each site's ``(loc, scale)``.
 
     >>> guide = MeanFieldGuide.from_weights({"w": torch.tensor([2.0, -4.0])}, delta=0.1)
-    >>> guide.moments()["w"][1].detach()
+    >>> loc, scale = guide.moments()["w"]
+    >>> scale.detach()
     tensor([0.2000, 0.4000])
     """
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
 
@@ -56,6 +57,7 @@ class Learner:
         mirrored = self.model.linear or SITE_OFFSET in self.guide.sites
         return self.guide.gaussian().draws(count, seed, mirrored)
 
+    @pyro.settings.context(module_local_params=False)  # As when the modules were made.
     def at_site(self, effect: SiteEffect | None, offset_scale: Tensor | None = None) -> "Learner":
         """A learner that shares these weights, and has this site's effect in place of any other.
 

@@ -139,3 +139,9 @@ def test_a_few_images_that_are_all_right_do_not_prove_perfection():
 
 def test_tied_confidences_do_not_refer_every_image():
     assert certified_referral([[1.0, 0.0]] * 75, [0] * 75, 0.05) == 0
+
+
+def test_one_group_gives_no_interval_rather_than_one_of_no_width():
+    rng = np.random.default_rng(0)
+    probs, labels = rng.dirichlet([1, 1], 50), rng.integers(2, size=50)
+    assert bootstrap_intervals(probs, labels, groups=["one"] * 50) == {}

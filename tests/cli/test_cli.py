@@ -28,7 +28,7 @@ def test_the_commands_in_the_order_a_user_runs_them(tree, tmp_path, cli):
     assert "Forecast for a new site" in trained.out.splitlines()[-1]
     assert "Training" in trained.err
     assert cli("refine", first, "--out", second, "--method", "ptg-lite", "--steps", 2).status == 0
-    assert "Temperature" in cli("calibrate", second, "--out", third, "--coverage", 0.8).out
+    assert "80%" in cli("calibrate", second, "--out", third, "--coverage", 0.8).out
 
     scores = json.loads(cli("evaluate", third, tree, "--domain", "sketch", "--json").out)["domains"]
     assert list(scores) == ["sketch"]
@@ -69,17 +69,17 @@ def test_a_finished_run_is_left_alone_and_other_settings_need_overwrite(tree, tm
     ("arguments", "message"),
     [
         (["--holdout", "skech"], "Did you mean 'sketch'"),
-        (["--backbone", "resnot18"], "cannot load the backbone 'resnot18'"),
-        (["--backbone", "torchvision:nothing"], "no classifier of that name"),
+        (["--backbone", "resnot18", "--head", "relu"], "cannot load the backbone 'resnot18'"),
+        (["--backbone", "torchvision:nothing", "--head", "relu"], "no classifier of that name"),
         (
             ["--holdout", "art", "--holdout", "photo", "--holdout", "print"],
             "at least two source domains",
         ),
         (["--steps", "0"], "steps is '0'"),
         (["--lr", "nan"], "lr is 'nan'"),
-        (["--prior-pi", "1.5"], "prior_pi"),
+        (["--prior-pi", "1.5"], "--prior-pi"),
         (["--finetune", "some"], "'none', 'last' or 'all'"),
-        (["--no-bayesian-features", "--invariant-features"], "needs bayesian_features"),
+        (["--no-bayesian-features", "--invariant-features"], "needs --bayesian-features"),
         (["--method", "vli"], "Did you mean 'vil'"),
         (["--method", "erm+vil"], "not a possible chain"),
         (["--method", "ptg", "--finetune", "none", "--feature-dim", "0"], "nothing to refine"),

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import helpers
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
-from pydicom import pixels, uid
+from pydicom import encaps, pixels, uid
 
 import pyvil
 from pyvil.data import Reading, load_inputs, load_site, read_image
@@ -78,7 +79,11 @@ def displayed(path):
     """pydicom's own steps, stretched over the grey scale as matplotlib's imshow does."""
     dataset = pydicom.dcmread(path, force=True)
     dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
-    values = pixels.pixel_array(dataset, index=0)
+    if dataset.file_meta.TransferSyntaxUID == uid.JPEGExtended12Bit and dataset.BitsStored == 12:
+        # No plugin of pydicom that is installed here decodes these.
+        values = imagecodecs.jpeg8_decode(next(encaps.generate_frames(dataset.PixelData)))
+    else:
+        values = pixels.pixel_array(dataset, index=0)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, dataset)
     elif values.ndim == 2:

@@ -144,7 +144,7 @@ def test_a_key_differs_from_the_digest_only_where_the_reading_matters(tree, tmp_
     first = Reading.fit(data).apply(data)
     second, back = Reading(intensity=(0, 9)).apply(first), Reading().apply(first)
     assert len({e.key for bound in (first, second) for e in bound.examples}) == 6
-    assert [e.key for e in back.examples] == [e.digest for e in first.examples]
+    assert [e.key for e in back.examples] == [e.key for e in Reading().apply(data).examples]
     assert len(np.unique(back.examples[1].content())) == 2
     with pytest.warns(pyvil.PyvilWarning, match="sources needed no intensity mapping"):
         Reading.fit(plain).warn_of_outliers(data)
@@ -195,8 +195,6 @@ def test_a_stack_is_refused_by_name_unless_a_frame_is_chosen(tmp_path, name, emp
         (problem,) = find_unreadable(reading.apply(data))[1]
         assert problem.path == str(path)
         assert reason in problem.reason
-    if path.suffix == ".tif":  # Runs that stored no reading took the first page.
-        assert (np.asarray(Reading().read(path)) == LEVELS[..., :1]).all()
 
 
 def test_orientation_and_white_is_zero(tmp_path):

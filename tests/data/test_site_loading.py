@@ -20,15 +20,14 @@ def labelled(data):
     return sorted((row.example.digest, row.label) for row in data.rows)
 
 
-def test_class_folders_give_labels_and_other_folders_do_not(tree, tmp_path):
+def test_class_folders_give_labels_and_so_do_the_folders_beside_them(tree, tmp_path):
     site = load_site(tree / "art", classes=CLASSES)
     assert labelled(site) == labelled(pyvil.load_data(tree)["art"])
     assert labelled(site) == labelled(load_site(tree / "art"))
     shutil.copytree(tree / "art" / "bars", tmp_path / "monday")
     assert load_site(tmp_path, classes=CLASSES).table["label"].tolist() == [""] * 10
     shutil.copytree(tree / "art" / "dots", tmp_path / "dots")
-    with pytest.raises(pyvil.PyvilError, match="unknown class 'monday'"):
-        load_site(tmp_path, classes=CLASSES)
+    assert load_site(tmp_path, classes=CLASSES).classes == ["dots", "monday"]
     (tmp_path / "monday").rename(tmp_path / "unlabelled")
     assert sorted(load_site(tmp_path, classes=CLASSES).table["label"]) == [""] * 10 + ["dots"] * 10
 

@@ -161,7 +161,7 @@ def test_the_exported_safeguards_agree_with_predict(adapted, run, data, tmp_path
     np.testing.assert_allclose(probs, wanted.probs, atol=1e-4)
     np.testing.assert_allclose(novelty, wanted.novelty, atol=0.01)
     assert (sets == wanted.sets.numpy()).all()
-    assert 0 < refer.sum() < SIZE and (refer == wanted.referred.numpy()).mean() > 0.99
+    assert 0 < refer.sum() < SIZE and (refer == wanted.referred.numpy()).all()
     assert embedding.shape == x.shape
     assert json.loads(session.get_modelmeta().custom_metadata_map["calibration"]) == {}
     with pytest.raises(pyvil.PyvilError, match="calibrate it"):

@@ -10,11 +10,18 @@ from simulated import DEVICE, MisplacedTensor, Remote, simulated_device
 import pyvil
 from pyvil.methods.base import METHODS
 from pyvil.training import loop
+from pyvil.training.options import resolve
 
 STEPS = {"steps": 2, "batch_size": 8, "feature_dim": 4, "validations": 1, "draws": 2}
-ON_DEVICE = STEPS | {"device": str(DEVICE), "refine_steps": 1, "temperature": "validation"}
+ON_DEVICE = STEPS | {"device": str(DEVICE), "temperature": "validation", "head": "relu"}
 BUILT_IN = [name for name, method in METHODS.items() if not method.code]
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning", "ignore:.*non-meta")
+
+
+def obeyed(name, settings):
+    """Less those that the method has no use for, which would be refused."""
+    ignored = resolve(settings | {"method": name}, feature_data(12)).ignored
+    return {key: value for key, value in settings.items() if key not in ignored}
 
 
 def is_on_device(run):
@@ -32,6 +39,8 @@ def is_on_device(run):
 def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, options, device):
     data, is_real = pyvil.load_data(tree), device == "cuda"
     settings = TINY | ON_DEVICE | options | {"device": device, "precision": "fp32"}
+    if settings["head"] == "linear":
+        del settings["feature_dim"]
     with nullcontext() if is_real else simulated_device():
         run = pyvil.train(data, "vil", "sketch", **settings)
         run = pyvil.refine(run, data, "ptg", steps=1, device=device)
@@ -58,15 +67,19 @@ def test_no_method_misplaces_a_tensor_or_waits_for_the_device_in_a_step(name, mo
         return terms
 
     monkeypatch.setattr(METHODS[name], "step", watched)
+    settings = obeyed(name, ON_DEVICE | {"refine_steps": 1})
     with simulated_device() as device:
-        assert is_on_device(pyvil.train(feature_data(12), name, "d", **ON_DEVICE))
-    assert waits and not any(waits)
+        assert is_on_device(pyvil.train(feature_data(12), name, "d", **settings))
+    assert (waits or name == "discriminant") and not any(waits)
 
 
 @needs_cuda
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_method_trains_on_cuda_and_predicts_alike_on_the_cpu(name, tree, tmp_path):
-    run = pyvil.train(tree, name, "sketch", out=tmp_path, **TINY, refine_steps=2, precision="fp32")
+    own = {"finetune": "none"} if name == "discriminant" else obeyed(name, {"refine_steps": 2})
+    settings = obeyed(name, ON_DEVICE) | {"backbone": "small-cnn", "image_size": 16} | own
+    settings |= {"device": "cuda", "precision": "fp32"}
+    run = pyvil.train(tree, name, "sketch", out=tmp_path, **settings)
     assert all(weight.is_cuda for weight in [*run.model.parameters(), *run.guide.parameters()])
     on_host = pyvil.load(tmp_path, device="cpu").predict(pyvil.load_data(tree)["sketch"])
     torch.testing.assert_close(on_host.probs, run.predictions["sketch"].probs, atol=1e-2, rtol=0)

@@ -1,5 +1,6 @@
 """TIFF files: planar, tiled, deep, with many bands or many frames."""
 
+import logging
 import re
 from typing import Any
 
@@ -22,6 +23,9 @@ _PILLOW_COLOURS = {
     "SEPARATED": 4,
 }
 _MOST_BANDS_IN_A_ROW, _UNASSOCIATED_ALPHA = 16, 2
+
+# tifffile logs a line for each no-data value that it cannot parse. _is_no_data reads the tag.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
 def suits_pillow(path: str) -> bool:
