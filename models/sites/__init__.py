@@ -1,8 +1,8 @@
 """The hierarchical model of sites over frozen features, and the summary that it is fitted to."""
 
-from .adaptation import SitePosterior, infer_site, trust_model
 from .disagreement import unstable_directions
 from .hierarchy import SiteModel, SitePriors, site_model, whitened_cells
+from .one_more_site import SitePosterior, infer_site, trust_model
 from .summary import Summary
 
 __all__ = [

@@ -11,8 +11,8 @@ from torch import Tensor
 from pyvil.methods.learner import Learner
 from pyvil.models.layers import SiteEffect
 from pyvil.models.sites import SiteModel, SitePriors, Summary
-from pyvil.models.sites.adaptation import share
 from pyvil.models.sites.laplace_fit import fit_laplace
+from pyvil.models.sites.one_more_site import share
 from pyvil.training.inference import read_out
 
 #: The prior scale of the logarithm of ``Sources.scale``.

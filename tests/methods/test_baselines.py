@@ -215,7 +215,7 @@ def test_each_learns_with_a_missing_class_starts_ptg_and_resumes(name, tmp_path,
     data = feature_data()
     data = data.select((data.table["domain"] != "a") | (data.table["label"] != "0"))
     options = FAST | {"method": f"{name}+ptg", "holdout": "d", "refine_steps": 2}
-    options |= {"irm_weight": 1, "birm_weight": 1}
+    options |= {"irm": {"irm_weight": 1}, "bayes-irm": {"birm_weight": 1}}.get(name, {})
     unbroken, save = pyvil.train(data, **options), Checkpoint.save
     assert unbroken.predictions["d"].metrics()["accuracy"] > 0.6
 
@@ -250,7 +250,7 @@ def test_a_run_with_state_by_domain_is_refined_on_fewer_domains(name):
 
 @pytest.mark.parametrize("name", ["sagnet", "fishr", "erm+laplace"])
 def test_helpers_fit_a_linear_head(name):
-    run = pyvil.train(feature_data(), name, **FAST | {"steps": 2}, head="linear")
+    run = pyvil.train(feature_data(), name, steps=2, temperature="validation", head="linear")
     assert run.predictions.probs.isfinite().all()
 
 

@@ -68,7 +68,8 @@ def test_it_agrees_with_laplace_torch(fitted):
 @pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 @pytest.mark.parametrize("chain", ["vil+laplace", "ptg+laplace", "laplace+ptg", "laplace+laplace"])
 def test_it_chains_over_images_and_the_run_reloads(chain, tree, tmp_path):
-    options = TINY | {"steps": 4, "refine_steps": 1, "classifier_hidden": 5, "draws": 3}
+    options = TINY | {"steps": 4, "classifier_hidden": 5, "draws": 3}
+    options |= {"refine_steps": 1} if "ptg" in chain else {}
     run = pyvil.train(tree, chain, "sketch", out=tmp_path, **options)
     again = pyvil.load(tmp_path).predict(pyvil.load_data(tree)["sketch"])
     torch.testing.assert_close(again.probs, run.predictions["sketch"].probs)

@@ -14,7 +14,8 @@ from pyvil.training.checkpoints import Checkpoint
 
 PLUGIN = ROOT / "experiments" / "scripts" / "mine.py"
 QUICK = {"steps": 12, "feature_dim": 4, "validations": 1, "lr": 0.03, "temperature": "none"}
-MINE = QUICK | {"plugin": PLUGIN, "refine_steps": 4}
+FIRST = QUICK | {"plugin": PLUGIN}
+MINE = FIRST | {"refine_steps": 4}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(chance|no effect)")
 
 
@@ -34,7 +35,8 @@ def test_penalize_is_called_in_a_subclass_of_any_method(base):
             pyro.factor("mine", -out.logits.square().mean())
 
     chain = "erm-bayesian+mine" if Mine.refines else "mine"
-    history = pyvil.train(feature_data(), chain, **QUICK, refine_steps=2).history
+    more = {"refine_steps": 2} if Mine.refines else {}
+    history = pyvil.train(feature_data(), chain, **QUICK, **more).history
     assert (history.query("stage == 'mine'")["mine"] > 0).all()
     assert ("classifier_invariance" in history) == (base == "vil")
 
@@ -75,7 +77,7 @@ def test_the_example_resumes_at_any_step_to_the_weights_of_an_unbroken_run(tmp_p
 
 
 def test_helpers_are_handed_on_by_a_chain_and_by_a_saved_run(tmp_path):
-    first = pyvil.train(feature_data(), "centres", out=tmp_path, **MINE)
+    first = pyvil.train(feature_data(), "centres", out=tmp_path, **FIRST)
     chain = pyvil.train(feature_data(), "centres+continue", **MINE, **{"continue.alpha": 1e-9})
     torch.testing.assert_close(chain.predictor.learner.helpers, first.predictor.learner.helpers)
     assert_same_weights(
@@ -88,7 +90,7 @@ def test_a_plugins_setting_and_its_namesake_in_ptg_stay_apart(tree, tmp_path, cl
     def alphas(run):
         return run.config["alpha"], run.config["ptg.alpha"]
 
-    first = pyvil.train(feature_data(), "centres", **MINE, alpha=7)
+    first = pyvil.train(feature_data(), "centres", **FIRST, alpha=7)
     assert alphas(pyvil.refine(first, feature_data(), steps=1)) == (7, 0.1)
     assert alphas(pyvil.train(feature_data(), "centres+ptg", **MINE, ptg={"alpha": 0.5})) == (
         0.01,
@@ -107,7 +109,7 @@ def test_a_plugins_setting_and_its_namesake_in_ptg_stay_apart(tree, tmp_path, cl
 
 def test_an_edited_plugin_gets_no_stale_result(tmp_path, inline_workers):
     plugin = shutil.copy(PLUGIN, tmp_path / "mine.py")
-    options = MINE | {"plugin": plugin}
+    options = FIRST | {"plugin": plugin}
 
     def distances():
         # The last method fails, and so the stages' checkpoints are kept for the next call.
@@ -121,6 +123,7 @@ def test_an_edited_plugin_gets_no_stale_result(tmp_path, inline_workers):
                 seeds=1,
                 holdouts=["a"],
                 workers=1,
+                refine_steps=4,
                 **options,
             )
         return [

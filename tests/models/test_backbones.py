@@ -265,11 +265,12 @@ def test_a_backbone_that_would_reload_differently_is_refused(tmp_path, monkeypat
 
 def test_options_reach_the_model_and_unknown_ones_are_named(tmp_path):
     publish("vit", tmp_path)
-    options = {"num_hidden_layers": 1, "pooling": "token+mean"}
+    options = {"layer_norm_eps": 0.1, "pooling": "token+mean"}
     backbone = reloaded(load_backbone(str(tmp_path), SIZE, options=options))
-    assert (backbone.body.config.num_hidden_layers, backbone(random_pixels()).shape[1]) == (1, 32)
+    assert (backbone.body.config.layer_norm_eps, backbone(random_pixels()).shape[1]) == (0.1, 32)
     for options, message in [
         ({"layers": 1}, "no option 'layers'"),
+        ({"num_hidden_layers": 1}, "16 weights that a vit model would ignore"),
         ({"num_hidden_layers": 3}, "checkpoint lacks 16 weights"),
         ({"pooling": "max"}, "choose from pooler"),
     ]:

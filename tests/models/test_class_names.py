@@ -89,7 +89,7 @@ def test_the_prior_is_centred_on_the_trusted_text_and_outlives_the_text_tower(
         )
     shutil.rmtree(copy)
     run, ((logits, labels),) = pyvil.load(tmp_path / "run"), seen
-    assert len(labels) == len(run.provenance.fitted)  # No validation or held-out image.
+    assert len(labels) == sum(run.provenance.was_fitted(pyvil.load_data(tree)))
     assert not any("text" in name for name in run.model.state_dict())
 
     data = pyvil.load_data(tree)
@@ -114,7 +114,7 @@ def test_names_that_are_not_trusted_change_nothing(siglip, tree):
     [
         ({"descriptions": {"bar": "stripes"}}, "Did you mean 'bars'"),
         ({"descriptions": "bars: stripes"}, "give a FILE.toml, or JSON"),
-        ({"class_prior": "names", "feature_dim": 8}, "need a linear classifier"),
+        ({"class_prior": "names", "head": "relu", "feature_dim": 8}, "need a linear classifier"),
         ({"class_prior": "names", "backbone": "small-cnn"}, "need a CLIP or SigLIP backbone"),
     ],
 )

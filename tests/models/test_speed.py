@@ -18,7 +18,7 @@ from pyvil.training import networks
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 STORED = ROOT / "tests/stored/v1"
 QUICK = {"image_size": 16, "steps": 2, "batch_size": 18, "validations": 1, "feature_dim": 4}
-QUICK["temperature"] = "none"
+QUICK |= {"temperature": "none", "head": "relu"}
 
 
 @pytest.fixture(scope="module")

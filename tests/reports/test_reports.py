@@ -48,6 +48,8 @@ def test_each_plot_draws_on_the_axes_given_whatever_the_names(hostile, name):
     arguments = {
         "tsne": (run, pyvil.load_data(root)),
         "losses": (run,),
+        "site_effects": (run,),
+        "variation": (run,),
         "specific_features": (
             pd.DataFrame({"specificity": [1, 9], "chance": 1, "p_value": [1, 0.05]}),
         ),
@@ -100,7 +102,7 @@ def test_the_report_is_one_offline_file_that_opens_with_the_verdict_and_keeps_na
         for key, value in attributes.items()
         if key in ("src", "href")
     ]
-    assert len(links) == 15
+    assert len(links) == 17
     assert all(link.startswith("data:") for link in links)
     assert "script" not in dict(page.tags)
     for shown in (run, run.predictions, pyvil.load_data(root)):

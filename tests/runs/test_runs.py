@@ -189,7 +189,7 @@ def test_a_pretrained_run_predicts_offline_and_exports_to_onnx(tmp_path, backbon
     resized = [Image.open(file).resize((size, size), Image.Resampling.BICUBIC) for file in images]
     pixels = np.stack(resized).transpose(0, 3, 1, 2).astype(np.float32) / 255
     assert metadata["classes"] == run.classes
-    assert run.calibration.temperature != 1
+    assert expected.mutual_information.min() > 0
     for count in (1, 3):
         outputs = session.run(
             ["probabilities", "entropy", "mutual_information"], {"pixels": pixels[:count]}
