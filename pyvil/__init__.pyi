@@ -23,6 +23,7 @@ from .fitting.train import train as train
 from .new_site.adapt import adapt as adapt
 from .new_site.calibrate import calibrate as calibrate
 from .new_site.check import check as check
+from .new_site.compare import compare as compare
 from .new_site.suggest import suggest as suggest
 from .progress import quiet as quiet
 from .reports import report as report

@@ -166,7 +166,9 @@ def _from_timm(
     import timm
 
     arguments.pop("num_classes", None)
-    own = {name: arguments.pop(name) for name in ("pooling", "registers") if name in arguments}
+    own: dict[str, Any] = {
+        name: arguments.pop(name) for name in ("pooling", "registers") if name in arguments
+    }
     if own:  # timm then gives the tokens, for pyvil to pool.
         arguments["global_pool"] = ""
     body = timm.create_model(

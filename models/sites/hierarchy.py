@@ -201,7 +201,8 @@ class SiteModel:
 def whitened_cells(summary: Summary) -> tuple[Tensor, Tensor]:
     """The ``counts`` and ``means`` of :func:`site_model`, along axes of white noise."""
     classes = summary.counts.sum(0).argsort(descending=True, stable=True)[:_MOST_CLASSES]
-    unit = summary.variance.sqrt().double()
+    # The axes must come from the noise alone, or they would favour features that sites move little.
+    unit = (summary.within.diagonal() + 0.01 * summary.variance).sqrt().double()
     variances, axes = torch.linalg.eigh(summary.within.double() / unit / unit[:, None])
     # An axis needs a few images to show its noise, and a feature that never varies has none.
     count = min(_MOST_AXES, summary.freedom // 4, int((variances > 1e-6).sum()))

@@ -14,16 +14,19 @@ from pyvil.analysis.guarantees import (
     share_interval,
 )
 from pyvil.analysis.metrics import bootstrap_intervals, classification_metrics
+from pyvil.analysis.paired import Comparison
 from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.verdict import Verdict
+from pyvil.analysis.verdict import Requirements, Verdict
 
 __all__ = [
     "Adaptation",
     "Calibration",
+    "Comparison",
     "Forecast",
     "Posterior",
     "Prediction",
+    "Requirements",
     "Verdict",
     "bootstrap_intervals",
     "certified_referral",

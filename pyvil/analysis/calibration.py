@@ -1,7 +1,7 @@
 """Temperature scaling, conformal prediction sets and a threshold for referral."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ class Calibration:
     positives_short: int | None = None
     #: The share of the labelled images that is referred.
     referred: float | None = None
+    #: ``[true, predicted]``: a random sample of the site's labels, which corrects class shares.
+    errors: list[list[float]] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < math.inf:

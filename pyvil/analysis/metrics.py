@@ -19,7 +19,7 @@ def classification_metrics(probs: Any, labels: Any) -> dict[str, Any]:
     """
     probs, labels = check_probabilities(probs, labels)
     confidence, correct = probs.max(1), probs.argmax(1) == labels
-    nll, brier = _proper_scores(probs, labels)
+    nll, brier = proper_scores(probs, labels)
     return {
         "n": len(labels),
         "accuracy": float(correct.mean()),
@@ -43,24 +43,34 @@ def bootstrap_intervals(
     seed: int = 0,
     groups: Any = None,
 ) -> dict[str, list[float]]:
-    """Percentile intervals of accuracy, NLL, Brier score and ECE, resampling images or groups."""
+    """Percentile intervals of accuracy, NLL, Brier score and ECE, resampling images or groups.
+
+    A few bad images make much of the NLL and the Brier score, and a sample may lack its share of
+    them. So the upper end adds one more group like the worst, and the lower one without any loss.
+    """
     probs, labels = check_probabilities(probs, labels)
-    confidence, correct = probs.max(1), probs.argmax(1) == labels
-    nll, brier = _proper_scores(probs, labels)
-    rng = np.random.default_rng(seed)
-    values: dict[str, list[float]] = {"accuracy": [], "nll": [], "brier": [], "ece": []}
     codes = np.arange(len(labels)) if groups is None else group_codes(groups)
-    count = codes.max() + 1
-    for _ in range(resamples if count > 1 else 0):  # One group shows nothing of another.
-        times = np.bincount(rng.integers(count, size=count), minlength=count)
-        rows = np.repeat(np.arange(len(labels)), times[codes])
-        values["accuracy"].append(correct[rows].mean())
-        values["brier"].append(brier[rows].mean())
-        values["ece"].append(calibration_error(confidence[rows], correct[rows]))
-        if (labels[rows] >= 0).any():
-            values["nll"].append(np.nanmean(nll[rows]))
-    tails = [(1 - level) / 2, (1 + level) / 2]
-    return {name: np.quantile(draws, tails).tolist() for name, draws in values.items() if draws}
+    if (count := codes.max() + 1) < 2:  # One group shows nothing of another.
+        return {}
+    confidence, correct = probs.max(1), probs.argmax(1) == labels
+    nll, brier = proper_scores(probs, labels)
+    gaps = (confidence - correct)[:, None] * np.eye(BINS)[_bin_of(confidence, BINS)]
+    each = pd.DataFrame(gaps).assign(n=1, known=labels >= 0, right=correct, nll=nll, brier=brier)
+    totals, rng = each.groupby(codes).sum().astype(float), np.random.default_rng(seed)
+    times = (
+        np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(resamples)
+    )
+    values = totals.to_numpy()
+    drawn = pd.DataFrame(np.stack([row @ values for row in times]), columns=totals.columns)
+    tails, unmet = [(1 - level) / 2, (1 + level) / 2], rng.standard_exponential(resamples)
+    shares = {"accuracy": drawn["right"], "ece": drawn[list(range(BINS))].abs().sum(axis=1)}
+    found = {name: (total / drawn["n"]).quantile(tails).tolist() for name, total in shares.items()}
+    for loss, size in {"nll": "known", "brier": "n"}.items():
+        if (worst := totals.loc[totals[loss].idxmax()])[size]:
+            images = drawn[size] + unmet * worst[size]
+            ends = drawn[loss] / images, (drawn[loss] + unmet * worst[loss]) / images
+            found[loss] = [float(end.quantile(tail)) for end, tail in zip(ends, tails)]
+    return found
 
 
 def group_codes(groups: Any) -> np.ndarray:
@@ -82,7 +92,7 @@ def reliability_bins(
     if equal_mass:  # Ties share a bin, so that the order of the images cannot matter.
         index = (scipy.stats.rankdata(confidence, "min").astype(int) - 1) * bins // len(confidence)
     else:
-        index = np.minimum((confidence * bins).astype(int), bins - 1)
+        index = _bin_of(confidence, bins)
     count = np.bincount(index)
     used = count > 0
     means = (np.bincount(index, values)[used] / count[used] for values in (confidence, correct))
@@ -125,10 +135,14 @@ def check_probabilities(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray
     return probs, labels.astype(np.int64)
 
 
-def _proper_scores(probs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def proper_scores(probs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     truth = np.where(labels >= 0, probs[np.arange(len(labels)), labels], 0)
     nll = np.where(labels >= 0, -np.log(truth.clip(min=np.finfo(float).tiny)), np.nan)
     return nll, np.square(probs).sum(1) - 2 * truth + 1
+
+
+def _bin_of(confidence: np.ndarray, bins: int) -> np.ndarray:
+    return np.minimum((confidence * bins).astype(int), bins - 1)
 
 
 def _auroc(score: np.ndarray, positive: np.ndarray) -> float | None:

@@ -2,7 +2,7 @@
 
 import html
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,15 +13,19 @@ import torch
 from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration, prediction_sets, referrals, temper
+from pyvil.analysis.class_shares import corrected_shares, error_counts, expected_errors
 from pyvil.analysis.guarantees import share_interval
 from pyvil.analysis.metrics import (
     bootstrap_intervals,
     check_probabilities,
     classification_metrics,
+    group_codes,
     mean_recall,
 )
+from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint, screening_metrics
+from pyvil.analysis.subgroups import column_of, other_columns, subgroups
 from pyvil.data.indexing.index import Problem, natural_order
-from pyvil.errors import PyvilError, unknown
+from pyvil.errors import PyvilError, listing, unknown
 
 COLUMNS = ["path", "label", "domain", "role"]
 
@@ -46,6 +50,8 @@ class Prediction:
     draws: Tensor | None = None
     #: From 0 to 1: the share of familiar images that are less unusual. ``None`` if none are known.
     novelty: Tensor | None = None
+    #: What a row is: ``images``, or after :meth:`by_group` ``patients or groups``.
+    unit: str = "images"
 
     @classmethod
     def from_probabilities(
@@ -80,6 +86,11 @@ class Prediction:
     def probs(self) -> Tensor:
         """``[images, classes]``, averaged over draws and tempered."""
         return self._exact[0].float()
+
+    @property
+    def exact_probs(self) -> np.ndarray:
+        """The same in double precision, in which metrics are computed."""
+        return self._exact[0].numpy()
 
     @property
     def confidence(self) -> Tensor:
@@ -152,8 +163,19 @@ class Prediction:
         """The interval of :func:`share_interval`, which allows for groups."""
         return share_interval(self.correct.numpy(), self.groups, level)
 
-    def metrics(self, intervals: bool = False) -> dict[str, Any]:
-        """Over all these images; with ``intervals``, also 95% intervals."""
+    def metrics(
+        self,
+        intervals: bool = False,
+        *,
+        positive: str | None = None,
+        threshold: float | None = None,
+    ) -> dict[str, Any]:
+        """Over all these images; with ``intervals``, also 95% intervals that allow for groups.
+
+        ``classes`` has each class against the rest. An image is called its top class, or from a
+        probability of ``threshold``. That concerns ``positive`` alone, if it is named. If the run
+        flags a class, its own threshold is the default.
+        """
         labels, correct = self.labels, self.correct
         metrics = classification_metrics(self._exact[0], labels)
         # By name, so that each unknown class counts.
@@ -168,35 +190,116 @@ class Prediction:
             metrics["referred"] = 1 - len(kept) / len(self)
             metrics["error_when_kept"] = (~kept).double().mean().item() if len(kept) else None
         if self.calibration.positive is not None:
-            positive = labels == self.classes.index(self.calibration.positive)
-            for name, rows in [("sensitivity", positive), ("specificity", ~positive)]:
-                hits = (self.flagged == positive)[rows]
+            is_positive = labels == self.classes.index(self.calibration.positive)
+            for name, rows in [("sensitivity", is_positive), ("specificity", ~is_positive)]:
+                hits = (self.flagged == is_positive)[rows]
                 metrics[name] = hits.double().mean().item() if len(hits) else None
+        point, probs = OperatingPoint(positive, threshold), self.exact_probs
+        point, groups = point.or_flag_of(self.calibration), self.groups if intervals else None
+        calls = point.calls(probs, self.classes)
+        metrics |= screening_metrics(probs, labels.numpy(), calls, self.classes, groups)
+        metrics |= vars(point)
         if intervals:
-            metrics["intervals"] = bootstrap_intervals(self._exact[0], labels, groups=self.groups)
+            metrics["intervals"] |= bootstrap_intervals(probs, labels, groups=groups)
             # Resampling a few groups, or images that are all right, gives one far too narrow.
             metrics["intervals"]["accuracy"] = list(self.accuracy_interval())
         return metrics
 
+    def metrics_by_class(
+        self, *, positive: str | None = None, threshold: float | None = None
+    ) -> pd.DataFrame:
+        """A row per class, with the ends of each interval as ``_low`` and ``_high``."""
+        rows = self.metrics(True, positive=positive, threshold=threshold)["classes"]
+        for row in rows.values():
+            for name, ends in row.pop("intervals").items():
+                row[f"{name}_low"], row[f"{name}_high"] = ends or (None, None)
+        columns = [name + end for name in (*AREAS, *SHARES) for end in ("", "_low", "_high")]
+        return _table(rows, "class")[["n", *columns]].astype(dict.fromkeys(columns, float))
+
     def metrics_by_domain(self) -> pd.DataFrame:
         """A row per domain."""
-        rows = self.evaluate(intervals=False)["domains"]
-        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("domain")
+        return _table(self.evaluate(intervals=False)["domains"], "domain")
 
     def metrics_by_group(self) -> pd.DataFrame:
         """A row per domain and group, such as a patient; images with no group share one."""
-        if not self.groups.any():
-            raise PyvilError("these images have no groups: list them in a CSV with a column group")
-        parts = self.images.groupby([self.images["domain"], self.groups]).indices
+        parts = self.images.groupby([self.images["domain"], self._required_groups()]).indices
         rows = {key: self.select(part).metrics() for key, part in parts.items()}
-        return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["domain", "group"])
+        return _table(rows, ["domain", "group"])
 
-    def evaluate(self, intervals: bool = True) -> dict[str, Any]:
-        """Each domain's role and metrics, and the name of the least accurate domain."""
-        parts = {name: self[name] for name in self.domains} or {"": self}
-        domains = {name: {"role": p.role} | p.metrics(intervals) for name, p in parts.items()}
+    def metrics_by(self, column: str) -> pd.DataFrame:
+        """A row per value of any column of the input's table, such as a scanner."""
+        return _table({name: part.metrics() for name, part in self.split(column).items()}, column)
+
+    def split(self, column: str) -> dict[str, "Prediction"]:
+        """The images of each value of a column. A range of numbers is cut at its quartiles."""
+        return {name: self.select(rows) for name, rows in subgroups(self.images, column).items()}
+
+    def subgroup_metrics(self, by: str | Sequence[str], **point: Any) -> dict[str, Any]:
+        """For each of these columns and each of its values, :meth:`metrics` with intervals."""
+        return {
+            column: {name: part.metrics(True, **point) for name, part in self.split(column).items()}
+            for column in ([by] if isinstance(by, str) else by)
+        }
+
+    def evaluate(
+        self, intervals: bool = True, *, by: str | Sequence[str] = (), **point: Any
+    ) -> dict[str, Any]:
+        """Each domain's role and metrics, and the name of the least accurate domain.
+
+        :param by: columns, which give each domain its ``subgroups``.
+        :param point: ``positive`` and ``threshold``, as for :meth:`metrics`.
+        """
+        domains = {}
+        for name, part in ({name: self[name] for name in self.domains} or {"": self}).items():
+            domains[name] = {"role": part.role} | part.metrics(intervals, **point)
+            domains[name] |= {"subgroups": part.subgroup_metrics(by, **point)} if by else {}
         worst = min(domains, key=lambda name: domains[name]["accuracy"])
         return {"domains": domains, "worst_domain": worst}
+
+    def grouped_by(self, column: str) -> "Prediction":
+        """With another column as the groups; ``folder`` is the one that each file lies in."""
+        return replace(self, images=self.images.assign(group=column_of(self.images, column)))
+
+    def by_group(self) -> "Prediction":
+        """A row per patient or other group, with the mean of its images' probabilities.
+
+        Each group must have one label. An image with no group is its own. Thresholds that were
+        calibrated on images do not carry over.
+        """
+        pooled, codes = self._pooled()
+        if (is_mixed := self._is_mixed(codes)).any():
+            raise PyvilError(
+                "a result by patient needs one label for each, and there are several for "
+                f"{listing(list(pooled.groups[is_mixed]))}"
+            )
+        return pooled
+
+    def error_counts(self) -> np.ndarray:
+        """``[true, predicted]``, which count for less where the images of a group err together."""
+        predicted = self.raw_log_probs.argmax(-1).numpy()
+        return error_counts(predicted, self.labels.numpy(), self.groups, len(self.classes))
+
+    def to_group_frame(self, errors: Any = None) -> pd.DataFrame:
+        """The table that ``pyvil predict --by-group`` writes.
+
+        :param errors: the :meth:`error_counts` of other, labelled images of the same site. By
+            default they are those that the run was calibrated or adapted with.
+        """
+        (pooled, codes), classes = self._pooled(), self.classes
+        counted = np.zeros((len(pooled), len(classes)), dtype=int)
+        np.add.at(counted, (codes, self.raw_log_probs.argmax(-1).numpy()), 1)
+        errors = self.calibration.errors if errors is None else errors
+        errors = expected_errors(self.exact_probs) if errors is None else np.asarray(errors)
+        columns: dict[str, Any] = {"group": pooled.images["path"], "images": counted.sum(1)}
+        # A patient with two labels has no one call.
+        calls = pooled.to_frame()[["prediction", "confidence", *(f"p_{n}" for n in classes)]]
+        columns |= dict(calls.mask(pd.Series(self._is_mixed(codes)), axis=0).items())
+        for index, ends in enumerate(corrected_shares(counted, errors).transpose(2, 0, 1)):
+            columns[f"count_{classes[index]}"] = counted[:, index]
+            columns |= {
+                f"share_{classes[index]}{e}": x for e, x in zip(["", "_low", "_high"], ends)
+            }
+        return pd.DataFrame(columns | pooled._input_columns(columns, ["label", "domain"]))
 
     @property
     def role(self) -> str:
@@ -223,8 +326,7 @@ class Prediction:
             columns["refer"] = self.referred.numpy()
         if self.calibration.positive is not None:
             columns["flag"] = self.flagged.numpy()
-        columns |= {n: self.images[n].to_numpy() for n in COLUMNS[1:] if self.images[n].any()}
-        return pd.DataFrame(columns)
+        return pd.DataFrame(columns | self._input_columns(columns, [*COLUMNS[1:], "group"]))
 
     def select(self, rows: Any) -> "Prediction":
         """The images picked by a boolean mask or by positions."""
@@ -265,13 +367,55 @@ class Prediction:
         return len(self.images)
 
     def __repr__(self) -> str:
-        return f"Prediction of {len(self):,} images in {len(self.classes)} classes"
+        return f"Prediction of {len(self):,} {self.unit} in {len(self.classes)} classes"
 
     def _repr_html_(self) -> str:
         table = self.to_frame().to_html(max_rows=8, max_cols=14, float_format="{:.3f}".format)
         return f"<p>{html.escape(repr(self))}</p>{table}"
 
+    def _input_columns(self, taken: Collection[str], own: list[str]) -> dict[str, Any]:
+        """Any that has the name of an output gets ``input_`` before it."""
+        columns = {n: self.images[n] for n in own if n in self.images and self.images[n].any()}
+        for name, cells in other_columns(self.images).items():
+            while name in taken or name in columns:
+                name = f"input_{name}"
+            columns[name] = cells
+        return {name: cells.to_numpy() for name, cells in columns.items()}
+
+    def _required_groups(self) -> np.ndarray:
+        if not self.groups.any():
+            raise PyvilError("these images have no groups: list them in a CSV with a column group")
+        return self.groups
+
+    def _is_mixed(self, codes: np.ndarray) -> np.ndarray:
+        labels = self.images["label"]
+        return labels.mask(labels == "").groupby(codes).nunique().to_numpy() > 1
+
+    def _pooled(self) -> tuple["Prediction", np.ndarray]:
+        """A row per group, with the cells on which its images agree; and each image's row."""
+        groups, domains = self._required_groups(), self.images["domain"]
+        codes = pd.factorize(pd.MultiIndex.from_arrays([domains, group_codes(groups)]))[0]
+        means = pd.DataFrame(self.exact_probs).groupby(codes).mean().to_numpy(copy=True)
+        information = pd.Series(self.mutual_information.numpy()).groupby(codes).mean()
+
+        def agreed(table: pd.DataFrame) -> pd.DataFrame:
+            cells = table.mask(table == "").groupby(codes)
+            return cells.first().where(cells.nunique() == 1, "").astype(object)
+
+        images = agreed(self.images[COLUMNS].assign(group=groups))
+        images["path"] = images["group"].where(images["group"] != "", images["path"])
+        if len((others := other_columns(self.images)).columns):
+            images["others"] = [tuple(row.items()) for row in agreed(others).to_dict("records")]
+        log_probs, unit = torch.from_numpy(means).clamp(min=1e-300).log(), "patients or groups"
+        pooled = Prediction(log_probs, torch.tensor(information.tolist()), self.classes, images)
+        return replace(pooled, unit=unit), codes
+
     def _with(self, threshold: str) -> Calibration:
         if getattr(self.calibration, threshold) is None:
             raise PyvilError("this run has no prediction sets or referral threshold: calibrate it")
         return self.calibration
+
+
+def _table(rows: dict[Any, dict[str, Any]], index: str | list[str]) -> pd.DataFrame:
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(index)
+    return table.drop(columns=["classes", "positive", "threshold"], errors="ignore")

@@ -72,6 +72,8 @@ class Promises:
         calibration = _clear_of_ties(calibration, evidence)
         referred = evidence.with_calibration(calibration).referred.double().mean().item()
         calibration = replace(calibration, referred=referred)
+        if guarantee != "none":
+            calibration = replace(calibration, errors=evidence.error_counts().tolist())
         return calibration if self.positive is None else self._screen(evidence, calibration, unit)
 
     def _referral(self, sample: Prediction, unit: str) -> dict[str, Any]:

@@ -1,13 +1,66 @@
 """Whether to trust a run at a site, and why."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.forecast import Forecast
-from pyvil.analysis.guarantees import one_per_group, share_interval
+from pyvil.analysis.guarantees import check_share, one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import majority_baseline
-from pyvil.errors import listing
+from pyvil.analysis.screening import OperatingPoint
+from pyvil.errors import PyvilError, listing
+
+VERDICTS = ("not-ready", "unproven", "ready")
+_USUAL_ACCURACY = 0.9
+#: What a class's recall must surely pass, and a sensitivity or specificity that is not asked for.
+_HALF = 0.5
+
+#: A sentence, and the best verdict that it allows.
+_Finding = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What counts as ready: an accuracy, a sensitivity and specificity for one class, or both."""
+
+    min_accuracy: float | None = None
+    min_sensitivity: float | None = None
+    min_specificity: float | None = None
+    positive: str | None = None
+    threshold: float | None = None
+
+    @property
+    def screens(self) -> bool:
+        """Whether a sensitivity or a specificity is asked for."""
+        return self.min_sensitivity is not None or self.min_specificity is not None
+
+    @property
+    def point(self) -> OperatingPoint:
+        """When an image is called ``positive``."""
+        return OperatingPoint(self.positive, self.threshold)
+
+    def settled(
+        self, classes: Sequence[str], calibration: Calibration, by_group: bool
+    ) -> "Requirements":
+        """Checked, and completed by the usual accuracy and by the flag that the run has."""
+        for name in ("min_accuracy", "min_sensitivity", "min_specificity"):
+            if (value := getattr(self, name)) is not None:
+                check_share(name, value, 0.9)
+        if by_group:  # A threshold that was set on images says nothing of their mean.
+            calibration = replace(calibration, flag_threshold=None)
+        point = self.point.or_flag_of(calibration)
+        point.check(classes)
+        if self.screens and point.positive is None:
+            raise PyvilError(
+                "a sensitivity and a specificity are those of one class: name it with `positive`, "
+                f"from {listing(classes)}"
+            )
+        accuracy = self.min_accuracy or (None if self.screens else _USUAL_ACCURACY)
+        return replace(self, min_accuracy=accuracy, **vars(point))
 
 
 @dataclass(frozen=True)
@@ -19,7 +72,7 @@ class Verdict:
     reasons: list[str]
     #: ``low``, ``estimate``, ``high``, and their ``basis``: ``sources`` or ``site-labels``.
     accuracy: dict[str, Any]
-    min_accuracy: float
+    min_accuracy: float | None
     #: The accuracy of always guessing the site's commonest class.
     majority_baseline: float | None = None
     recall: dict[str, float | None] | None = field(default=None, repr=False)
@@ -28,62 +81,68 @@ class Verdict:
     images: int = 0
     #: How many labels the accuracy rests on.
     labels: int = 0
+    min_sensitivity: float | None = None
+    min_specificity: float | None = None
+    positive: str | None = None
+    threshold: float | None = None
+    auroc: float | None = None
+    auprc: float | None = None
+    #: Each class against the rest, as in :meth:`Prediction.metrics`.
+    classes: dict[str, Any] | None = field(default=None, repr=False)
+    #: For each column that was asked for, the metrics at each of its values.
+    subgroups: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def from_sources(cls, forecast: Forecast | None, min_accuracy: float) -> "Verdict":
-        """Never ``ready``: only a site's own labels show that."""
+    def from_sources(cls, forecast: Forecast | None, wanted: Requirements | float) -> "Verdict":
+        """Never ``ready``: only a site's own labels show that. A number is an accuracy."""
+        wanted = wanted if isinstance(wanted, Requirements) else Requirements(wanted)
+        what = "sensitivity and specificity" if wanted.screens else "accuracy"
         reasons = [
-            "No labels of the site show its accuracy. Label about 100 images, drawn at random."
+            f"No labels of the site show its {what}. Label about 100 images, drawn at random."
         ]
         accuracy = forecast.range if forecast else dict.fromkeys(["low", "estimate", "high"], None)
-        falls_short = forecast is not None and forecast.range["high"] < min_accuracy
+        falls_short = forecast is not None and forecast.range["high"] < (wanted.min_accuracy or 0)
         if falls_short:
-            reasons.insert(0, f"The forecast does not reach {min_accuracy:.0%}.")
+            reasons.insert(0, f"The forecast does not reach {wanted.min_accuracy:.0%}.")
         reasons.insert(0, str(forecast or "This run has no forecast from its sources."))
         verdict = "not-ready" if falls_short else "unproven"
-        return cls(verdict, reasons, {**accuracy, "basis": "sources"}, min_accuracy)
+        return cls(verdict, reasons, {**accuracy, "basis": "sources"}, **vars(wanted))
 
     @classmethod
-    def from_labels(cls, sample: Prediction, min_accuracy: float) -> "Verdict":
-        """From the predictions of a random sample of the site."""
+    def from_labels(cls, sample: Prediction, wanted: Requirements | float) -> "Verdict":
+        """From the predictions of a random sample of the site. A number is an accuracy."""
+        wanted = wanted if isinstance(wanted, Requirements) else Requirements(wanted)
+        metrics = sample.metrics(True, positive=wanted.positive, threshold=wanted.threshold)
+        estimate, (low, high) = metrics["accuracy"], metrics["intervals"]["accuracy"]
+        count, unit = len(one_per_group(sample.groups)), sample.unit
+        whose = f", from {count:,} patients or groups," if count < len(sample) else ""
+        more = "labels of more patients" if whose or unit != "images" else "more labels"
         correct, labels = sample.correct.numpy(), sample.labels.numpy()
-        estimate, (low, high) = float(correct.mean()), sample.accuracy_interval()
-        baseline = majority_baseline(sample)
         rows = {name: labels == index for index, name in enumerate(sample.classes)}
         recall = {name: float(correct[r].mean()) if r.any() else None for name, r in rows.items()}
-        missed = [
-            f"{name} ({recall[name]:.0%})"
-            for name, r in rows.items()
-            if r.any() and share_interval(correct[r], sample.groups[r])[1] < 0.5
-        ]
 
-        count = len(one_per_group(sample.groups))
-        whose = f", from {count:,} patients or groups," if count < len(sample) else ""
-        more = "labels of more patients" if whose else "more labels"
-        bar, guess = (
-            f"the {min_accuracy:.0%} required",
-            "Always guessing the commonest class scores",
-        )
-        faults = {
-            f"That is below {bar}.": high < min_accuracy,
-            f"{guess} more: {baseline:.0%}.": high < baseline,
-            f"It misses most images of {listing(missed)}.": bool(missed),
-        }
-        doubts = {
-            f"The interval spans {bar}: {more} would settle it.": low < min_accuracy <= high,
-            f"{guess} {baseline:.0%}, which it does not beat.": estimate <= baseline <= high,
-        }
-        against = [reason for reason, holds in (faults | doubts).items() if holds]
-        verdict = "not-ready" if any(faults.values()) else "unproven" if against else "ready"
+        findings = []
+        if wanted.min_accuracy is not None:
+            findings += _on_accuracy(sample, wanted.min_accuracy, more)
+        if wanted.screens:
+            findings += _on_screening(metrics["classes"][wanted.positive], wanted, more)
         reasons = [
-            f"On {len(sample):,} labelled images of the site{whose} it is {estimate:.1%} accurate "
+            f"On {len(sample):,} labelled {unit} of the site{whose} it is {estimate:.1%} accurate "
             f"(95% interval {low:.1%} to {high:.1%}).",
-            *(against or [f"That is above {bar}, and above the {baseline:.0%} of guessing."]),
+            *(reason for reason, _ in findings),
         ]
         if absent := [name for name, value in recall.items() if value is None]:
             reasons.append(f"No label is of {listing(absent)}, whose recall is unknown.")
-        accuracy = {"low": low, "estimate": estimate, "high": high, "basis": "site-labels"}
-        return cls(verdict, reasons, accuracy, min_accuracy, baseline, recall, labels=len(sample))
+        return cls(
+            min((verdict for _, verdict in findings), key=VERDICTS.index),
+            reasons,
+            {"low": low, "estimate": estimate, "high": high, "basis": "site-labels"},
+            majority_baseline=majority_baseline(sample),
+            recall=recall,
+            labels=len(sample),
+            **vars(wanted),
+            **{name: metrics[name] for name in ("auroc", "auprc", "classes")},
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """As ``pyvil check --json`` prints it."""
@@ -91,3 +150,62 @@ class Verdict:
 
     def __str__(self) -> str:
         return "\n".join([f"Verdict: {self.verdict}", *(f"- {reason}" for reason in self.reasons)])
+
+
+def _on_accuracy(sample: Prediction, least: float, more: str) -> list[_Finding]:
+    correct, labels = sample.correct.numpy(), sample.images["label"].to_numpy()
+    estimate, (low, high) = correct.mean(), sample.accuracy_interval()
+    baseline, bar = majority_baseline(sample), f"the {100 * least:.4g}% required"
+    guess = "Always guessing the commonest class scores"
+
+    def recall(rows: np.ndarray) -> tuple[float, float]:
+        return share_interval(correct[rows], sample.groups[rows])
+
+    rows = {name: labels == name for name in sample.classes if (labels == name).any()}
+    weak = {
+        f"{n} ({correct[r].mean():.0%})": r for n, r in rows.items() if correct[r].mean() < _HALF
+    }
+    missed = [name for name, r in weak.items() if recall(r)[1] < _HALF]
+    commonest = sample.images["label"].mode()[0]
+    rarer = labels != commonest
+    faults = {
+        f"That is below {bar}.": high < least,
+        f"{guess} more: {baseline:.0%}.": high < baseline,
+        f"It misses most {sample.unit} of {listing(missed)}.": bool(missed),
+    }
+    doubts = {
+        f"The interval spans {bar}: {more} would settle it.": low < least <= high,
+        f"{guess} {baseline:.0%}, which it does not beat.": estimate <= baseline <= high,
+        f"It may miss most {sample.unit} of {listing([n for n in weak if n not in missed])}.": (
+            len(weak) > len(missed)
+        ),
+        f"That rests on '{commonest}': the {rarer.sum():,} other labels do not show that it finds "
+        "most of the rest.": low >= least and not weak and rarer.any() and recall(rarer)[0] < _HALF,
+    }
+    findings = [(reason, "not-ready") for reason, holds in faults.items() if holds]
+    findings += [(reason, "unproven") for reason, holds in doubts.items() if holds]
+    return findings or [
+        (f"That is above {bar}, and above the {baseline:.0%} of guessing.", "ready")
+    ]
+
+
+def _on_screening(row: dict[str, Any], wanted: Requirements, more: str) -> list[_Finding]:
+    findings = [(str(wanted.point), "ready")]
+    for name, least in [
+        ("sensitivity", wanted.min_sensitivity or _HALF),
+        ("specificity", wanted.min_specificity or _HALF),
+    ]:
+        what, bar = f"Its {name} for '{wanted.positive}'", f"the {100 * least:.4g}% required"
+        if row["intervals"][name] is None:
+            why = "no label shows it" if row[name] is None else "all labels are of one patient"
+            findings.append((f"{what} is not defined: {why}.", "unproven"))
+            continue
+        low, high = row["intervals"][name]
+        found = f"{what} is {row[name]:.1%} (95% interval {low:.1%} to {high:.1%})"
+        if low >= least:
+            findings.append((f"{found}, above {bar}.", "ready"))
+        elif high < least:
+            findings.append((f"{found}, below {bar}.", "not-ready"))
+        else:
+            findings.append((f"{found}, which spans {bar}: {more} would settle it.", "unproven"))
+    return findings

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
-from rich.cells import cell_len, set_cell_size
 
 from pyvil.errors import PyvilError
 
@@ -132,30 +131,39 @@ def add_fields(
         groups[heading].add_argument(f"--{name.replace('_', '-')}", **options)
 
 
-def print_table(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> None:
-    """Aligned plain text, which no terminal width wraps or cuts."""
-    cells = [[re.sub(r"[\x00-\x1f\x7f]", "?", str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
-    for row in cells:
-        padded = [
-            set_cell_size(cell, width)
-            if index < text_columns
-            else " " * (width - cell_len(cell)) + cell
-            for index, (cell, width) in enumerate(zip(row, widths))
-        ]
-        print("  ".join(padded).rstrip())
+def add_operating_point(parser: Parser) -> None:
+    parser.add_argument(
+        "--positive", metavar="CLASS", help="the class to screen for (default: the run's flag)"
+    )
+    parser.add_argument(
+        "--threshold",
+        metavar="P",
+        type=float,
+        help="call an image that class from this probability (default: the run's flag, or else "
+        "the top class)",
+    )
 
 
-def print_metrics(domains: dict[str, dict[str, Any]]) -> None:
-    columns = {"accuracy": "{:.1%}", "nll": "{:.3f}", "ece": "{:.1%}", "brier": "{:.3f}"}
-    if all("set_coverage" in metrics for metrics in domains.values()):
-        columns |= {"set_coverage": "{:.1%}", "set_size": "{:.2f}", "referred": "{:.1%}"}
-        columns |= {"error_when_kept": "{:.1%}"}
-    rows = [["domain", "role", "n", "accuracy", "95% interval", *list(columns)[1:]]]
-    for name, metrics in sorted(domains.items(), key=lambda item: item[1]["role"] != "held-out"):
-        accuracy, *rest = (
-            "-" if metrics[c] is None else f.format(metrics[c]) for c, f in columns.items()
-        )
-        interval = "{:.1%} to {:.1%}".format(*metrics["intervals"]["accuracy"])
-        rows.append([name, metrics["role"], metrics["n"], accuracy, interval, *rest])
-    print_table(rows, text_columns=2)
+def add_subgroups(parser: Parser) -> None:
+    parser.add_argument(
+        "--by",
+        metavar="COLUMN",
+        action="append",
+        help="split the metrics by a column of the table, such as scanner; repeatable",
+    )
+
+
+def add_by_group(parser: Parser, text: str = "score each patient once, not each image") -> None:
+    parser.add_argument("--by-group", action="store_true", help=text)
+
+
+def add_requirements(parser: Parser) -> None:
+    for name, text in [
+        ("accuracy", "what counts as ready (default: 0.9, unless one of the next two is given)"),
+        ("sensitivity", "the same, for the positive class"),
+        ("specificity", "the same; of these two, one that is left out is 0.5"),
+    ]:
+        parser.add_argument(f"--min-{name}", metavar="X", type=float, help=text)
+    add_operating_point(parser)
+    add_subgroups(parser)
+    add_by_group(parser)

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import pyvil
-from pyvil.cli.common import Action, Parser, add_data, print_table, take_data
+from pyvil.cli.common import (
+    Action,
+    Parser,
+    add_data,
+    take_data,
+)
+from pyvil.cli.printing import print_table
 from pyvil.data.audit import Audit
 from pyvil.data.benchmarks.catalogue import BENCHMARKS
 from pyvil.data.cache import cache_sizes

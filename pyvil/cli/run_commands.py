@@ -1,23 +1,33 @@
-"""``pyvil evaluate``, ``predict``, ``calibrate``, ``report`` and ``export``."""
+"""``pyvil evaluate``, ``predict``, ``calibrate``, ``compare``, ``report`` and ``export``."""
 
 import json
 import sys
 from contextlib import suppress
 from typing import Any
 
+import pandas as pd
+
 import pyvil
 from pyvil.cli.common import (
     Action,
     Parser,
+    add_by_group,
     add_columns,
     add_data,
+    add_operating_point,
     add_out,
-    print_metrics,
-    print_table,
+    add_requirements,
+    add_subgroups,
     take_data,
     take_tables,
 )
-from pyvil.errors import PyvilError
+from pyvil.cli.printing import (
+    print_comparison,
+    print_metrics,
+    print_subgroups,
+    print_table,
+)
+from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.progress import say
 
@@ -29,29 +39,36 @@ def evaluate(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--domain", metavar="NAME", help="only this domain")
     add_skip_unreadable(parser)
     parser.add_argument("--json", action="store_true", help="all metrics, as JSON")
-    parser.add_argument("--by-group", action="store_true", help="also a row per group")
+    add_operating_point(parser)
+    add_subgroups(parser)
+    add_by_group(parser, "also metrics by patient, and a row for each")
     parser.add_argument("--predictions", metavar="FILE.csv", help="also write a row per image")
 
     def action(**arguments: Any) -> None:
         options = {n: arguments[n] for n in ("domain", "skip_unreadable") if n in arguments}
+        view: dict[str, Any] = {
+            n: arguments[n] for n in ("positive", "threshold", "by") if n in arguments
+        }
         run, data = take_trained(arguments), _take_data_or_site(arguments)
         if "predictions" in arguments:
             check_output(arguments["predictions"], arguments.get("data", []))
         if arguments.keys() & {"by_group", "predictions"}:
             prediction = run.score(data, **options)
-            result = prediction.evaluate()
+            result = prediction.evaluate(**view)
         else:
-            result = run.evaluate(data, **options)
+            result = run.evaluate(data, **options, **view)
         if "by_group" in arguments:
-            table = prediction.metrics_by_group().reset_index()
-            result["groups"] = json.loads(table.to_json(orient="records"))
+            result |= _by_group(prediction, view)
         if "predictions" in arguments:
-            _write_csv(prediction, arguments["predictions"])
+            _write_csv(prediction.to_frame(), arguments["predictions"])
         if "json" in arguments:
             print(json.dumps(result, indent=2))
-        else:
-            print_metrics(result["domains"])
-            _print_groups(result.get("groups", []))
+            return
+        _print_domains(result["domains"])
+        if result.get("by_group"):
+            print("\nBy patient, from the mean of their images' probabilities:")
+            _print_domains(result["by_group"]["domains"])
+        _print_groups(result.get("groups", []))
 
     return action
 
@@ -60,16 +77,35 @@ def predict(parser: Parser, argv: list[str]) -> Action:
     add_run(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="image files and folders")
     parser.add_argument("--out", metavar="FILE.csv", help="default: stdout")
+    add_by_group(parser, "a row for each patient: a call, and the share of each class")
+    parser.add_argument(
+        "--by-folder", action="store_true", help="the same, with a folder for each patient"
+    )
     _add_draws(parser)
     add_columns(parser)
     parser.epilog = "If some files cannot be read, the rest are scored and the exit status is 1."
 
-    def action(paths: list[str], out: str | None = None, **arguments: Any) -> int:
+    def action(
+        paths: list[str],
+        out: str | None = None,
+        by_group: bool = False,
+        by_folder: bool = False,
+        **arguments: Any,
+    ) -> int:
         run = take_trained(arguments)
         if out is not None:
             check_output(out, paths)
         prediction = run.predict(take_tables(paths, arguments), **arguments)
-        _write_csv(prediction, out)
+        if by_group or by_folder:
+            grouped = prediction.grouped_by("folder") if by_folder else prediction
+            _write_csv(grouped.to_group_frame(), out)
+            if run.calibration.errors is None:
+                say(
+                    "No labels show the run's errors at this site, so the shares have wide "
+                    "intervals. `pyvil calibrate` with a random sample of labels narrows them."
+                )
+        else:
+            _write_csv(prediction.to_frame(), out)
         return 1 if prediction.skipped else 0
 
     return action
@@ -113,9 +149,48 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
 
 def report(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("source", metavar="RUN_OR_SWEEP")
+    parser.add_argument(
+        "site",
+        metavar="SITE",
+        nargs="*",
+        help="labelled images that test a run (default: the domains that it held out)",
+    )
+    parser.add_argument("--out", metavar="FILE.html", help="default: report.html in that folder")
+    parser.add_argument("--intended-use", metavar="TEXT", help="what it is for, in your words")
+    add_requirements(parser)
     add_data(parser, "--data")
-    parser.epilog = "DATA is only for a run's pictures, and only needed if it has moved."
-    return lambda source, **arguments: print(pyvil.report(source, data=take_data(arguments)))
+    parser.epilog = (
+        "DATA is only for a run's pictures and columns, and only needed if it has moved."
+    )
+
+    def action(source: str, site: list[str] | None = None, **arguments: Any) -> None:
+        files = take_tables(site, arguments) if site else None
+        print(pyvil.report(source, data=take_data(arguments), site=files, **arguments))
+
+    return action
+
+
+def compare(parser: Parser, argv: list[str]) -> Action:
+    add_run(parser)
+    parser.add_argument("second", metavar="RUN2", help="the differences are this minus the first")
+    _add_data_or_site(parser)
+    parser.add_argument("--domain", metavar="NAME", help="only this domain")
+    add_by_group(parser)
+    add_skip_unreadable(parser)
+    parser.add_argument("--json", action="store_true", help="all figures, as JSON")
+    parser.epilog = "Without images, the runs are compared on those that both held out."
+
+    def action(run: str, second: str, **arguments: Any) -> None:
+        given, as_json = _take_data_or_site(arguments) or [], arguments.pop("json", False)
+        arguments.pop("data", None)
+        site = given if isinstance(given, list) else [given]
+        found = pyvil.compare(run, second, *site, **arguments).to_dict()
+        if as_json:
+            print(json.dumps(found, indent=2))
+        else:
+            print_comparison(found, run, second)
+
+    return action
 
 
 def export(parser: Parser, argv: list[str]) -> Action:
@@ -202,16 +277,31 @@ def _add_draws(parser: Parser) -> None:
     )
 
 
+def _by_group(prediction: "pyvil.Prediction", view: dict[str, Any]) -> dict[str, Any]:
+    rows = json.loads(prediction.metrics_by_group().reset_index().to_json(orient="records"))
+    try:
+        patients = prediction.by_group()
+    except PyvilError as error:
+        warn(f"the metrics by patient are not defined: {error}")
+        return {"by_group": None, "groups": rows}
+    return {"by_group": patients.evaluate(**view), "groups": rows}
+
+
+def _print_domains(domains: dict[str, Any]) -> None:
+    print_metrics(domains, by_class=True)
+    print_subgroups(["domain"], {(name,): m.get("subgroups", {}) for name, m in domains.items()})
+
+
 def _print_groups(groups: list[dict[str, Any]]) -> None:
     if rows := [[g["domain"], g["group"], g["n"], f"{g['accuracy']:.1%}"] for g in groups]:
         print()
         print_table([["domain", "group", "n", "accuracy"], *rows], text_columns=2)
 
 
-def _write_csv(prediction: "pyvil.Prediction", out: str | None) -> None:
-    text = to_csv(prediction.to_frame(), "%.8g")
+def _write_csv(table: pd.DataFrame, out: str | None) -> None:
+    text = to_csv(table, "%.8g")
     if out is None:
         sys.stdout.write(text)
     else:
         write_output(out, text.encode(errors="surrogateescape"))
-        say(f"Wrote {len(prediction):,} rows to {out}")
+        say(f"Wrote {len(table):,} rows to {out}")

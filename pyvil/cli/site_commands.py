@@ -11,11 +11,11 @@ from pyvil.cli.common import (
     Parser,
     add_data,
     add_out,
-    print_metrics,
-    print_table,
+    add_requirements,
     take_data,
     take_tables,
 )
+from pyvil.cli.printing import print_classes, print_metrics, print_subgroups
 from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_trained
 from pyvil.files import to_csv
 from pyvil.progress import say
@@ -23,9 +23,7 @@ from pyvil.progress import say
 
 def check(parser: Parser, argv: list[str]) -> Action:
     _add_site(parser)
-    parser.add_argument(
-        "--min-accuracy", metavar="A", type=float, help="what counts as ready (default: 0.9)"
-    )
+    add_requirements(parser)
     parser.add_argument("--json", action="store_true", help="the verdict and its figures, as JSON")
     parser.epilog = "The exit status is 0 whatever the verdict."
 
@@ -33,10 +31,10 @@ def check(parser: Parser, argv: list[str]) -> Action:
         as_json = arguments.pop("json", False)
         verdict = _call(pyvil.check, arguments)
         print(json.dumps(verdict.to_dict(), indent=2) if as_json else verdict)
-        if verdict.recall and not as_json:
-            rows = [[n, "-" if r is None else f"{r:.1%}"] for n, r in verdict.recall.items()]
+        if verdict.classes and not as_json:
             print()
-            print_table([["class", "recall"], *rows])
+            print_classes(["class"], {(name,): row for name, row in verdict.classes.items()})
+            print_subgroups([], {(): verdict.subgroups})
 
     return action
 

@@ -9,11 +9,12 @@ from pyvil.cli.common import (
     Parser,
     add_data,
     add_fields,
+    add_operating_point,
     add_out,
     add_settings,
-    print_table,
     take_data,
 )
+from pyvil.cli.printing import print_table
 from pyvil.files import to_csv
 from pyvil.sweeps.executors import Resources
 from pyvil.sweeps.plan import Design
@@ -61,8 +62,10 @@ def table(parser: Parser, argv: list[str]) -> Action:
         dest="metrics",
         choices=list(METRICS),
         action="append",
-        help="repeatable (default: accuracy, nll, ece)",
+        help="repeatable (default: accuracy, nll, ece; after auroc, sensitivity and specificity "
+        "for two classes)",
     )
+    add_operating_point(parser)
     parser.add_argument("--selection", choices=list(LABELS), help="default: the sweep's")
     parser.add_argument(
         "--baseline", metavar="METHOD", help="compare with it, seed by seed (default: erm)"

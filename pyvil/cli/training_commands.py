@@ -11,10 +11,9 @@ from pyvil.cli.common import (
     add_data,
     add_out,
     add_settings,
-    print_metrics,
-    print_table,
     take_data,
 )
+from pyvil.cli.printing import print_metrics, print_table
 from pyvil.methods.base import METHODS
 from pyvil.progress import say
 from pyvil.settings import FIXED

@@ -72,7 +72,7 @@ def _forecast(
     model: SiteModel, each: list[Summary], x: Tensor, y: Tensor, domains: np.ndarray
 ) -> Forecast | None:
     """Leaving a source out is dropping its summaries. Many sources are left out in batches."""
-    names, scores = np.array(model.summary.sites, dtype=object), {}
+    names, scores = np.array(model.summary.sites, dtype=object), dict[str, tuple[int, int]]()
     if len(names) < 2:
         return None
     for batch in np.array_split(names, min(len(names), _MOST_LEFT_OUT)):

@@ -1,12 +1,12 @@
 """Judging a run at a new site, from whatever the site can give."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pyvil.analysis.guarantees import check_share
 from pyvil.analysis.novelty import NOVEL
-from pyvil.analysis.verdict import Verdict
+from pyvil.analysis.verdict import Requirements, Verdict
 from pyvil.runs.ensembles import Ensemble, open_trained
 from pyvil.runs.run import Run
 
@@ -14,7 +14,13 @@ from pyvil.runs.run import Run
 def check(
     run: Run | Ensemble | str | Path,
     *site: Any,
-    min_accuracy: float = 0.9,
+    min_accuracy: float | None = None,
+    min_sensitivity: float | None = None,
+    min_specificity: float | None = None,
+    positive: str | None = None,
+    threshold: float | None = None,
+    by: str | Sequence[str] = (),
+    by_group: bool = False,
     domain: str | None = None,
     labels: int | None = None,
     data: Any = None,
@@ -27,24 +33,34 @@ def check(
     The site is given as to :func:`pyvil.adapt`; without one, the verdict rests on the sources.
     Pictures and patients that the run has used, and picks of :func:`pyvil.suggest`, are not scored.
 
+    :param min_accuracy: 0.9, unless a sensitivity or a specificity is asked for in its place.
+    :param positive: the class that those concern; by default, the one that the run flags.
+    :param threshold: the probability from which an image is called that class. By default it is
+        the run's flag, and without one the top class.
+    :param by: columns of the table, such as a scanner, whose values get metrics of their own.
+    :param by_group: score each patient once, by the mean of their images' probabilities.
+
     >>> run = pyvil.train(data, "erm", "d", steps=20)
     >>> pyvil.check(run).accuracy["basis"], pyvil.check(run, data["d"]).accuracy["basis"]
     ('sources', 'site-labels')
     """
-    check_share("min_accuracy", min_accuracy, 0.9)
     run = open_trained(run, device)
+    wanted = Requirements(min_accuracy, min_sensitivity, min_specificity, positive, threshold)
+    wanted = wanted.settled(run.classes, run.calibration, by_group)
     if not site and domain is None and labels is None:
-        return _without_labels(run, min_accuracy)
+        return without_labels(run, wanted)
     found = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
     outputs = run.infer(found.data)
     found = found.recognising_picks(outputs.embedding)
     prediction = run.prediction_of(found.data, outputs)
-    if (sample := found.scorable()).any():
-        verdict = Verdict.from_labels(prediction.select(sample), min_accuracy)
+    if (rows := found.scorable()).any():
+        sample = prediction.select(rows).by_group() if by_group else prediction.select(rows)
+        subgroups = sample.subgroup_metrics(by, **vars(wanted.point))
+        verdict = replace(Verdict.from_labels(sample, wanted), subgroups=subgroups)
     else:
-        verdict = _without_labels(run, min_accuracy)
+        verdict = without_labels(run, wanted)
 
     reasons, novel, first = [*verdict.reasons, *found.reasons()], None, run.members[0]
     if prediction.novelty is not None:
@@ -61,10 +77,11 @@ def check(
     return replace(verdict, reasons=reasons, novel=novel, images=len(found))
 
 
-def _without_labels(run: Run | Ensemble, min_accuracy: float) -> Verdict:
+def without_labels(run: Run | Ensemble, wanted: Requirements) -> Verdict:
+    """What the sources, and any cross-validation at the site, allow one to say."""
     if isinstance(run, Ensemble):
-        return Verdict.from_sources(None, min_accuracy)
-    verdict = Verdict.from_sources(run.forecast, min_accuracy)
+        return Verdict.from_sources(None, wanted)
+    verdict = Verdict.from_sources(run.forecast, wanted)
     if not (adaptation := run.adaptation):
         return verdict
     reasons = [f"That was before the run was adapted to {adaptation.given}."]

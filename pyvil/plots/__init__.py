@@ -10,10 +10,12 @@ from pyvil.plots.posteriors import (
     specific_features,
 )
 from pyvil.plots.predictions import confusion, entropy, gallery, reliability, risk_coverage
+from pyvil.plots.screening_curves import class_reliability, net_benefit, precision_recall, roc
 from pyvil.plots.sheets import contact_sheet
 from pyvil.plots.site_posteriors import site_effects, variation
 
 __all__ = [
+    "class_reliability",
     "confusion",
     "contact_sheet",
     "domain_posteriors",
@@ -23,9 +25,12 @@ __all__ = [
     "gallery",
     "label_curve",
     "losses",
+    "net_benefit",
+    "precision_recall",
     "prior_posterior",
     "reliability",
     "risk_coverage",
+    "roc",
     "sensitivity",
     "site_effects",
     "specific_features",

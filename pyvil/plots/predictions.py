@@ -1,8 +1,6 @@
 """Plots of what a model predicted."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
 from typing import Any, Literal
 
 import numpy as np
@@ -14,34 +12,21 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import Data, natural_order
 from pyvil.errors import PyvilError, unknown
-from pyvil.plots.style import GREY, axes, legend, named_lines, plain
-
-#: One prediction, or a pair ``(probs, labels)`` from any model; or a dict of these.
-Predictions = Prediction | tuple[Any, Any] | Mapping[str, Any]
+from pyvil.plots.series import Predictions, as_prediction, or_probs_and_labels, series
+from pyvil.plots.style import GREY, axes, legend, plain
 
 #: The accuracy of a smaller bin is too noisy to join to the curve.
 _SOLID_BIN = 10
 
 
-def _or_probs_and_labels(plot: Callable[..., Axes]) -> Callable[..., Axes]:
-    """Lets ``plot(probs, labels)`` stand for ``plot((probs, labels))``."""
-
-    @wraps(plot)
-    def either(*args: Any, **kwargs: Any) -> Axes:
-        has_labels = len(args) > 1 and not isinstance(args[1], Axes | None)
-        return plot(*((args[:2], *args[2:]) if has_labels else args), **kwargs)
-
-    return either
-
-
-@_or_probs_and_labels
+@or_probs_and_labels
 def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = metrics.BINS) -> Axes:
     """Accuracy against confidence, above a histogram of confidence.
 
     A prediction gets a curve per domain; a dict of them, such as one per method, a curve each.
     Bins of under ten images are hollow and not joined.
     """
-    groups = list(_groups(prediction))
+    groups = list(series(prediction))
     ax = axes(ax, ylabel="Accuracy", size=(5.2, 4.8))
     histogram = axes(ax.inset_axes((0, 0, 1, 0.17), sharex=ax), ylabel="Share")
     ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle="--")
@@ -75,10 +60,10 @@ def reliability(prediction: Predictions, ax: Axes | None = None, bins: int = met
     return ax
 
 
-@_or_probs_and_labels
+@or_probs_and_labels
 def risk_coverage(prediction: Predictions, ax: Axes | None = None) -> Axes:
     """The error rate that is left when only the most confident images are kept."""
-    groups = list(_groups(prediction))
+    groups = list(series(prediction))
     ax = axes(ax, "Images kept, most confident first", "Error rate among them")
     for label, part, style in groups:
         kept, risk = metrics.risk_coverage(part.confidence.numpy(), part.correct.numpy())
@@ -93,7 +78,7 @@ def risk_coverage(prediction: Predictions, ax: Axes | None = None) -> Axes:
 
 def entropy(prediction: Predictions, ax: Axes | None = None, epistemic: bool = False) -> Axes:
     """The spread of the predictive entropy, or of its epistemic part, in each domain."""
-    groups = list(_groups(prediction, labelled=False))
+    groups = list(series(prediction, labelled=False))
     ax = axes(
         ax,
         f"{'Mutual information' if epistemic else 'Predictive entropy'} (nats)",
@@ -125,10 +110,10 @@ def entropy(prediction: Predictions, ax: Axes | None = None, epistemic: bool = F
     return ax
 
 
-@_or_probs_and_labels
+@or_probs_and_labels
 def confusion(prediction: Prediction | tuple[Any, Any], ax: Axes | None = None) -> Axes:
     """The share of each true class that went to each prediction. Unknown classes get rows too."""
-    prediction = _as_prediction(prediction)
+    prediction = as_prediction(prediction)
     _ = prediction.labels  # Raises if there are none.
     classes, labels = prediction.classes, prediction.images["label"]
     rows = classes + natural_order(set(labels) - set(classes))
@@ -216,27 +201,3 @@ def gallery(
         truth = f"\ntrue: {plain(label, 14)}" if label else ""
         cell.set_xlabel(f"{plain(predicted, 14)} ({confidence:.0%}){truth}", fontsize=8, labelpad=2)
     return ax
-
-
-def _as_prediction(given: Any) -> Prediction:
-    if isinstance(given, Prediction):
-        return given
-    return Prediction.from_probabilities(*given if isinstance(given, tuple) else [given])
-
-
-def _groups(
-    prediction: Predictions, labelled: bool = True
-) -> Iterator[tuple[str, Prediction, dict[str, Any]]]:
-    held_out = []
-    if isinstance(prediction, Mapping):
-        prediction = {name: _as_prediction(part) for name, part in prediction.items()}
-    else:
-        whole = _as_prediction(prediction)
-        prediction = {name: whole[name] for name in whole.domains}
-        held_out = [name for name, part in prediction.items() if part.role == "held-out"]
-    if not prediction:
-        raise PyvilError("there are no predictions to plot: the set is empty")
-    for part in prediction.values() if labelled else ():
-        _ = part.labels  # Raises before a figure is opened.
-    for name, style, label in named_lines(prediction, held_out):
-        yield label, prediction[name], style

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pyvil.errors import PyvilError
+from pyvil.errors import PyvilError, listing
 from pyvil.files import check_output, write_output
 from pyvil.reports.run_report import run_page
 from pyvil.reports.sweep_report import sweep_page
@@ -15,17 +15,31 @@ __all__ = ["report"]
 
 
 def report(
-    source: Run | Sweep | str | Path, out: str | Path | None = None, data: Any = None
+    source: Run | Sweep | str | Path,
+    out: str | Path | None = None,
+    data: Any = None,
+    **card: Any,
 ) -> Path:
     """Write a page that needs no network, by default as ``report.html`` in the source's folder.
 
-    :param data: for a run's galleries and t-SNE; by default its own, if that is still where it was.
+    A run's page opens as its model card.
+
+    :param data: for a run's pictures and columns; by default its own, if that is where it was.
+    :param card: ``intended_use``, in your words; ``site``, the labelled images that test the run,
+        in place of the domains that it held out; and ``min_accuracy``, ``min_sensitivity``,
+        ``min_specificity``, ``positive``, ``threshold``, ``by`` and ``by_group``, as for
+        :func:`pyvil.check`.
     """
     if not isinstance(source, Run | Sweep):
         source = load_sweep(source) if Path(source, "sweep.json").exists() else load(source)
     if out is None and source.path is None:
         raise PyvilError("this run has no folder: save it first, or pass out='report.html'")
     path = check_output(out or Path(source.path or "", "report.html"))
-    page = sweep_page(source) if isinstance(source, Sweep) else run_page(source, data)
+    if isinstance(source, Run):
+        page = run_page(source, data, **card)
+    elif given := [f"`{name}`" for name, value in card.items() if value is not None]:
+        raise PyvilError(f"{listing(given)} is for a run's model card, and this is a sweep")
+    else:
+        page = sweep_page(source)
     write_output(path, page.encode(errors="replace"))
     return path

@@ -5,12 +5,14 @@ import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import jinja2
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
+from pyvil.analysis.screening import describe
 from pyvil.version import __version__
 
 
@@ -48,4 +50,5 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
     environment.filters["number"] = lambda value: "–" if value is None else f"{value:.3f}"
+    environment.filters |= {"described": describe, "file_name": lambda path: PurePath(path).name}
     return environment.get_template(template).render(version=__version__, **values)

@@ -1,7 +1,6 @@
 """The report of one run."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -9,68 +8,87 @@ from typing import Any
 from pyvil import plots
 from pyvil.analysis.metrics import risk_coverage
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.safeguards import describe_calibration
+from pyvil.analysis.verdict import Requirements
 from pyvil.data.audit import find_unreadable
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
-from pyvil.errors import PyvilError
+from pyvil.errors import PyvilError, unknown
 from pyvil.plots.adaptation import forecast_range
+from pyvil.reports.card import Card, newest
 from pyvil.reports.page import Figure, figure, render
 from pyvil.runs.anonymity import names_in
 from pyvil.runs.record import NO_DIGEST
 from pyvil.runs.run import Run
 
 
-def run_page(run: Run, data: Any = None) -> str:
-    if data is None:
-        with suppress(PyvilError):  # The data has moved; the page says what it lacks.
-            data = run.provenance.reload()
-    data = (
-        None if data is None else find_unreadable(run.predictor.reading.apply(load_data(data)))[0]
-    )
-    if data is not None:  # A stored run names no file, so the page takes the names from the data.
+def run_page(
+    run: Run,
+    data: Any = None,
+    *,
+    site: Any = None,
+    intended_use: str | None = None,
+    by: str | Sequence[str] = (),
+    by_group: bool = False,
+    **requirements: Any,
+) -> str:
+    if strange := sorted(requirements.keys() - vars(Requirements()).keys()):
+        raise unknown("setting", strange[0], vars(Requirements()))
+    wanted = Requirements(**requirements).settled(run.classes, run.calibration, by_group)
+    if (data := _readable(run, data)) is not None:
+        # A stored run names no file, so the page takes the names from the data.
         run = replace(run, record=replace(run.record, names=names_in(data) | run.record.names))
-    has_posterior = _has_weight_posterior(run)
-    # A site that gave no labels leaves an adapted run with nothing to be scored on.
-    scores = None if run.record.scored is None else _scores(run, data)
-    sections = scores.pop("sections") if scores else {}
+    pictures, images = data, None
+    if site is not None:
+        pictures = run.predictor.read(run.read_labelled(site))
+        images = run.score(pictures)
+    elif run.record.scored is not None:  # A run that was adapted without labels has none.
+        images = run.predictions
+    scored = images.by_group() if images and by_group else images
+    card = Card(run, scored, wanted, [by] if isinstance(by, str) else by, intended_use)
+
+    sections = {}
+    if images is not None:
+        sections["Can its confidence be trusted?"] = list(_confidence_figures(images, run))
+        sections["Where does it fail?"] = list(_failure_figures(newest(images), pictures))
+    sections["How do the sites differ?"] = list(_site_figures(run, data))
     sections["What has it learnt?"] = list(_model_figures(run, data))
     return render(
         "run.html",
         run=run,
-        scores=scores,
+        card=card,
+        **_scores(card),
+        curves=list(card.figures()),
         sections=sections,
-        site_figures=list(_site_figures(run, data)),
-        safeguards=describe_calibration(run.calibration),
         doubts=run.doubtful_labels.to_dict("records"),
         has_data=data is not None,
-        posterior=run.posterior().summary() if has_posterior else None,
+        posterior=run.posterior().summary() if _has_weight_posterior(run) else None,
     )
+
+
+def _readable(run: Run, data: Any) -> Data | None:
+    if data is None:
+        try:
+            data = run.provenance.reload()
+        except PyvilError:  # The data has moved; the page says what it lacks.
+            return None
+    return find_unreadable(run.predictor.reading.apply(load_data(data)))[0]
 
 
 def _has_weight_posterior(run: Run) -> bool:
     return bool(run.guide.sites and run.posterior().sites)
 
 
-def _scores(run: Run, data: Data | None) -> dict[str, Any]:
-    everything = run.predictions
-    is_new = everything.images["role"] != "source"
-    focus = everything.select(is_new) if is_new.any() else everything
-    sources = everything.select(~is_new)
+def _scores(card: Card) -> dict[str, Any]:
+    if card.scored is None:
+        return {"focus": None}
+    focus, point = newest(card.scored), vars(card.wanted.point)
     _, risk = risk_coverage(focus.confidence.numpy(), focus.correct.numpy())
-    figures = _confidence_figures(everything, bool(run.guide.sites))
     return {
-        "held_out": focus.domains if is_new.any() else [],
-        "role": focus.role,
-        "focus": focus.metrics(intervals=True),
-        "confidence": focus.confidence.mean().item(),
-        "source_accuracy": sources.metrics()["accuracy"] if len(sources) else None,
+        "focus": focus,
+        "overall": focus.metrics(intervals=True, **point),
+        "domains": card.scored.evaluate(**point)["domains"],
+        "subgroups": focus.subgroup_metrics(card.by, **point),
         "accuracy_when_sure": 1 - risk[max(0, int(0.8 * len(risk)) - 1)],
-        "evaluation": everything.evaluate(),
-        "sections": {
-            "Can its confidence be trusted?": list(figures),
-            "Where does it fail?": list(_failure_figures(focus, data)),
-        },
     }
 
 
@@ -80,7 +98,7 @@ def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:
         held_out = {name: m["accuracy"] for name, m in metrics.items() if m["role"] == "held-out"}
         caption = "Each source, scored without training on it. The band is the forecast."
         yield figure("Forecast", caption, forecast_range, run.forecast, held_out)
-    if run.guide.sites and run.predictor.sources:
+    if run.guide.sites and run.predictor.sources and len(run.sources) > 1:
         caption = (
             "Each class's overall mean, and its mean at each source. Long lines are big shifts."
         )
@@ -93,7 +111,7 @@ def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:
         yield figure("The data", caption, plots.contact_sheet, shown, run.config["image_size"])
 
 
-def _confidence_figures(prediction: Prediction, has_posterior: bool) -> Iterator[Figure]:
+def _confidence_figures(prediction: Prediction, run: Run) -> Iterator[Figure]:
     caption = (
         "On the diagonal, confidence equals accuracy; below it, the model is too sure. "
         "Hollow points rest on under ten images."
@@ -101,9 +119,11 @@ def _confidence_figures(prediction: Prediction, has_posterior: bool) -> Iterator
     yield figure("Reliability", caption, plots.reliability, prediction)
     caption = "The errors that remain when the least confident images are handed to a person."
     yield figure("Risk and coverage", caption, plots.risk_coverage, prediction)
+    if len(prediction.domains) < 2:
+        return
     caption = "A model that notices a shift is less sure in the held-out domain."
     yield figure("Total uncertainty", caption, plots.entropy, prediction)
-    if has_posterior:
+    if run.guide.sites:
         caption = "The part that comes from disagreement between weight draws."
         yield figure("Epistemic uncertainty", caption, plots.entropy, prediction, epistemic=True)
 
@@ -118,7 +138,7 @@ def _failure_figures(focus: Prediction, data: Data | None) -> Iterator[Figure]:
 
 
 def _model_figures(run: Run, data: Data | None) -> Iterator[Figure]:
-    if not run.history.empty:
+    if len(run.history) > 1:
         yield figure("Loss terms", "As weighted in the loss, and smoothed.", plots.losses, run)
     if data is not None and len(data.sample(4)) >= 4:
         caption = (
@@ -134,6 +154,7 @@ def _model_figures(run: Run, data: Data | None) -> Iterator[Figure]:
         if posterior.domain_moments:
             caption = "Where the domains disagree on a weight, the aggregate is wide."
             yield figure("Posteriors by domain", caption, plots.domain_posteriors, posterior)
+        if posterior.domain_moments and len(posterior.sites) > 2:  # A layer has two sites.
             caption = "Layers to the right depend most on the domain."
             yield figure("Domain specificity", caption, plots.domain_specificity, posterior)
 

@@ -1,6 +1,7 @@
 """Taking file names and patient ids out of what a run stores, and putting them back."""
 
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
@@ -8,15 +9,15 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
 from pyvil.runs.ledger import Ledger
 
-#: From an image's domain and the digest of its file, to its path and group.
-Names = dict[tuple[str, str], tuple[str, str]]
+#: From an image's domain and the digest of its file, to its path, group and other cells.
+Names = dict[tuple[str, str], tuple[str, str, Any]]
 #: What stands for a path where the data was arrays: ``17`` or ``oslo[17]``.
 _ROW_NUMBER = r"[0-9]+|.*\[[0-9]+\]"
 
 
 def anonymous(prediction: Prediction, ledger: Ledger) -> Prediction:
-    """With pseudonyms for groups, and without paths."""
-    images = prediction.images
+    """With pseudonyms for groups, and without paths or the table's other columns."""
+    images = prediction.images.drop(columns="others", errors="ignore")
     groups = pd.Series(ledger.pseudonyms(images), images.index, dtype=object)
     # Nothing later need recognise a source's patient here, so no guessed id leads to a label.
     numbered = [f"group {code + 1}" for code in pd.factorize(groups)[0]]
@@ -31,7 +32,7 @@ def without_paths(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def names_in(data: Data) -> Names:
-    return {(row.domain, row.example.digest): (row.path, row.group) for row in data.rows}
+    return {(r.domain, r.example.digest): (r.path, r.group, r.others) for r in data.rows}
 
 
 def with_names(table: pd.DataFrame, names: Names) -> pd.DataFrame:
@@ -42,4 +43,5 @@ def with_names(table: pd.DataFrame, names: Names) -> pd.DataFrame:
     for place, column in enumerate(columns):
         values = [names[k][place] if k in names else old for k, old in zip(keys, table[column])]
         named[column] = pd.Series(values, table.index, dtype=object)
-    return named
+    others = [names[key][2] if key in names else () for key in keys]
+    return named.assign(others=pd.Series(others, table.index, dtype=object))

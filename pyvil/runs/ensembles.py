@@ -76,15 +76,9 @@ class Ensemble(Trained):
 
     def saved_predictions(self, named: bool = True) -> Prediction:
         """Of the images that all runs scored. A domain is held out only if all held it out."""
-        parts = [run.saved_predictions(named and run is self.runs[0]) for run in self.runs]
-        if any(part.images["digest"].str.startswith(NO_DIGEST).any() for part in parts):
-            parts = [_known_by_path(run.predictions) for run in self.runs]
-        keys = [_keys(part) for part in parts]
-        shared = keys[0][np.all([keys[0].isin(each) for each in keys], axis=0)]
-        if not len(shared):
+        if not len((parts := shared_predictions(self.runs, named))[0]):
             raise PyvilError("there is no image that all the runs can score: pass some new data")
-        mean = _average([part.select(own.get_indexer(shared)) for part, own in zip(parts, keys)])
-        return mean.with_calibration(self.calibration)
+        return _average(parts).with_calibration(self.calibration)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write a folder that :func:`pyvil.ensemble` opens. Each run is a folder within it."""
@@ -142,6 +136,16 @@ def open_trained(source: Trained | str | Path, device: str = "auto") -> Run | En
     if isinstance(source, str | Path) and is_manifest(Path(source, ENSEMBLE_MANIFEST)):
         return ensemble(source, device=device)
     return as_run(source, device)
+
+
+def shared_predictions(runs: Sequence[Trained], named: bool) -> list[Prediction]:
+    """Each one's saved predictions of the images that all scored, in one order."""
+    parts = [run.saved_predictions(named and run is runs[0]) for run in runs]
+    if any(part.images["digest"].str.startswith(NO_DIGEST).any() for part in parts):
+        parts = [_known_by_path(run.predictions) for run in runs]
+    keys = [_keys(part) for part in parts]
+    shared = keys[0][np.all([keys[0].isin(each) for each in keys], axis=0)]
+    return [part.select(own.get_indexer(shared)) for part, own in zip(parts, keys)]
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

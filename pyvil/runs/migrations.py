@@ -107,12 +107,12 @@ def record_from_v2(record: Record, findings: dict[str, Any], fitted: list[str]) 
     for use, used in rows.groupby(rows["digest"].map(uses)):
         ledger = ledger.recording_table(used, use)
 
-    names = {(row.domain, row.digest): (row.path, row.group) for row in rows.itertuples()}
+    names = {(row.domain, row.digest): (row.path, row.group, ()) for row in rows.itertuples()}
     if doubts := findings.get("doubts"):
         digests = dict(zip(rows["path"], rows["digest"]))
         for doubt in doubts:
             doubt["digest"] = digests.get(doubt["path"]) or fingerprint(ledger.salt, doubt["path"])
-            names.setdefault((doubt["domain"], doubt["digest"]), (doubt["path"], ""))
+            names.setdefault((doubt["domain"], doubt["digest"]), (doubt["path"], "", ()))
         findings["doubts"] = without_paths(pd.DataFrame(doubts)).to_dict("records")
     if left_out:  # Its forecast was worked out from these on demand.
         right = {name: left_out[name].correct.double().mean().item() for name in left_out.domains}
@@ -120,7 +120,7 @@ def record_from_v2(record: Record, findings: dict[str, Any], fitted: list[str]) 
     if scored and not len(rows):  # Format 1 kept no digests, so its rows go by their numbers.
         numbers = [f"{NO_DIGEST}{row}" for row in range(len(scored))]
         scored = replace(scored, images=scored.images.assign(digest=numbers))
-        names = {(row.domain, row.digest): (row.path, "") for row in scored.images.itertuples()}
+        names = {(r.domain, r.digest): (r.path, "", ()) for r in scored.images.itertuples()}
     return replace(
         record,
         ledger=ledger,

@@ -124,7 +124,8 @@ class _Graph(nn.Module):
         logits = [network.read_out(x)[0] for network, x in zip(self.networks, embeddings)]
         each = (x.log_softmax(-1) if x.dim() == 3 else x.log_softmax(-1)[None] for x in logits)
         # In double precision, as `predict` has it, or a threshold near 1 would be rounded away.
-        probs, *others = temper(*(x.double() for x in average_draws(each)), self.calibration)
+        log_probs, information = (x.double() for x in average_draws(each))
+        probs, *others = temper(log_probs, information, self.calibration)
         outputs = tuple(x.float() for x in (probs, *others))
         if not self.reference:
             return outputs

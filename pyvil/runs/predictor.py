@@ -85,7 +85,7 @@ class Predictor:
             digest=[example.digest for example in data.examples],
             picture=data.pictures,
         )
-        images = images[[*COLUMNS, "group", "digest", "picture"]]
+        images = images[[*COLUMNS, "group", "digest", "picture", "others"]]
         novelty = self.reference.novelty(outputs.embedding) if self.reference else None
         return Prediction(
             *outputs[:2], self.classes, images, self.calibration, (), outputs.draws, novelty

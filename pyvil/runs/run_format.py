@@ -132,10 +132,14 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
             "domain_guides": list(learner.domain_guides),
         },
         "sites": predictor.sources and predictor.sources.to_json(),
-        "versions": {"pyvil": __version__} | {name: metadata.version(name) for name in _LIBRARIES},
+        "versions": library_versions(),
         "request": record.request.to_json(),
         "files": dict(checksums),
     }
+
+
+def library_versions() -> dict[str, str]:
+    return {"pyvil": __version__} | {name: metadata.version(name) for name in _LIBRARIES}
 
 
 def preprocessing(predictor: Predictor) -> dict[str, Any] | None:

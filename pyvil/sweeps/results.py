@@ -1,12 +1,14 @@
 """A sweep's results, read from the predictions that its runs saved."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import read_json, to_csv
 from pyvil.runs.migrations import check_version
@@ -26,10 +28,16 @@ class Summary:
     statistics: pd.DataFrame
     selection: str
     flags: list[str]
+    #: The class that the screening metrics are of; without one, they average all.
+    point: OperatingPoint = field(default_factory=OperatingPoint)
 
     @property
     def notes(self) -> list[str]:
         method = f"Mean ± standard error over n seeds. Model selection: {LABELS[self.selection]}."
+        if self.statistics["metric"].isin([*AREAS, *SHARES]).any():
+            name = self.point.positive
+            of = "average each class" if name is None else f"are those of '{name}'"
+            method += f" Screening figures {of} against the rest. {self.point}"
         return [method, *(f"Warning: {flag}." for flag in self.flags)]
 
     @property
@@ -62,22 +70,26 @@ class Sweep:
 
     def scores(self) -> pd.DataFrame:
         """A row per finished job and held-out domain, with its swept settings and metrics."""
-        return self._read()[0]
+        return self._read(OperatingPoint())[0]
 
     def summary(
         self,
-        metrics: Sequence[str] = tables.DEFAULT_METRICS,
+        metrics: Sequence[str] | None = None,
         *,
         selection: str | None = None,
         baseline: str | None = None,
         by: str | None = None,
+        positive: str | None = None,
+        threshold: float | None = None,
     ) -> Summary:
         """See :meth:`table`."""
-        for metric in set(metrics) - set(tables.METRICS):
+        for metric in set(metrics or ()) - set(tables.METRICS):
             raise unknown("metric", metric, tables.METRICS)
         if by is not None and by not in self.swept:
             raise unknown("swept setting", by, self.swept or ["(this sweep varies none)"])
-        scores, flags = self._read()
+        scores, flags, point = self._read(OperatingPoint(positive, threshold))
+        leading = () if point.positive is None else tables.SCREENING_METRICS
+        metrics = metrics or (*leading, *tables.DEFAULT_METRICS)
         names = {(job.variant, job.trial): _row_name(job, by) for job in self.jobs}
         scores["variant"] = [names[key] for key in zip(scores["variant"], scores["trial"])]
         variants = list(dict.fromkeys(names.values()))
@@ -89,16 +101,18 @@ class Sweep:
         chosen = select(scores, selection)
         domains = list({domain for job in self.jobs for domain in job.holdout})
         parts = [tables.summarize(chosen, variants, domains, name, baseline) for name in metrics]
-        return Summary(pd.concat(parts, ignore_index=True), selection, flags)
+        return Summary(pd.concat(parts, ignore_index=True), selection, flags, point)
 
     def table(
         self,
         format: str = "md",
-        metrics: Sequence[str] = tables.DEFAULT_METRICS,
+        metrics: Sequence[str] | None = None,
         *,
         selection: str | None = None,
         baseline: str | None = None,
         by: str | None = None,
+        positive: str | None = None,
+        threshold: float | None = None,
     ) -> str:
         """The results as ``md``, ``latex`` or ``csv`` (fractions, a row per cell).
 
@@ -106,10 +120,16 @@ class Sweep:
             ``oracle``.
         :param baseline: the row that the others are compared with, seed by seed; ``erm`` if any.
         :param by: a swept setting; each of its values gets a row of its own.
+        :param metrics: by default accuracy, NLL and ECE. With two classes or ``positive``, AUROC,
+            sensitivity and specificity come first.
+        :param positive: the class whose screening metrics are shown. Without it, more than two
+            classes are averaged.
+        :param threshold: the probability from which an image is called that class.
         """
         if format not in ("md", "latex", "csv"):
             raise unknown("format", format, ["md", "latex", "csv"])
-        summary = self.summary(metrics, selection=selection, baseline=baseline, by=by)
+        point: dict[str, Any] = {"positive": positive, "threshold": threshold}
+        summary = self.summary(metrics, selection=selection, baseline=baseline, by=by, **point)
         for flag in summary.flags:
             warn(flag)
         if format == "csv":
@@ -121,7 +141,7 @@ class Sweep:
         """The settings that vary between trials."""
         return list(dict.fromkeys(name for job in self.jobs for name in job.swept))
 
-    def _read(self) -> tuple[pd.DataFrame, list[str]]:
+    def _read(self, asked: OperatingPoint) -> tuple[pd.DataFrame, list[str], OperatingPoint]:
         metrics, missing, foreign = {}, {}, []
         failures = self.failures
         for name, folder in self.runs.items():
@@ -131,7 +151,8 @@ class Sweep:
                 missing[name] = failures.get(name, error)
                 continue
             assert predictions is not None
-            metrics[name] = predictions.metrics_by_domain()
+            point = OperatingPoint(asked.leading_class(predictions.classes), asked.threshold)
+            metrics[name] = _by_domain(predictions, point)
             if manifest["data"]["fingerprints"] != self.data:
                 foreign.append(name)
         if not metrics:
@@ -150,7 +171,7 @@ class Sweep:
             for runs, what in faults
             if runs
         ]
-        return pd.DataFrame(rows), flags
+        return pd.DataFrame(rows), flags, point
 
     def __repr__(self) -> str:
         finished = sum(map(Layout(self.path).is_finished, self.runs))
@@ -169,6 +190,14 @@ def load_sweep(path: str | Path) -> Sweep:
         return Sweep(layout.root, jobs, manifest["selection"], manifest["data"])
     except (KeyError, TypeError) as error:
         raise PyvilError(f"{layout.manifest} is damaged: {error!r}") from error
+
+
+def _by_domain(predictions: Prediction, point: OperatingPoint) -> pd.DataFrame:
+    rows = predictions.evaluate(intervals=False, **vars(point))["domains"]
+    for row in rows.values():
+        classes = pd.DataFrame(row["classes"], dtype=float).loc[[*AREAS, *SHARES]]
+        row |= dict(classes.mean(axis=1) if point.positive is None else classes[point.positive])
+    return pd.DataFrame.from_dict(rows, orient="index")
 
 
 def _row_name(job: Job, by: str | None) -> str:

@@ -15,8 +15,17 @@ METRICS = {
     "ece": ("ECE (%)", 100, 1),
     "brier": ("Brier score", 1, 3),
     "balanced_accuracy": ("Balanced accuracy (%)", 100, 1),
+    "auroc": ("AUROC", 1, 3),
+    "auprc": ("AUPRC", 1, 3),
+    "sensitivity": ("Sensitivity (%)", 100, 1),
+    "specificity": ("Specificity (%)", 100, 1),
+    "ppv": ("PPV (%)", 100, 1),
+    "npv": ("NPV (%)", 100, 1),
 }
 DEFAULT_METRICS = ("accuracy", "nll", "ece")
+#: What comes before those, where there are two classes or one is named.
+SCREENING_METRICS = ("auroc", "sensitivity", "specificity")
+_LOSSES = ("nll", "ece", "brier")
 
 
 def summarize(
@@ -35,14 +44,16 @@ def summarize(
 
     def by_seed(variant: str) -> pd.DataFrame:
         rows = selected[selected["variant"] == variant]
-        table = rows.pivot_table(index="seed", columns="domain", values=metric)
+        table = rows.astype({metric: float}).pivot_table(
+            index="seed", columns="domain", values=metric
+        )
         return table.reindex(columns=domains).astype(float)
 
     rows = []
     for variant in variants:
         table = by_seed(variant)
         complete = table.dropna()
-        worst = complete.min(axis=1) if "accuracy" in metric else complete.max(axis=1)
+        worst = complete.max(axis=1) if metric in _LOSSES else complete.min(axis=1)
         columns = [("domain", domain, table[domain]) for domain in domains]
         columns += [("summary", "Average", complete.mean(axis=1)), ("summary", "Worst", worst)]
         if baseline is not None:

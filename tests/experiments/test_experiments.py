@@ -53,14 +53,9 @@ def test_each_config_loads_at_every_budget_and_a_tiny_version_runs(path, own_tre
     for budget in [None, *budgets]:
         assert pyvil.sweep(data, "nowhere", config=path, budget=budget, dry_run=True).jobs
 
-    tiny = TINY | {
-        "steps": 2,
-        "validations": 1,
-        "refine_steps": 1,
-        "bayesian_steps": 1,
-        "temperature": "none",
-        "draws": 2,
-    }
+    tiny = TINY | {"steps": 2, "validations": 1, "temperature": "none", "draws": 2}
+    if "ptg" in path.read_text():
+        tiny |= {"refine_steps": 1, "bayesian_steps": 1}
     for variant in options.get("variants", {}).values():  # A variant's own sizes would win.
         variant |= {name: tiny[name] for name in variant.keys() & tiny.keys()}
     _, jobs, runs = plan(data, options | tiny | {"seeds": 1, "trials": 1, "holdouts": ["cartoon"]})

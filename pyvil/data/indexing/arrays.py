@@ -48,7 +48,7 @@ def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] 
 def row_of(
     value: Any,
     place: object,
-    cell: Mapping[str, str] | None = None,
+    cell: Mapping[str, Any] | None = None,
     columns: tuple[str, ...] | None = None,
 ) -> Row:
     """The row of one image file or its bytes, PIL image, image array or feature vector."""
@@ -108,7 +108,7 @@ def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> 
     if len(vectors := _vector_columns(rest)) > 1:
         raise PyvilError(f"the table has several columns of vectors: {listing(vectors)}. Keep one.")
     if vectors:
-        return array_rows(rest[vectors[0]], columns, required)
+        return _with_others(array_rows(rest[vectors[0]], columns, required), rest, vectors)
     numeric = rest.infer_objects().select_dtypes(["number", "bool"])
     features = [
         name
@@ -121,7 +121,14 @@ def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> 
         )
     if ignored := list(rest.columns.difference(features, sort=False)):
         warn(f"these columns hold text or ids, and are not taken as features: {listing(ignored)}")
-    return array_rows(rest[features], columns, required)
+    return _with_others(array_rows(rest[features], columns, required), rest, features)
+
+
+def _with_others(rows: list[Row], frame: pd.DataFrame, features: list[Any]) -> list[Row]:
+    others = frame.drop(columns=features)
+    names = [str(name).strip() for name in others]
+    cells = others.astype(object).where(others.notna(), "").map(str).to_numpy()
+    return [row._replace(others=tuple(zip(names, texts))) for row, texts in zip(rows, cells)]
 
 
 def npz_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:

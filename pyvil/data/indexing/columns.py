@@ -57,7 +57,7 @@ class Columns:
         self, header: Sequence[str], required: Sequence[str], source: str
     ) -> dict[str, list[int]]:
         """Where each role's column is. Only the label can have several."""
-        names, found, faults = list(map(folded, header)), {}, []
+        names, found, faults = list(map(folded, header)), dict[str, list[int]](), []
         for role in ROLES:
             given = self._given(role, names)
             for name in given or [role]:

@@ -33,6 +33,8 @@ class Row(NamedTuple):
     split: str = ""
     #: ``picked`` if ``suggest`` chose the image, so that its label is no random sample.
     drawn: str = ""
+    #: The name and the text of each other cell of its row, if it came from a table.
+    others: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Data:
     """Labelled examples from several domains, as :func:`pyvil.load_data` returns them.
 
     ``data["sketch"]`` is one domain. ``data.table`` has a row per example, with its ``path``,
-    ``label``, ``domain``, ``group``, ``split`` and ``drawn``. No pixels are held.
+    ``label``, ``domain``, ``group``, ``split``, ``drawn`` and ``others``. No pixels are held.
     """
 
     def __init__(
@@ -68,6 +70,8 @@ class Data:
         barren: Sequence[Problem] = (),
     ) -> None:
         self.table = table.reset_index(drop=True).assign(drawn=lambda t: t.get("drawn", ""))
+        if "others" not in table:
+            self.table["others"] = pd.Series([()] * len(table), dtype=object)
         #: The arguments that make ``load_data`` read this again, if it came from disk.
         self.origin = origin
         #: Images that lie in no class folder.
@@ -163,7 +167,7 @@ class Data:
 
     def in_content_order(self) -> "Data":
         """Sorted by digest, so that the order in which rows and files came leaves no trace."""
-        keys = [(r.example.digest, r.example.exact_digest, *r[2:], r.path) for r in self.rows]
+        keys = [(r.example.digest, r.example.exact_digest, *r[2:-1], r.path) for r in self.rows]
         return self.select(np.array(sorted(range(len(keys)), key=keys.__getitem__), dtype=int))
 
     def sample(self, count: int, seed: int = 0) -> "Data":

@@ -79,13 +79,15 @@ def _to_rows(
     required = [role for role in ("path", *labelled) if role in places]
     lone_domain = Path(source).stem if labelled and "domain" not in places else ""
     width = max(index for index, name in enumerate(header) if name) + 1
+    used = {index for role in ROLES[:4] for index in places.get(role, [])}
+    others = [(name, index) for index, name in enumerate(header) if name and index not in used]
     finder, first_seen = _Finder(base, columns.image_folder), dict[str, str]()
     lines: list[tuple[str, Row, list[str]]] = []
     for where, raw in records:
         if not any(cells := [cell.strip() for cell in raw] + [""] * (width - len(raw))):
             continue
         cell = dict.fromkeys(ROLES, "") | {role: cells[found[0]] for role, found in places.items()}
-        faults = []
+        faults: list[str] = []
         if len(one_each := places.get("label", [])) > 1:
             cell["label"], faults = _marked_class({header[i]: cells[i] for i in one_each})
         paths, split = finder.find(cell["path"]) if cell["path"] else [], cell["split"].casefold()
@@ -110,7 +112,8 @@ def _to_rows(
             cell["group"],
             SPLIT_NAMES.get(split, ""),
         )
-        lines.append((where, Row(ImageFile(path), path, *named, drawn), faults))
+        kept = tuple((name, cells[index]) for name, index in others)
+        lines.append((where, Row(ImageFile(path), path, *named, drawn, kept), faults))
     _refuse_faults(lines, source, classes)
     return [row for _, row, _ in lines]
 

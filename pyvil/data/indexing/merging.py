@@ -38,7 +38,9 @@ def _merged(copies: list[Row]) -> Row:
     # A random sample stays whole if it happens to hold a pick.
     is_picked = bool(labelled) and all(row.drawn == PICKED for row in labelled)
     group = next((row.group for row in copies if row.group), "")
-    return first._replace(group=group, drawn=PICKED if is_picked else "")
+    others = {name: text for row in reversed(copies) for name, text in row.others if text}
+    cells = tuple((dict(first.others) | others).items())
+    return first._replace(group=group, drawn=PICKED if is_picked else "", others=cells)
 
 
 def _spellings(rows: Sequence[Row], classes: Sequence[str] | None) -> dict[str, str]:

@@ -14,11 +14,13 @@ from pyvil.errors import listing, warn
 _RUNNING_NUMBER = re.compile(r"\D*([0-9]{1,12})")
 
 
-def group_by_patient(data: Data, for_scoring: bool = False) -> Data:
+def group_by_patient(data: Data, for_scoring: bool = False, expect_one: bool = False) -> Data:
     """Fill in, for each DICOM file of ``data`` that has no group, its patient id.
 
     An anonymiser may give everyone one id, and a single group cannot be split. So a domain with one
     id goes without groups, unless it is ``for_scoring``, where one patient is the safe reading.
+
+    :param expect_one: one patient is nothing to warn of.
     """
     found = {
         index: (row.domain, *patient_of(row.example.path))
@@ -34,7 +36,7 @@ def group_by_patient(data: Data, for_scoring: bool = False) -> Data:
     )
     rows["group"] = rows["id"].mask(issuer != "", rows["id"] + " (" + issuer + ")")
     alone = [n for n, ids in rows.groupby("domain")["group"] if len(ids) > 1 == ids.nunique()]
-    if alone:
+    if alone and not expect_one:
         outcome = "they count as one patient" if for_scoring else "training cannot split by it"
         warn(
             f"all DICOM files of {listing(alone)} have one patient id, so {outcome}. "

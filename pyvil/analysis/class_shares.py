@@ -1,0 +1,66 @@
+"""The share of each class among a patient's images, corrected for the model's errors.
+
+Counted predictions have the shares ``true shares @ errors``, where ``errors[c, k]`` is how often an
+image of class c is called k. Both are drawn from their Dirichlet posteriors, and each draw is
+solved for the true shares, so the spread holds the doubt about the count and about the errors.
+"""
+
+import numpy as np
+
+from pyvil.analysis.metrics import group_codes
+
+_DRAWS, _STEPS, _TAIL = 400, 150, 0.025
+#: Without labels, how many images of each class the model's own estimate of its errors is worth.
+_OWN_ESTIMATE = 1.5
+#: How many images of each class are added as if they had been called anything at all.
+_ANYTHING = 1.0
+_BATCH_CELLS = 500_000
+
+
+def error_counts(
+    predicted: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: int
+) -> np.ndarray:
+    """``[true, predicted]``, in as many independent images as they are worth for a new patient."""
+    known = labels >= 0
+    predicted, labels, codes = predicted[known], labels[known], group_codes(groups[known])
+    counts = np.zeros((classes, classes))
+    np.add.at(counts, (labels, predicted), 1)
+    images = counts.sum(1, keepdims=True)
+    # The correlation of two images of one class and patient, in whether they are called rightly.
+    residuals = (predicted == labels) - (counts.diagonal() / images[:, 0].clip(min=1))[labels]
+    cells = np.unique(codes * classes + labels, return_inverse=True)[1]
+    sizes, squares = np.bincount(cells), np.square(residuals).sum()
+    if not (pairs := (sizes * (sizes - 1)).sum()) or not squares:
+        return counts
+    covariance = (np.square(np.bincount(cells, residuals)).sum() - squares) / pairs
+    correlation = np.clip(covariance / (squares / len(labels)), 0, 1)
+    # It widens the estimate of the mean errors, and sets the new patient apart from that mean.
+    return counts / (1 + correlation * (pairs / len(labels) + images))
+
+
+def expected_errors(probs: np.ndarray) -> np.ndarray:
+    """The counts that stand in where no label shows the errors: what the model expects, weakly."""
+    expected = probs.T @ np.eye(probs.shape[1])[probs.argmax(1)] + np.eye(probs.shape[1])
+    return _OWN_ESTIMATE * expected / expected.sum(1, keepdims=True)
+
+
+def corrected_shares(counted: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """``[estimate, low, high]``, each ``[patients, classes]``, from the counted predictions."""
+    rng, classes = np.random.default_rng(0), len(errors)
+    rates = np.stack([rng.dirichlet(row + _ANYTHING / classes, _DRAWS) for row in errors], axis=1)
+    kinds, kind = np.unique(counted, axis=0, return_inverse=True)
+    parts = np.array_split(kinds, -(-kinds.size * _DRAWS // _BATCH_CELLS))
+    return np.concatenate([_solved(part, rates) for part in parts], axis=1)[:, kind.ravel()]
+
+
+def _solved(counted: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    # Jeffreys' prior, while it does not outweigh a few images. Each patient has the same seed, so
+    # that their row does not depend on who else is in the file.
+    prior = min(0.5, 2 / counted.shape[1])
+    called = np.stack([np.random.default_rng(1).dirichlet(n + prior, _DRAWS) for n in counted], 1)
+    shares = np.full_like(called, 1 / counted.shape[1])
+    for _ in range(_STEPS):  # The EM algorithm for the most likely shares.
+        shares *= (called / (shares @ rates + 1e-300)) @ rates.transpose(0, 2, 1)
+    low, high = np.quantile(shares, [_TAIL, 1 - _TAIL], axis=0)
+    # EM only approaches the edges.
+    return np.stack([shares.mean(0), np.floor(1000 * low) / 1000, np.ceil(1000 * high) / 1000])

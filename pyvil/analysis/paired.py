@@ -1,0 +1,174 @@
+"""Whether one model beats another on the same labelled images."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy
+
+from pyvil.analysis.metrics import group_codes, proper_scores
+from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.ranking import Ranking
+from pyvil.errors import PyvilError, listing
+
+_LEVEL = 0.05
+#: Fewer groups than this cannot show how much groups differ.
+_LEAST_GROUPS = 5
+#: Each measure's name, and the sign of a difference that favours the second model.
+MEASURES = {"accuracy": ("accuracy", 1), "nll": ("NLL", -1), "auroc": ("AUROC", 1)}
+_KEYS = ("first", "second", "difference", "low", "high", "standard_error", "p_value")
+
+_Difference = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What :func:`pyvil.compare` returns.
+
+    Each measure has its value for the ``first`` and the ``second`` model, the ``difference`` of the
+    second minus the first, its 95% interval from ``low`` to ``high``, its ``standard_error`` and a
+    ``p_value``. What is not defined is ``None``.
+    """
+
+    #: How many labels it rests on, and from how many patients or other groups.
+    n: int
+    groups: int
+    accuracy: _Difference = field(repr=False)
+    nll: _Difference = field(repr=False)
+    auroc: _Difference = field(repr=False)
+    #: ``first`` or ``second``; ``None`` if the labels cannot tell, or if the measures disagree.
+    better: str | None
+    sentence: str
+
+    @classmethod
+    def of(
+        cls,
+        first: Prediction,
+        second: Prediction,
+        names: Sequence[str] = ("the first run", "the second run"),
+    ) -> "Comparison":
+        """From two predictions of the same images, in the same order."""
+        check_same_classes(first.classes, second.classes)
+        if list(first.images["label"]) != list(second.images["label"]):
+            raise PyvilError("the two predictions are not of the same images in the same order")
+        labels, groups = first.labels.numpy(), group_codes(first.groups)
+        order = [second.classes.index(name) for name in first.classes]
+        probs = [first.exact_probs, second.exact_probs[:, order]]
+        known = labels >= 0
+        nll = [proper_scores(each, labels)[0][known] for each in probs]
+        found = {
+            "accuracy": _of_means([each.argmax(1) == labels for each in probs], groups, unseen=1),
+            "nll": _of_means(nll, groups[known]),
+            "auroc": _of_aurocs(probs, labels, groups),
+        }
+        count = int(groups.max()) + 1
+        better, sentence = _judge(found, names, count)
+        return cls(len(labels), count, **found, better=better, sentence=sentence)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As ``pyvil compare --json`` prints it."""
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+def check_same_classes(first: Sequence[str], second: Sequence[str]) -> None:
+    if set(first) != set(second):
+        raise PyvilError(
+            f"the runs have different classes: {listing(first)}, and {listing(second)}"
+        )
+
+
+def _of_means(values: list[np.ndarray], groups: np.ndarray, unseen: float = 0) -> _Difference:
+    """:param unseen: the least that an image yet to be met could add to the difference."""
+    if not len(groups):
+        return dict.fromkeys(_KEYS)
+    gaps, means = values[1].astype(float) - values[0], np.mean(values, axis=1)
+    if len(np.unique(groups)) < _LEAST_GROUPS:
+        return _difference(means)
+    totals, freedom = _group_totals((gaps - gaps.mean()) / len(gaps), groups, groups.max() + 1)
+    # Two more groups, each as far out as the furthest. For images, that is Bonett and Price (2012).
+    furthest = max(np.abs(totals).max(), unseen / len(gaps))
+    return _difference(means, np.square(totals).sum() + 2 * furthest**2, freedom)
+
+
+def _of_aurocs(probs: list[np.ndarray], labels: np.ndarray, groups: np.ndarray) -> _Difference:
+    """DeLong's variance, summed within groups (Obuchowski, 1997), with Welch's degrees of freedom.
+
+    With more than two classes it is that of the mean over classes, each against the rest.
+    """
+    present = [c for c in range(probs[0].shape[1]) if 0 < (labels == c).sum() < len(labels)]
+    if not present:
+        return dict.fromkeys(_KEYS)
+    areas, influence = np.zeros(2), np.zeros(len(labels))
+    for index in present:
+        is_positive = labels == index
+        first, second = (Ranking.of(p[:, index], is_positive).placements() for p in probs)
+        own = np.array([first[is_positive].mean(), second[is_positive].mean()])
+        side = np.where(is_positive, is_positive.sum(), (~is_positive).sum())
+        influence += (second - first - (own[1] - own[0])) / side / len(present)
+        areas += own / len(present)
+    strata = [labels == index for index in np.unique(labels)]
+    if min(len(np.unique(groups[labels == index])) for index in present) < _LEAST_GROUPS:
+        return _difference(areas)
+    parts = [
+        _group_totals(influence[rows] - influence[rows].mean(), groups[rows], groups.max() + 1)
+        for rows in strata
+    ]
+    totals, freedoms = map(np.array, zip(*parts))
+    shares = np.square(totals).sum(1) + 1e-100
+    freedom = min(shares.sum() ** 2 / (shares**2 / freedoms).sum(), _freedom(np.bincount(groups)))
+    return _difference(areas, np.square(totals.sum(0)).sum(), freedom)
+
+
+def _group_totals(values: np.ndarray, groups: np.ndarray, count: int) -> tuple[np.ndarray, float]:
+    """Of centred values. A large group pulls the centre towards itself, which is undone here."""
+    sizes = np.bincount(groups, minlength=count)
+    totals = np.bincount(groups, values, count) / np.sqrt((1 - sizes / len(values)).clip(min=1e-9))
+    return totals, _freedom(sizes)
+
+
+def _freedom(sizes: np.ndarray) -> float:
+    """One less than the number of equal groups that these are worth (Kish, 1965)."""
+    return max(sizes.sum() ** 2 / np.square(sizes).sum() - 1, 1)
+
+
+def _difference(both: np.ndarray, variance: float | None = None, freedom: float = 1) -> _Difference:
+    first, second = both.tolist()
+    gap = second - first
+    values: list[float | None] = [first, second, gap, None, None, None, None]
+    if variance is not None:
+        error, student = float(np.sqrt(variance)), scipy.stats.t(freedom)
+        reach = float(student.isf(_LEVEL / 2)) * error
+        p_value = float(2 * student.sf(abs(gap) / max(error, 1e-12)))
+        values[3:] = gap - reach, gap + reach, error, p_value
+    return dict(zip(_KEYS, values))
+
+
+def _judge(
+    found: dict[str, _Difference], names: Sequence[str], groups: int
+) -> tuple[str | None, str]:
+    """The three measures share the 5% risk of a false finding, after Bonferroni."""
+    wins: list[list[str]] = [[], []]
+    leans = []
+    for key, (name, sign) in MEASURES.items():
+        gap, p_value = found[key]["difference"], found[key]["p_value"]
+        if gap is not None and p_value is not None and p_value < _LEVEL:
+            side = int(sign * gap > 0)
+            if p_value < _LEVEL / len(MEASURES):
+                wins[side].append(name)
+            else:
+                leans.append(f"{name} leans towards {names[side]}")
+    first, second = (" and ".join(each) for each in wins)
+    if first and second:
+        return None, f"They differ both ways: {names[0]} wins in {first}, {names[1]} in {second}."
+    if first or second:
+        side = int(bool(second))
+        sentence = f"These labels show that {names[side]} is better, in {first or second}."
+        return ("first", "second")[side], sentence
+    why = f", though {' and '.join(leans)}" if leans else ""
+    if groups < _LEAST_GROUPS:
+        why = f": that takes {_LEAST_GROUPS} patients or groups, and they come from {groups}"
+    return None, f"These labels cannot tell which run is better{why}."

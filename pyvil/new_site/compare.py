@@ -1,0 +1,68 @@
+"""Judging two runs on the same images."""
+
+from pathlib import Path
+from typing import Any
+
+from pyvil.analysis.paired import Comparison
+from pyvil.analysis.prediction import Prediction
+from pyvil.errors import PyvilError, warn
+from pyvil.runs.ensembles import Ensemble, open_trained, shared_predictions
+from pyvil.runs.members import Together
+from pyvil.runs.run import Run
+
+
+def compare(
+    first: Run | Ensemble | str | Path,
+    second: Run | Ensemble | str | Path,
+    *site: Any,
+    domain: str | None = None,
+    by_group: bool = False,
+    skip_unreadable: bool = False,
+    device: str = "auto",
+) -> Comparison:
+    """The second run minus the first, on labelled images that neither was fitted to.
+
+    :param site: a site's files, or labelled domains. Without them, the held-out images that both
+        runs scored when they were made.
+    :param domain: only this one.
+    :param by_group: score each patient once, by the mean of their images' probabilities.
+
+    >>> runs = [pyvil.train(data, "erm", "d", steps=20, seed=seed) for seed in range(2)]
+    >>> pyvil.compare(*runs).n
+    60
+    """
+    places = [(first, "the first run"), (second, "the second run")]
+    names = [str(run) if isinstance(run, str | Path) else place for run, place in places]
+    runs = [open_trained(run, device) for run in (first, second)]
+    both = Together([member for run in runs for member in run.members])
+    if site:
+        parts = _fresh(both, runs, site, domain, skip_unreadable)
+    else:
+        parts = shared_predictions(runs, named=False)
+        is_new = [part.images["role"] == "held-out" for part in parts]
+        if not (rows := is_new[0] & is_new[1]).any():
+            raise PyvilError("the runs have no held-out image in common: pass a labelled site")
+        parts = [part.select(rows)[domain] if domain else part.select(rows) for part in parts]
+    one, other = (part.by_group() if by_group else part for part in parts)
+    return Comparison.of(one, other, names)
+
+
+def _fresh(
+    both: Together,
+    runs: list[Run | Ensemble],
+    files: tuple[Any, ...],
+    domain: str | None,
+    skip: bool,
+) -> list[Prediction]:
+    data = both.read_labelled(files[0] if len(files) == 1 else list(files))
+    site = both.site_of(data[domain] if domain else data, skip)
+    if not site.data.labelled.all():
+        for run in runs:
+            site = site.recognising_picks(run.infer(site.data).embedding)
+    if not (rows := site.scorable()).any():
+        why = " ".join(site.reasons()) or "No image has a label."
+        raise PyvilError(f"there is nothing to compare on. {why}")
+    for reason in site.reasons():
+        warn(reason)
+    scored = site.data.select(rows)
+    return [run.prediction_of(scored, run.infer(scored)) for run in runs]

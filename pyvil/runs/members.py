@@ -1,0 +1,120 @@
+"""What one run or several have seen, and so which images are new to all of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from pyvil.analysis.paired import check_same_classes
+from pyvil.data.audit import require_readable
+from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.patients import group_by_patient
+from pyvil.data.loading import load_data, load_labelled, load_site
+from pyvil.errors import PyvilError, unknown
+from pyvil.runs.ledger import strongest
+from pyvil.runs.predictor import Predictor
+from pyvil.runs.record import Record
+from pyvil.runs.site import Site, warn_of_unknown_classes, without_copies
+
+
+class Member(Protocol):
+    @property
+    def predictor(self) -> Predictor: ...
+
+    @property
+    def record(self) -> Record: ...
+
+
+class Members(ABC):
+    """The first reads the images."""
+
+    @property
+    @abstractmethod
+    def members(self) -> Sequence[Member]:
+        """The runs that it predicts with."""
+
+    @property
+    def classes(self) -> list[str]:
+        """In the order of the probabilities' columns."""
+        return list(self._reader.classes)
+
+    @property
+    def sources(self) -> list[str]:
+        """The domains that it was trained on."""
+        return list(dict.fromkeys(n for m in self.members for n in m.record.provenance.sources))
+
+    @property
+    def holdout(self) -> list[str]:
+        """The domains that were held out."""
+        names = dict.fromkeys(n for m in self.members for n in m.record.provenance.holdout)
+        return [name for name in names if name not in self.sources]
+
+    def read_labelled(self, data: Any) -> Data:
+        """Labelled domains, or else the files of one site."""
+        return load_labelled(data, self.classes, self._reader.takes_vectors)
+
+    def site_of(self, data: Data, skip_unreadable: bool = False, is_one: bool = False) -> Site:
+        """The readable images of ``data``, each once, with how any of them has been used."""
+        data = require_readable(self._reader.read(data), self._skips(skip_unreadable))
+        data = without_copies(data, is_one)
+        if (is_new := ~data.table["domain"].isin(self.sources)).any():
+            groups = group_by_patient(data.select(is_new), for_scoring=True).table["group"]
+            data.table.loc[is_new, "group"] = groups.to_numpy()
+        warn_of_unknown_classes(data, self.classes)
+        each = [m.record.ledger.uses(m.predictor.reading.apply(data)) for m in self.members]
+        return Site.of(data, np.array(list(map(strongest, zip(*each))), dtype=object))
+
+    def open_site(
+        self,
+        files: Sequence[Any],
+        *,
+        domain: str | None = None,
+        labels: int | None = None,
+        data: Any = None,
+        seed: int = 0,
+        skip_unreadable: bool = False,
+    ) -> Site:
+        """One new site from its files, or a held-out ``domain`` with all but some labels hidden."""
+        if (domain is None) == (not files):
+            raise PyvilError("give either a site's images, or a held-out `domain` to rehearse on")
+        if labels is not None and (domain is None or labels < 0):
+            raise PyvilError("labels is how many of a `domain` to show, from 0 up: give both")
+        if not 0 <= seed < 2**32:
+            raise PyvilError(f"seed is {seed}; it must be from 0 to 2**32 - 1")
+        if domain is not None:
+            origin = self.members[0].record.provenance
+            whole = (origin.reload() if data is None else load_data(data))[domain]
+            if whole.domains[0] in self.sources:
+                raise PyvilError(f"'{domain}' is a source domain, which the run was trained on")
+            whole = require_readable(self._reader.read(whole), self._skips(skip_unreadable))
+            # A benchmark may hold one picture under two labels, which a site may not.
+            files = [whole.select(np.sort(np.unique(whole.pictures, return_index=True)[1]))]
+        given = load_site(*files, classes=self.classes, vectors=self._reader.takes_vectors)
+        if given.classes and not set(given.classes) & set(self.classes):
+            raise unknown("class", given.classes[0], self.classes)
+        site = self.site_of(given, skip_unreadable, is_one=True).without_sources()
+        return site if domain is None else site.hiding_all_but(labels or 0, seed)
+
+    def _skips(self, asked: bool) -> bool:
+        return asked or self._reader.settings.skip_unreadable
+
+    @property
+    def _reader(self) -> Predictor:
+        return self.members[0].predictor
+
+
+@dataclass(frozen=True)
+class Together(Members):
+    """Runs with the same classes, which are to be scored on the same images."""
+
+    runs: Sequence[Member]
+
+    def __post_init__(self) -> None:
+        for run in self.runs:
+            check_same_classes(self.classes, run.predictor.classes)
+
+    @property
+    def members(self) -> Sequence[Member]:
+        return self.runs
