@@ -126,11 +126,13 @@ class Verdict:
             findings += _on_accuracy(sample, wanted.min_accuracy, more)
         if wanted.screens:
             findings += _on_screening(metrics["classes"][wanted.positive], wanted, more)
-        reasons = [
+        reasons = [reason for reason, _ in findings]
+        # What was asked for comes first.
+        reasons.insert(
+            len(reasons) if wanted.min_accuracy is None else 0,
             f"On {len(sample):,} labelled {unit} of the site{whose} it is {estimate:.1%} accurate "
             f"(95% interval {low:.1%} to {high:.1%}).",
-            *(reason for reason, _ in findings),
-        ]
+        )
         if absent := [name for name, value in recall.items() if value is None]:
             reasons.append(f"No label is of {listing(absent)}, whose recall is unknown.")
         return cls(
@@ -190,7 +192,7 @@ def _on_accuracy(sample: Prediction, least: float, more: str) -> list[_Finding]:
 
 
 def _on_screening(row: dict[str, Any], wanted: Requirements, more: str) -> list[_Finding]:
-    findings = [(str(wanted.point), "ready")]
+    findings = []
     for name, least in [
         ("sensitivity", wanted.min_sensitivity or _HALF),
         ("specificity", wanted.min_specificity or _HALF),
@@ -208,4 +210,4 @@ def _on_screening(row: dict[str, Any], wanted: Requirements, more: str) -> list[
             findings.append((f"{found}, below {bar}.", "not-ready"))
         else:
             findings.append((f"{found}, which spans {bar}: {more} would settle it.", "unproven"))
-    return findings
+    return [*findings, (str(wanted.point), "ready")]

@@ -82,6 +82,11 @@ class Partition:
         return cls(train, validation, _unmet(held_out, ledger), provenance, ledger, reading)
 
     @property
+    def counts(self) -> dict[str, dict[str, int]]:
+        """Each source's training images of each class."""
+        return self.train.counts().to_dict("index")
+
+    @property
     def split(self) -> tuple[Data, Data]:
         """What the loop trains on and watches. A run from elsewhere may leave nothing unseen."""
         return self.train, self.validation if len(self.validation) else self.train

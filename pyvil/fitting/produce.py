@@ -124,6 +124,7 @@ def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
     record = replace(
         record,
         weights=predictor.learner.digest(),
+        provenance=replace(record.provenance, counts=data.counts),
         scored=anonymous(Prediction.concatenate(each), record.ledger) if each else None,
         findings=findings,
         names=names_in(data.train) | names_in(data.validation) | names_in(data.held_out),

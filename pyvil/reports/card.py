@@ -76,11 +76,10 @@ class Card:
 
     def data_by_site(self) -> list[dict[str, Any]]:
         """A row per site and use, with its images of each class."""
-        rows, sources, classes = [], self.run.predictor.sources, self.run.classes
-        if sources:
-            summary = sources.model.summary
-            for site, counts in zip(summary.sites, summary.counts.long().tolist()):
-                rows.append({"site": site, "use": "training", "counts": counts, "groups": None})
+        rows, classes = [], self.run.classes
+        for site, own in self.run.provenance.counts.items():
+            counts = [own.get(name, 0) for name in classes]
+            rows.append({"site": site, "use": "training", "counts": counts, "groups": None})
         for site, part in self._by_site().items():
             counts = part.images["label"].value_counts().reindex(classes, fill_value=0).tolist()
             groups = pd.Series(part.groups)[part.groups != ""].nunique() or None

@@ -64,6 +64,8 @@ class Provenance:
     fingerprints: dict[str, str] = field(default_factory=dict)
     #: Where the data lay, if on disk.
     origin: dict[str, Any] | None = None
+    #: Each source's training images of each class, where the run recorded them.
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
 
     def files(self) -> list[str]:
         """Where the data lay, which no output may replace."""

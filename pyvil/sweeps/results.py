@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Summary:
+class Selected:
     """The statistics of some metrics, with what a reader must know of them."""
 
     statistics: pd.DataFrame
@@ -81,7 +81,7 @@ class Sweep:
         by: str | None = None,
         positive: str | None = None,
         threshold: float | None = None,
-    ) -> Summary:
+    ) -> Selected:
         """See :meth:`table`."""
         for metric in set(metrics or ()) - set(tables.METRICS):
             raise unknown("metric", metric, tables.METRICS)
@@ -101,7 +101,7 @@ class Sweep:
         chosen = select(scores, selection)
         domains = list({domain for job in self.jobs for domain in job.holdout})
         parts = [tables.summarize(chosen, variants, domains, name, baseline) for name in metrics]
-        return Summary(pd.concat(parts, ignore_index=True), selection, flags, point)
+        return Selected(pd.concat(parts, ignore_index=True), selection, flags, point)
 
     def table(
         self,

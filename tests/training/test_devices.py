@@ -20,6 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning", "ignore:.*
 
 def obeyed(name, settings):
     """Less those that the method has no use for, which would be refused."""
+    if name == "discriminant":
+        settings = {key: settings[key] for key in settings.keys() - {"head", "feature_dim"}}
     ignored = resolve(settings | {"method": name}, feature_data(12)).ignored
     return {key: value for key, value in settings.items() if key not in ignored}
 
