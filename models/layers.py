@@ -130,7 +130,11 @@ class SiteEffect(nn.Module):
         effect.load_state_dict(effect.state_dict() | {"weight": weight, "bias": bias} | others)
         return effect
 
+    def distance(self, embedding: Tensor) -> Tensor:
+        """``[images, 1]``, and at least 1."""
+        squares = (embedding - self.centre).square().sum(-1, keepdim=True)
+        return (self.precision * squares).clamp(min=1)
+
     def forward(self, logits: Tensor, embedding: Tensor) -> Tensor:
-        distance = self.precision * (embedding - self.centre).square().sum(-1, keepdim=True)
         evidence = self.scale * logits + embedding @ self.weight.T + self.offset
-        return evidence / distance.clamp(min=1) + self.bias
+        return evidence / self.distance(embedding) + self.bias

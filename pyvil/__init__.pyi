@@ -15,6 +15,8 @@ from .data.loading import load_site as load_site
 from .demo import run_demo as run_demo
 from .errors import PyvilError as PyvilError
 from .errors import PyvilWarning as PyvilWarning
+from .explaining.explain import Explanation as Explanation
+from .explaining.explain import explain as explain
 from .fitting.outside_networks import from_modules as from_modules
 from .fitting.outside_networks import from_pyro as from_pyro
 from .fitting.refine import refine as refine
@@ -24,6 +26,7 @@ from .new_site.adapt import adapt as adapt
 from .new_site.calibrate import calibrate as calibrate
 from .new_site.check import check as check
 from .new_site.compare import compare as compare
+from .new_site.monitor import monitor as monitor
 from .new_site.suggest import suggest as suggest
 from .progress import quiet as quiet
 from .reports import report as report
@@ -32,6 +35,8 @@ from .runs.ensembles import ensemble as ensemble
 from .runs.onnx_export import export as export
 from .runs.run import Run as Run
 from .runs.storage import load as load
+from .service import create_app as create_app
+from .service import serve as serve
 from .sweeps.launch import sweep as sweep
 from .sweeps.results import Sweep as Sweep
 from .sweeps.results import load_sweep as load_sweep

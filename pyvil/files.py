@@ -166,16 +166,17 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def to_csv(frame: "pd.DataFrame", float_format: str = "%.6g") -> str:
-    """CSV in which text that a spreadsheet would take for a formula starts with an apostrophe."""
+def spreadsheet_text(cell: Any) -> Any:
+    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    is_formula = isinstance(cell, str) and re.match(r"(?![+-][\d.]+$)[=+\-@\t\r]", cell)
+    return f"'{cell}" if is_formula else cell
 
+
+def to_csv(frame: "pd.DataFrame", float_format: str = "%.6g") -> str:
+    """CSV whose text stays text in a spreadsheet."""
     import pandas as pd
 
-    def as_text(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and re.match(r"(?![+-][\d.]+$)[=+\-@\t\r]", cell)
-        return f"'{cell}" if is_formula else cell
-
-    frame = frame.rename(columns=as_text)
+    frame = frame.rename(columns=spreadsheet_text)
     for column in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[column] = pd.Series(list(map(as_text, frame[column])), frame.index, object)
+        frame[column] = pd.Series(list(map(spreadsheet_text, frame[column])), frame.index, object)
     return frame.to_csv(index=False, float_format=float_format, lineterminator="\n")

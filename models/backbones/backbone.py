@@ -80,7 +80,7 @@ class Backbone(nn.Module):
 
     def trunk(self, pixels: Tensor) -> Tensor:
         """The input of the last stage."""
-        tap = _Tap(self.body.get_submodule(self._last[0]))
+        tap = _Tap(self.last_stage)
         self._run(replaced(self.body, {tap.stage: tap}), self._normalize(pixels))
         return tap.seen[0].float()
 
@@ -94,6 +94,11 @@ class Backbone(nn.Module):
         other = twin(self)
         other.entry = entry
         return other
+
+    @property
+    def last_stage(self) -> nn.Module:
+        """The stage or block at which :meth:`tail` begins."""
+        return self.body.get_submodule(self._last[0])
 
     @property
     def trained(self) -> list[nn.Module]:
@@ -190,7 +195,7 @@ class Backbone(nn.Module):
         return body(inputs)
 
     def _spaced_stages(self, depths: int) -> list[str]:
-        kind = type(self.body.get_submodule(self._last[0]))
+        kind = type(self.last_stage)
         stages = [path for path in self._earlier if type(self.body.get_submodule(path)) is kind]
         if not 1 <= depths <= len(stages) + 1:
             raise ValueError(f"depths is {depths}, and this backbone offers 1 to {len(stages) + 1}")

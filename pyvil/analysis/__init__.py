@@ -5,6 +5,7 @@ from pyvil.analysis.calibration import (
     conformal_threshold,
     fit_temperature,
 )
+from pyvil.analysis.drift import Drift
 from pyvil.analysis.findings import Adaptation
 from pyvil.analysis.forecast import Forecast
 from pyvil.analysis.guarantees import (
@@ -18,21 +19,25 @@ from pyvil.analysis.paired import Comparison
 from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.verdict import Requirements, Verdict
+from pyvil.analysis.weak_spots import WeakSpot, find_weak_spots
 
 __all__ = [
     "Adaptation",
     "Calibration",
     "Comparison",
+    "Drift",
     "Forecast",
     "Posterior",
     "Prediction",
     "Requirements",
     "Verdict",
+    "WeakSpot",
     "bootstrap_intervals",
     "certified_referral",
     "class_thresholds",
     "classification_metrics",
     "conformal_threshold",
+    "find_weak_spots",
     "fit_temperature",
     "sensitivity_threshold",
     "share_interval",

@@ -30,6 +30,8 @@ class Adaptation:
     shift_variance: float | None = None
     #: Where it held back, and why.
     notes: list[str] = field(default_factory=list)
+    #: How many more labels were of a random sample from ``suggest``, and were left to test it.
+    withheld: int = 0
 
     @property
     def given(self) -> str:
@@ -52,6 +54,8 @@ class Adaptation:
                 "Cross-validated accuracy on {n:,} labels: {accuracy:.1%} (95% interval {low:.1%} "
                 "to {high:.1%}), against {unadapted:.1%} before.".format(**self.score)
             )
+        if self.withheld:
+            lines.append(f"The {self.withheld:,} labels of the random sample are left to test it.")
         elif not self.labels:
             lines.append("Without labels its accuracy at the site is unknown.")
         return "\n".join(lines)

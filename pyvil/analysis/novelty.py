@@ -39,6 +39,8 @@ class Reference:
     domains: Tensor | None = None
     #: For each, the distance to the nearest one of another group.
     distances: Tensor | None = None
+    #: Once it has a site, a number that the images of one of its patients share.
+    groups: Tensor | None = None
 
     @classmethod
     def fit(
@@ -90,12 +92,14 @@ class Reference:
         spacings = _spacings(added, codes).minimum(self._distance(added))
         domains = torch.zeros(len(self.embeddings)).long() if self.domains is None else self.domains
         marks = torch.full([len(rows)], SITE)
+        earlier = torch.arange(len(domains)) if self.groups is None else self.groups
         return Reference(
             torch.cat([self.embeddings, _half(added)]),
             torch.cat([self.thresholds, _thresholds(added, codes)]),
             None if self.labels is None else torch.cat([self.labels, marks]),
             torch.cat([domains, marks]),
             torch.cat([self.familiar()[0], spacings]),
+            torch.cat([earlier, earlier.max() + 1 + torch.from_numpy(codes)]),
         )
 
     def familiar(self) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from pyvil.analysis.guarantees import check_share, one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import majority_baseline
 from pyvil.analysis.screening import OperatingPoint
+from pyvil.analysis.weak_spots import WeakSpot
 from pyvil.errors import PyvilError, listing
 
 VERDICTS = ("not-ready", "unproven", "ready")
@@ -91,6 +92,8 @@ class Verdict:
     classes: dict[str, Any] | None = field(default=None, repr=False)
     #: For each column that was asked for, the metrics at each of its values.
     subgroups: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: Hidden subgroups: clusters of images on which it errs more than chance explains.
+    weak_spots: list[WeakSpot] = field(default_factory=list, repr=False)
 
     @classmethod
     def from_sources(cls, forecast: Forecast | None, wanted: Requirements | float) -> "Verdict":
@@ -148,7 +151,8 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         """As ``pyvil check --json`` prints it."""
-        return asdict(self)
+        spots = [spot.to_dict() for spot in self.weak_spots]
+        return asdict(replace(self, weak_spots=[])) | {"weak_spots": spots}
 
     def __str__(self) -> str:
         return "\n".join([f"Verdict: {self.verdict}", *(f"- {reason}" for reason in self.reasons)])

@@ -1,8 +1,6 @@
 """``pyvil data``, ``download`` and ``cache``."""
 
-import io
 import json
-import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -14,14 +12,12 @@ from pyvil.cli.common import (
     add_data,
     take_data,
 )
-from pyvil.cli.printing import print_table
+from pyvil.cli.printing import check_png, print_table, write_png
 from pyvil.data.audit import Audit
 from pyvil.data.benchmarks.catalogue import BENCHMARKS
 from pyvil.data.cache import cache_sizes
 from pyvil.data.indexing.index import Data, FileCount
 from pyvil.errors import PyvilError, listing
-from pyvil.files import check_output, write_output
-from pyvil.progress import say
 
 _PROBLEMS_SHOWN = 30
 _LARGEST_SHEET_IMAGE = 4096
@@ -52,7 +48,7 @@ def data(parser: Parser, argv: list[str]) -> Action:
         else:
             _print_audit(audit, indexed.is_features)
         if sheet is not None:
-            _write_sheet(Path(sheet), image_size, audit.reading.apply(indexed))
+            write_png(sheet, pyvil.plots.contact_sheet(audit.reading.apply(indexed), image_size))
 
     return action
 
@@ -90,8 +86,6 @@ def _print_files(title: str, files: list[FileCount]) -> None:
 def _check_sheet(path: Path, image_size: int, indexed: Data) -> None:
     if indexed.is_features:
         raise PyvilError("--sheet needs images, and these are feature vectors")
-    if path.suffix.lower() != ".png":
-        raise PyvilError(f"--sheet takes the name of a .png file, not '{path}'")
     if not 1 <= image_size <= _LARGEST_SHEET_IMAGE:
         raise PyvilError(f"--image-size must be from 1 to {_LARGEST_SHEET_IMAGE}")
     files = [Path(name) for name in (*indexed.table["path"], *(p.path for p in indexed.left_out))]
@@ -99,20 +93,7 @@ def _check_sheet(path: Path, image_size: int, indexed: Data) -> None:
     source = Path((indexed.origin or {})["source"]).resolve()
     if is_input or path.resolve().is_relative_to(source):
         raise PyvilError(f"{path} would lie among the data's images. Write the sheet elsewhere.")
-    check_output(path)
-
-
-def _write_sheet(path: Path, image_size: int, bound: Data) -> None:
-    import matplotlib.pyplot as plt
-
-    figure, content = pyvil.plots.contact_sheet(bound, image_size).figure, io.BytesIO()
-    assert isinstance(figure, plt.Figure)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The printed table has the names.
-        figure.savefig(content, format="png", dpi=150)
-    plt.close(figure)
-    write_output(path, content.getvalue())
-    say(f"Wrote {path}")
+    check_png("--sheet", path)
 
 
 def download(parser: Parser, argv: list[str]) -> Action:

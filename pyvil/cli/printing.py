@@ -1,12 +1,18 @@
-"""Results as aligned plain text."""
+"""Results as aligned plain text, or as a picture."""
 
+import io
 import re
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
 from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint, describe
+from pyvil.errors import PyvilError
+from pyvil.files import check_output, write_output
+from pyvil.progress import say
 
 _Metrics = dict[str, Any]
 
@@ -94,6 +100,25 @@ def print_comparison(found: dict[str, Any], first: str, second: str) -> None:
     print_table(rows)
     whose = f", from {found['groups']:,} patients or groups" * (found["groups"] < found["n"])
     print(f"\nOn {found['n']:,} labels that neither run has used{whose}. {found['sentence']}")
+
+
+def check_png(flag: str, path: str | Path) -> None:
+    if Path(path).suffix.lower() != ".png":
+        raise PyvilError(f"{flag} takes the name of a .png file, not '{path}'")
+    check_output(path)
+
+
+def write_png(path: str | Path, ax: Any) -> None:
+    """The whole figure that holds these axes."""
+    import matplotlib.pyplot as plt
+
+    content = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # What is printed has the names.
+        ax.figure.savefig(content, format="png", dpi=150)
+    plt.close(ax.figure)
+    write_output(path, content.getvalue())
+    say(f"Wrote {path}")
 
 
 def _point_of(metrics: _Metrics) -> tuple[OperatingPoint, str | None]:

@@ -15,7 +15,7 @@ from pyvil.cli.common import (
     take_data,
     take_tables,
 )
-from pyvil.cli.printing import print_classes, print_metrics, print_subgroups
+from pyvil.cli.printing import check_png, print_classes, print_metrics, print_subgroups, write_png
 from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_trained
 from pyvil.files import to_csv
 from pyvil.progress import say
@@ -25,16 +25,27 @@ def check(parser: Parser, argv: list[str]) -> Action:
     _add_site(parser)
     add_requirements(parser)
     parser.add_argument("--json", action="store_true", help="the verdict and its figures, as JSON")
+    parser.add_argument(
+        "--sheet", metavar="FILE.png", help="draw any cluster of images on which the run is worse"
+    )
     parser.epilog = "The exit status is 0 whatever the verdict."
 
-    def action(**arguments: Any) -> None:
+    def action(sheet: str | None = None, **arguments: Any) -> None:
         as_json = arguments.pop("json", False)
+        if sheet is not None:
+            check_png("--sheet", sheet)
         verdict = _call(pyvil.check, arguments)
         print(json.dumps(verdict.to_dict(), indent=2) if as_json else verdict)
         if verdict.classes and not as_json:
             print()
             print_classes(["class"], {(name,): row for name, row in verdict.classes.items()})
             print_subgroups([], {(): verdict.subgroups})
+        if sheet is not None and verdict.weak_spots:
+            write_png(sheet, pyvil.plots.weak_spots(verdict.weak_spots))
+        elif sheet is not None:
+            say("No cluster of images is worse than chance explains, so there is no sheet.")
+        elif verdict.weak_spots:
+            say("--sheet FILE.png draws the images on which it is worse.")
 
     return action
 
@@ -42,8 +53,15 @@ def check(parser: Parser, argv: list[str]) -> Action:
 def suggest(parser: Parser, argv: list[str]) -> Action:
     _add_site(parser)
     parser.add_argument("--images", metavar="N", type=int, help="how many to pick (default: 30)")
-    parser.add_argument("--out", metavar="FILE.csv", help="default: stdout")
-    parser.epilog = "Fill in the labels, then pass the CSV to `pyvil adapt` beside the site."
+    parser.add_argument(
+        "--random", metavar="N", type=int, help="also draw N at random, which can prove a result"
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE.csv|FILE.html",
+        help="a table to fill in, or a page to label on and to save a CSV from (default: stdout)",
+    )
+    parser.epilog = "Once they are labelled, pass the CSV to `pyvil adapt` beside the site."
 
     def action(**arguments: Any) -> None:
         table = _call(pyvil.suggest, arguments)

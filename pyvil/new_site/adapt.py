@@ -54,6 +54,7 @@ def adapt(
     """A run for one site, from its unlabelled images, its class mix, some labels, or all three.
 
     With labels it is cross-validated and calibrated too; ``adaptation`` says what came of it.
+    The labels of a random sample from :func:`pyvil.suggest` are withheld, and score the result.
     A run that was adapted before starts afresh, so pass all that the site has given.
 
     :param site: what :func:`pyvil.load_site` takes: folders, CSV files, tables or arrays.
@@ -82,11 +83,12 @@ def adapt(
     found = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
+    table, found = found.data.table, found.hiding(found.sampled)
     _check_site(found, run.classes, mix, wanted)
-    table = found.data.table
     content = [e.digest for e in found.data.examples], table[["label", "group"]].to_numpy().tolist()
     asked = [fingerprint(*content), None if mix is None else mix.tolist(), seed, wanted.facts()]
     facts = {"picks": fingerprint(found.picked.tolist()), "limit": wanted.max_error}
+    facts |= {"sample": fingerprint(found.sampled.tolist())} if found.sampled.any() else {}
     request = run.record.request.with_facts(adaptation=asked, **facts)
     if folder and folder.is_finished(request):
         return store(Run(run.predictor, replace(run.record, request=request)), folder)
@@ -192,6 +194,7 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
         changed=(predicted != before.log_probs.argmax(1)).double().mean().item(),
         score=score,
         shift_variance=posterior.shift_variance,
+        withheld=int((site.sampled & (site.hidden != "")).sum()),
     )
     notes = _notes(adaptation, int((~belongs & ~labelled).sum()))
     for note in notes:
@@ -270,7 +273,7 @@ def _score(sample: Prediction, right_before: Tensor) -> dict[str, float]:
 
 
 def _withheld_labels(run: Run, site: Site) -> np.ndarray:
-    """Labels that only score the result: a rehearsal's, or those of the run's held-out images."""
+    """Labels that only score the result: the site's hidden ones, or else the run's held-out."""
     scored = run.record.scored
     if site.hidden.any() or scored is None:
         return site.hidden
@@ -290,7 +293,7 @@ def _notes(adaptation: Adaptation, stragglers: int) -> list[str]:
             f"{stragglers} images look like neither the sources nor the rest of the site. They "
             "are left out, and images like them stay novel."
         )
-    if adaptation.picked:
+    if adaptation.picked and not adaptation.withheld:
         notes.append(
             f"{adaptation.picked} labelled images were picked by `suggest`, and are no random "
             "sample: they adapt the run, but no score or guarantee rests on them."

@@ -7,6 +7,7 @@ from typing import Any
 
 from pyvil.analysis.novelty import NOVEL
 from pyvil.analysis.verdict import Requirements, Verdict
+from pyvil.analysis.weak_spots import find_weak_spots
 from pyvil.runs.ensembles import Ensemble, open_trained
 from pyvil.runs.run import Run
 
@@ -58,7 +59,10 @@ def check(
     if (rows := found.scorable()).any():
         sample = prediction.select(rows).by_group() if by_group else prediction.select(rows)
         subgroups = sample.subgroup_metrics(by, **vars(wanted.point))
-        verdict = replace(Verdict.from_labels(sample, wanted), subgroups=subgroups)
+        spots = find_weak_spots(prediction.select(rows), outputs.embedding[rows])
+        verdict = Verdict.from_labels(sample, wanted)
+        reasons = [*verdict.reasons, *map(str, spots)]
+        verdict = replace(verdict, reasons=reasons, subgroups=subgroups, weak_spots=spots)
     else:
         verdict = without_labels(run, wanted)
 

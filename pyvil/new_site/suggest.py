@@ -1,17 +1,22 @@
 """Which of a site's images to label next."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pyvil.analysis.herding import herd
+from pyvil.analysis.metrics import group_codes
 from pyvil.data.examples import ImageFile
-from pyvil.data.indexing.index import PICKED
+from pyvil.data.indexing.index import PICKED, RANDOM, Data
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
+from pyvil.new_site.labelling_page import MOST_IMAGES, labelling_page
 from pyvil.runs.run import Run
+from pyvil.runs.site import Site
 from pyvil.runs.storage import as_run
 
 
@@ -19,6 +24,7 @@ def suggest(
     run: Run | str | Path,
     *site: Any,
     images: int = 30,
+    random: int = 0,
     domain: str | None = None,
     labels: int | None = None,
     data: Any = None,
@@ -33,32 +39,75 @@ def suggest(
     random sample, as the column ``drawn`` says, so no score or guarantee will rest on them. The
     site is given as to ``adapt``.
 
+    :param random: how many more to draw at random, by ``seed``. They share no image or patient
+        with the picks, and ``adapt`` leaves their labels for :func:`pyvil.check`.
+    :param data: the run's data, if it has moved, for a rehearsal or a page's examples.
+    :param out: a CSV file, or an ``.html`` page on which to label the images.
+
     >>> run = pyvil.train(data, "erm", "d", steps=20)
     >>> pyvil.suggest(run, domain="d", data=data, images=5).shape
     (5, 3)
     """
-    if images < 1:
+    if images < (0 if random > 0 else 1):
         raise PyvilError(f"images is {images}; ask for at least 1")
+    if random < 0:
+        raise PyvilError(f"random is {random}; it is a number of images")
     run = as_run(run, device)
+    is_page = out is not None and Path(out).suffix.lower() in (".html", ".htm")
+    if is_page and run.predictor.takes_vectors:
+        raise PyvilError("a page shows images, and this run takes feature vectors. Write a CSV.")
+    if is_page and images + random > MOST_IMAGES:
+        raise PyvilError(f"a page holds at most {MOST_IMAGES:,} images. Ask for fewer.")
     if out is not None:
         paths = [source for source in site if isinstance(source, str | os.PathLike)]
         check_output(out, [*paths, *run.provenance.files()])
     opened = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
-    found, done = opened.data, opened.data.labelled | (opened.uses != "")
-    if done.all():
-        raise PyvilError("every image of the site has a label: pass its unlabelled images too")
-    if (~done).sum() < images:
-        warn(f"the site has only {(~done).sum()} unlabelled images, not {images}")
-    order = herd(run.predictor.infer(found).embedding, images + done.sum())
-    rows = order[~done[order]][:images]
+    chosen = _choose(run, opened, images, random, seed)
     # Absolute, because the paths in a CSV are read as relative to wherever it is put.
     paths = [
         str(Path(row.example.path).absolute()) if isinstance(row.example, ImageFile) else row.path
-        for row in found.table.iloc[rows].itertuples()
+        for row in chosen.rows
     ]
-    table = pd.DataFrame({"path": paths, "label": "", "drawn": PICKED}, dtype=object)
+    table = pd.DataFrame({"path": paths, "label": "", "drawn": chosen.table["drawn"]}, dtype=object)
     if out is not None:
-        write_output(out, to_csv(table).encode(errors="surrogateescape"))
+        text = labelling_page(run, chosen, data) if is_page else to_csv(table)
+        write_output(out, text.encode(errors="surrogateescape"))
     return table
+
+
+def _choose(run: Run, site: Site, images: int, random: int, seed: int) -> Data:
+    """The picks, and then the random sample."""
+    is_done = site.data.labelled | (site.uses != "") | site.sampled
+    if is_done.all():
+        raise PyvilError("every image of the site has a label: pass its unlabelled images too")
+    sample = _draw(site, ~is_done, random, images, seed) if random else np.arange(0)
+    # A patient whose label adapts the run can no longer test it.
+    is_barred = is_done | site.with_relatives(site.sampled | np.isin(range(len(site)), sample))
+    picks = np.arange(0)
+    if images:
+        order = herd(run.predictor.infer(site.data).embedding, images + is_barred.sum())
+        picks = order[~is_barred[order]][:images]
+    if len(picks) < images:
+        warn(f"the site has only {len(picks)} unlabelled images to pick, not {images}")
+    if len(sample) < random:
+        warn(f"the site has only {len(sample)} images for the random sample, not {random}")
+    table = site.data.table.iloc[np.concatenate([picks, sample])]
+    return Data(table.assign(drawn=[PICKED] * len(picks) + [RANDOM] * len(sample)))
+
+
+def _draw(site: Site, is_open: np.ndarray, count: int, picks: int, seed: int) -> np.ndarray:
+    """Rows at random, from a random share of the patients, so that some are left to pick from."""
+    rng, codes = np.random.default_rng(seed), group_codes(site.data.table["group"])
+    is_open = is_open & ~site.with_relatives(site.data.labelled & ~site.sampled)
+    patients = rng.permutation(np.unique(codes[is_open]))
+    spared = math.ceil(len(patients) * picks / (picks + count))
+    if spared >= len(patients) > 1:
+        spared -= 1
+    if not len(rows := np.flatnonzero(is_open & np.isin(codes, patients[spared:]))):
+        raise PyvilError(
+            "a random sample needs patients whose labels do not adapt the run, and the site has "
+            "none left. Pass images of more patients."
+        )
+    return rng.permutation(rows)[:count]

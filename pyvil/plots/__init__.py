@@ -3,6 +3,8 @@
 from pyvil.plots.adaptation import forecast_range, label_curve
 from pyvil.plots.curves import losses, sensitivity
 from pyvil.plots.embeddings import tsne
+from pyvil.plots.explanations import heat_map, heat_spread, similar_images, weak_spots
+from pyvil.plots.over_time import image_drift, mix_drift
 from pyvil.plots.posteriors import (
     domain_posteriors,
     domain_specificity,
@@ -23,8 +25,12 @@ __all__ = [
     "entropy",
     "forecast_range",
     "gallery",
+    "heat_map",
+    "heat_spread",
+    "image_drift",
     "label_curve",
     "losses",
+    "mix_drift",
     "net_benefit",
     "precision_recall",
     "prior_posterior",
@@ -32,8 +38,10 @@ __all__ = [
     "risk_coverage",
     "roc",
     "sensitivity",
+    "similar_images",
     "site_effects",
     "specific_features",
     "tsne",
     "variation",
+    "weak_spots",
 ]

@@ -1,10 +1,12 @@
-"""One-file HTML reports of runs and sweeps."""
+"""One-file HTML reports of runs, sweeps and explanations."""
 
 from pathlib import Path
 from typing import Any
 
 from pyvil.errors import PyvilError, listing
+from pyvil.explaining.explain import Explanation
 from pyvil.files import check_output, write_output
+from pyvil.reports.explanation_report import explanation_page
 from pyvil.reports.run_report import run_page
 from pyvil.reports.sweep_report import sweep_page
 from pyvil.runs.run import Run
@@ -15,14 +17,14 @@ __all__ = ["report"]
 
 
 def report(
-    source: Run | Sweep | str | Path,
+    source: Run | Sweep | Explanation | str | Path,
     out: str | Path | None = None,
     data: Any = None,
     **card: Any,
 ) -> Path:
     """Write a page that needs no network, by default as ``report.html`` in the source's folder.
 
-    A run's page opens as its model card.
+    A run's page opens as its model card. An explanation has no folder, and needs ``out``.
 
     :param data: for a run's pictures and columns; by default its own, if that is where it was.
     :param card: ``intended_use``, in your words; ``site``, the labelled images that test the run,
@@ -30,6 +32,11 @@ def report(
         ``min_specificity``, ``positive``, ``threshold``, ``by`` and ``by_group``, as for
         :func:`pyvil.check`.
     """
+    if isinstance(source, Explanation):
+        if out is None or data is not None or card:
+            raise PyvilError("the page of an explanation takes out='why.html', and nothing else")
+        write_output(out, explanation_page(source).encode(errors="replace"))
+        return Path(out)
     if not isinstance(source, Run | Sweep):
         source = load_sweep(source) if Path(source, "sweep.json").exists() else load(source)
     if out is None and source.path is None:

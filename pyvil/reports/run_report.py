@@ -9,6 +9,7 @@ from pyvil import plots
 from pyvil.analysis.metrics import risk_coverage
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.verdict import Requirements
+from pyvil.analysis.weak_spots import WeakSpot, find_weak_spots
 from pyvil.data.audit import find_unreadable
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
@@ -44,6 +45,7 @@ def run_page(
     elif run.record.scored is not None:  # A run that was adapted without labels has none.
         images = run.predictions
     scored = images.by_group() if images and by_group else images
+    spots = _weak_spots(run, images, pictures)
     card = Card(run, scored, wanted, [by] if isinstance(by, str) else by, intended_use)
 
     sections = {}
@@ -58,6 +60,10 @@ def run_page(
         card=card,
         **_scores(card),
         curves=list(card.figures()),
+        weak_spots=[
+            figure(site, " ".join(map(str, found)), plots.weak_spots, found, pictures)
+            for site, found in spots.items()
+        ],
         sections=sections,
         doubts=run.doubtful_labels.to_dict("records"),
         has_data=data is not None,
@@ -90,6 +96,20 @@ def _scores(card: Card) -> dict[str, Any]:
         "subgroups": focus.subgroup_metrics(card.by, **point),
         "accuracy_when_sure": 1 - risk[max(0, int(0.8 * len(risk)) - 1)],
     }
+
+
+def _weak_spots(
+    run: Run, scored: Prediction | None, data: Data | None
+) -> dict[str, list[WeakSpot]]:
+    """Those of each new site that has any, if its images are at hand."""
+    if scored is None or data is None or data.is_features:
+        return {}
+    located, found = _located(scored.select(scored.images["role"] != "source"), data), {}
+    places = {path: place for place, path in enumerate(data.table["path"])}
+    for site in located.domains:
+        images = data.select([places[path] for path in located[site].images["path"]])
+        found[site] = find_weak_spots(located[site], run.infer(images).embedding)
+    return {site: spots for site, spots in found.items() if spots}
 
 
 def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:

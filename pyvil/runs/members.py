@@ -10,9 +10,10 @@ import numpy as np
 from pyvil.analysis.paired import check_same_classes
 from pyvil.data.audit import require_readable
 from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.label_files import RUN_COLUMN, as_cell
 from pyvil.data.indexing.patients import group_by_patient
 from pyvil.data.loading import load_data, load_labelled, load_site
-from pyvil.errors import PyvilError, unknown
+from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.runs.ledger import strongest
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Record
@@ -57,6 +58,7 @@ class Members(ABC):
 
     def site_of(self, data: Data, skip_unreadable: bool = False, is_one: bool = False) -> Site:
         """The readable images of ``data``, each once, with how any of them has been used."""
+        self._name_foreign_labels(data)
         data = require_readable(self._reader.read(data), self._skips(skip_unreadable))
         data = without_copies(data, is_one)
         if (is_new := ~data.table["domain"].isin(self.sources)).any():
@@ -93,9 +95,23 @@ class Members(ABC):
             files = [whole.select(np.sort(np.unique(whole.pictures, return_index=True)[1]))]
         given = load_site(*files, classes=self.classes, vectors=self._reader.takes_vectors)
         if given.classes and not set(given.classes) & set(self.classes):
+            self._name_foreign_labels(given)
             raise unknown("class", given.classes[0], self.classes)
         site = self.site_of(given, skip_unreadable, is_one=True).without_sources()
         return site if domain is None else site.hiding_all_but(labels or 0, seed)
+
+    def _name_foreign_labels(self, data: Data) -> None:
+        """Labels from a page of another run hold for this one, if it offered the same classes."""
+        own = {as_cell(member.record.lineage) for member in self.members}
+        makers = (dict(others).get(RUN_COLUMN, "") for others in data.table["others"])
+        foreign = data.select([maker not in ("", *own) for maker in makers])
+        if strange := [name for name in foreign.classes if name not in self.classes]:
+            raise PyvilError(
+                f"the label file is from a page of another run, with the classes {listing(strange)}"
+                f". This run has {listing(self.classes)}. Pass that run, or make a page for this."
+            )
+        if len(foreign):
+            warn("the label file is from a page of another run. Its labels are used all the same.")
 
     def _skips(self, asked: bool) -> bool:
         return asked or self._reader.settings.skip_unreadable

@@ -13,6 +13,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing
+from pyvil.files import fingerprint
 from pyvil.runs.anonymity import Names, names_in, with_names
 from pyvil.runs.ledger import Ledger
 from pyvil.training.config import Config
@@ -97,6 +98,13 @@ class Record:
     findings: Findings = field(default_factory=Findings)
     #: Never stored. After loading, they come from the data if it is where it was.
     names: Names = field(default_factory=dict)
+
+    @property
+    def lineage(self) -> str:
+        """A digest that a trained run shares with those adapted or calibrated from it."""
+        config = self.request.config.to_dict()
+        named = [config[name] for name in ("method", "backbone", "seed")]
+        return fingerprint(self.provenance.fingerprints, self.provenance.sources, named)
 
     def having_used(self, spent: Data, use: str) -> "Record":
         """With these images of a site in the ledger, and struck from the saved predictions."""

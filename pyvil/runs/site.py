@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from pyvil.analysis.herding import herd, picked_length
-from pyvil.data.indexing.index import PICKED, Data, check_spelling
+from pyvil.data.indexing.index import PICKED, RANDOM, Data, check_spelling
 from pyvil.data.indexing.merging import merge_copies
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.runs.ledger import (
@@ -35,7 +35,7 @@ class Site:
     data: Data
     #: For each row, what :meth:`Ledger.uses` says of it.
     uses: np.ndarray
-    #: In a rehearsal, the labels that are withheld from ``data``.
+    #: The labels that are withheld from ``data``: a rehearsal's, or those of a random sample.
     hidden: np.ndarray
 
     @classmethod
@@ -51,6 +51,11 @@ class Site:
         """The labels that were chosen by ``suggest``, and not drawn at random."""
         return self.data.labelled & (self.data.table["drawn"] == PICKED).to_numpy()
 
+    @property
+    def sampled(self) -> np.ndarray:
+        """The images that ``suggest`` drew at random, whether or not they were then labelled."""
+        return (self.data.table["drawn"] == RANDOM).to_numpy()
+
     def scorable(self, sources: Collection[str] = (), allowing: str = "") -> np.ndarray:
         """A mask of the labels that are a fair test of the run.
 
@@ -64,9 +69,13 @@ class Site:
         """Sentences that say which labels are not scored, and why."""
         bars = self._bars(allowing)[self.data.labelled]
         counts = {why: int((bars == bar).sum()) for bar, why in _REASONS.items()}
-        return [
-            f"{count:,} labels are not scored: {why}." for why, count in counts.items() if count
-        ]
+        reasons = [f"{n:,} labels are not scored: {why}." for why, n in counts.items() if n]
+        if blank := int((self.sampled & ~self.data.labelled).sum()):
+            reasons.append(
+                f"{blank:,} of the random sample's {self.sampled.sum():,} images have no label. "
+                "If they are the harder ones, the figures flatter the run."
+            )
+        return reasons
 
     def with_relatives(self, rows: np.ndarray) -> np.ndarray:
         """A mask of these images, and of the others of their patients."""
@@ -95,18 +104,24 @@ class Site:
     def hiding_all_but(self, labels: int, seed: int) -> "Site":
         """A rehearsal, in which only this many labels are shown."""
         is_hidden = np.random.default_rng(seed).permutation(len(self)).argsort() >= labels
+        return self.hiding(is_hidden)
+
+    def hiding(self, rows: np.ndarray) -> "Site":
+        """With these labels withheld, so that they only score the result."""
         given = self.data.table["label"].to_numpy()
-        shown = self.data.with_labels(np.where(is_hidden, "", given))
-        return Site(shown, self.uses, np.where(is_hidden, given, ""))
+        shown = self.data.with_labels(np.where(rows, "", given))
+        return Site(shown, self.uses, np.where(rows, given, self.hidden))
 
     def recognising_picks(self, embeddings: Tensor) -> "Site":
         """Picks whose table has lost its column ``drawn`` still follow the order of ``suggest``."""
-        labelled = self.data.labelled & ~self.picked
+        labelled = self.data.labelled & ~self.picked & ~self.sampled
         if not labelled.any() or self.data.labelled.all():
             return self
         order = herd(embeddings, min(2 * labelled.sum(), _LONGEST_ORDER))
         rows = order[: picked_length(labelled[order], labelled.sum(), len(self))]
-        drawn = self.data.table["drawn"].mask(np.isin(range(len(self)), rows), PICKED)
+        drawn = self.data.table["drawn"].mask(
+            np.isin(range(len(self)), rows) & ~self.sampled, PICKED
+        )
         return replace(self, data=Data(self.data.table.assign(drawn=drawn)))
 
     def _bars(self, allowing: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import describe_calibration
 from pyvil.data.audit import find_unreadable
-from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.index import Data, Problem
 from pyvil.data.indexing.patients import group_by_patient
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.runs.members import Members
@@ -61,8 +61,17 @@ class Trained(Members):
         if self.calibration.refers_everything:
             warn(describe_calibration(self.calibration)[0])
         is_indexed = isinstance(inputs, Data)
-        data, skipped = find_unreadable(self._reader.read(inputs), is_indexed)
+        data, skipped = self.readable(self._reader.read(inputs), is_indexed)
         data = data if is_indexed else group_by_patient(data, for_scoring=True, expect_one=True)
+        outputs = self.infer(data, is_indexed, draws, seed, keep_draws)
+        reference, predicted = self._reader.reference, outputs.log_probs.argmax(-1)
+        if reference and (alarm := reference.alarm(outputs.embedding, predicted)):
+            warn(alarm)
+        return replace(self.prediction_of(data, outputs), skipped=skipped)
+
+    def readable(self, data: Data, cache: bool) -> tuple[Data, list[Problem]]:
+        """The images that can be read, of which there must be some; and a warning of the rest."""
+        data, skipped = find_unreadable(data, cache)
         faults = listing([f"{problem.path}: {problem.reason}" for problem in skipped], 20, "\n  ")
         if not len(data):
             raise PyvilError(f"there are no images to predict\n  {faults}".strip())
@@ -70,11 +79,7 @@ class Trained(Members):
             warn(
                 f"{len(skipped)} of {len(skipped) + len(data)} images were not scored:\n  {faults}"
             )
-        outputs = self.infer(data, is_indexed, draws, seed, keep_draws)
-        reference, predicted = self._reader.reference, outputs.log_probs.argmax(-1)
-        if reference and (alarm := reference.alarm(outputs.embedding, predicted)):
-            warn(alarm)
-        return replace(self.prediction_of(data, outputs), skipped=skipped)
+        return data, skipped
 
     def prediction_of(self, data: Data, outputs: Outputs) -> Prediction:
         """What :meth:`infer` gave, beside what is known of each image."""

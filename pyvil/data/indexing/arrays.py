@@ -12,7 +12,7 @@ import pandas as pd
 
 from pyvil.data.examples import DatasetEntry, Example, ImageBytes, ImageFile, InMemory
 from pyvil.data.indexing.columns import Columns, folded, is_named_as
-from pyvil.data.indexing.index import PICKED, SPLIT_NAMES, Row
+from pyvil.data.indexing.index import SPLIT_NAMES, Row, how_drawn
 from pyvil.errors import PyvilError, listing, require, warn
 
 MAX_TABLE_BYTES = 4 * 2**30
@@ -39,7 +39,7 @@ def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] 
         if (split := cell["split"].casefold()) and split not in SPLIT_NAMES:
             raise PyvilError(f"row {index} has the split '{split}'; use train, val or test")
         cell["split"] = SPLIT_NAMES.get(split, "")
-        cell["drawn"] = PICKED * (cell["drawn"].strip().casefold() == PICKED)
+        cell["drawn"] = how_drawn(cell["drawn"])
         place = f"{cell['domain']}[{index}]" if cell["domain"] else index
         rows.append(row_of(value, place, cell, names))
     return rows

@@ -19,7 +19,8 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "crossval", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-PICKED = "picked"
+#: How ``suggest`` came to choose an image.
+PICKED, RANDOM = DRAWN = ("picked", "random")
 
 
 class Row(NamedTuple):
@@ -31,7 +32,8 @@ class Row(NamedTuple):
     domain: str = ""
     group: str = ""
     split: str = ""
-    #: ``picked`` if ``suggest`` chose the image, so that its label is no random sample.
+    #: ``picked`` if ``suggest`` chose the image, so that its label is no random sample; and
+    #: ``random`` if it drew the image to test the run, so that its label does not adapt it.
     drawn: str = ""
     #: The name and the text of each other cell of its row, if it came from a table.
     others: tuple[tuple[str, str], ...] = ()
@@ -212,6 +214,11 @@ def natural_order(names: Iterable[str]) -> list[str]:
         return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
     return sorted(names, key=key)
+
+
+def how_drawn(cell: str) -> str:
+    """What a cell of the column ``drawn`` says."""
+    return next((kind for kind in DRAWN if kind == cell.strip().casefold()), "")
 
 
 def whole_number(name: str) -> str:

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterable
 
 from pyvil.data.indexing.index import whole_number
+from pyvil.files import spreadsheet_text
 
 _SEVERAL = "pyvil takes one label an image, so choose one, or give the combination its own name"
 
@@ -13,7 +14,9 @@ _SEVERAL = "pyvil takes one label an image, so choose one, or give the combinati
 def as_class(label: str, classes: Iterable[str]) -> str:
     """As the model spells it. A table with blank labels turns 1 into 1.0."""
     name = unicodedata.normalize("NFC", label)
-    return {whole_number(each): each for each in classes}.get(whole_number(name), name)
+    spellings = {spreadsheet_text(each): each for each in classes}
+    spellings |= {whole_number(each): each for each in classes}
+    return spellings.get(whole_number(name), name)
 
 
 def near_class(name: str, classes: Iterable[str]) -> str | None:

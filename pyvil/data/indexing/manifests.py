@@ -11,9 +11,10 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 
 from pyvil.data.decoding.formats import SUFFIXES, suffix_of
-from pyvil.data.examples import ImageFile
+from pyvil.data.examples import Example, ImageFile
 from pyvil.data.indexing.columns import ROLES, Columns
-from pyvil.data.indexing.index import PICKED, SPLIT_NAMES, Data, Row
+from pyvil.data.indexing.index import SPLIT_NAMES, Data, Row, how_drawn
+from pyvil.data.indexing.label_files import IMAGE_COLUMN, digest_in, named_image
 from pyvil.data.indexing.labels import as_class, label_faults
 from pyvil.data.indexing.table_files import Records, read_records, read_text
 from pyvil.errors import PyvilError, listing
@@ -80,6 +81,7 @@ def _to_rows(
     lone_domain = Path(source).stem if labelled and "domain" not in places else ""
     width = max(index for index, name in enumerate(header) if name) + 1
     used = {index for role in ROLES[:4] for index in places.get(role, [])}
+    content = header.index(IMAGE_COLUMN) if IMAGE_COLUMN in header else None
     others = [(name, index) for index, name in enumerate(header) if name and index not in used]
     finder, first_seen = _Finder(base, columns.image_folder), dict[str, str]()
     lines: list[tuple[str, Row, list[str]]] = []
@@ -91,6 +93,10 @@ def _to_rows(
         if len(one_each := places.get("label", [])) > 1:
             cell["label"], faults = _marked_class({header[i]: cells[i] for i in one_each})
         paths, split = finder.find(cell["path"]) if cell["path"] else [], cell["split"].casefold()
+        example: Example = ImageFile((paths or [""])[0])
+        if content is not None and (digest := digest_in(cells[content])):
+            example = named_image(cell["path"], digest, paths, source)
+            paths = [example.path]
         if any(cells[width:]):
             faults = ["has more cells than the header; quote any that hold a comma"]
         elif any("\n" in text for text in cell.values()):
@@ -105,7 +111,6 @@ def _to_rows(
                 faults.append(finder.fault(cell["path"], paths))
             elif labelled and paths and first_seen.setdefault(paths[0], where) != where:
                 faults.append(f"repeats the file of {first_seen[paths[0]]}, {cell['path']}")
-        path, drawn = (paths or [""])[0], PICKED * (cell["drawn"].casefold() == PICKED)
         named = (
             cell["label"],
             cell["domain"] or lone_domain,
@@ -113,7 +118,9 @@ def _to_rows(
             SPLIT_NAMES.get(split, ""),
         )
         kept = tuple((name, cells[index]) for name, index in others)
-        lines.append((where, Row(ImageFile(path), path, *named, drawn, kept), faults))
+        lines.append(
+            (where, Row(example, example.path, *named, how_drawn(cell["drawn"]), kept), faults)
+        )
     _refuse_faults(lines, source, classes)
     return [row for _, row, _ in lines]
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from pyvil.data.decoding.pillow_files import UnreadableImage
-from pyvil.data.indexing.index import PICKED, Data, Row
+from pyvil.data.indexing.index import PICKED, RANDOM, Data, Row
+from pyvil.data.indexing.label_files import with_images
 from pyvil.data.indexing.labels import as_class, label_faults
 from pyvil.errors import PyvilError, listing
 
@@ -13,6 +14,7 @@ UNNAMED_SITE = "site"
 
 def merge_site(rows: Sequence[Row], classes: Sequence[str] | None) -> Data:
     """One domain, with a row for each distinct content, in the order of their digests."""
+    rows = with_images(rows)
     domains = {row.domain for row in rows} - {""}
     domain = domains.pop() if len(domains) == 1 else UNNAMED_SITE
     spelt = _spellings(rows, classes)
@@ -37,10 +39,12 @@ def _merged(copies: list[Row]) -> Row:
         )
     # A random sample stays whole if it happens to hold a pick.
     is_picked = bool(labelled) and all(row.drawn == PICKED for row in labelled)
+    is_sampled = any(row.drawn == RANDOM for row in copies)
+    drawn = PICKED if is_picked else RANDOM if is_sampled else ""
     group = next((row.group for row in copies if row.group), "")
     others = {name: text for row in reversed(copies) for name, text in row.others if text}
     cells = tuple((dict(first.others) | others).items())
-    return first._replace(group=group, drawn=PICKED if is_picked else "", others=cells)
+    return first._replace(group=group, drawn=drawn, others=cells)
 
 
 def _spellings(rows: Sequence[Row], classes: Sequence[str] | None) -> dict[str, str]:

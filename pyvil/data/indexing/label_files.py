@@ -1,0 +1,90 @@
+"""The file that a labelling page saves. It knows images by their content, wherever they lie."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NoReturn
+
+from pyvil.data.decoding.pillow_files import UnreadableImage
+from pyvil.data.examples import Example, ImageFile
+from pyvil.data.indexing.index import Row
+from pyvil.errors import PyvilError, listing
+
+#: The columns that name a row's image, and the run that the page was made for.
+IMAGE_COLUMN, RUN_COLUMN = "pyvil_image", "pyvil_run"
+#: A spreadsheet would take some bare digests for numbers.
+_PREFIX = "id-"
+
+
+class ElsewhereImage(Example):
+    """A row of a label file, until its image is found among the site's other files."""
+
+    def __init__(self, path: str, digest: str, source: str) -> None:
+        self.path, self.source, self._digest = path, source, digest
+
+    def decoded(self) -> NoReturn:
+        raise UnreadableImage(self.path, f"{self.source} only names it; pass the images too")
+
+    @cached_property
+    def is_plain(self) -> bool:
+        return False
+
+    @cached_property
+    def digest(self) -> str:
+        return self._digest
+
+
+def as_cell(digest: str) -> str:
+    return _PREFIX + digest
+
+
+def digest_in(cell: str) -> str | None:
+    found = re.fullmatch(f"{_PREFIX}([0-9a-f]{{32}})", cell)
+    return found[1] if found else None
+
+
+def named_image(name: str, digest: str, candidates: Sequence[str], source: str) -> Example:
+    """The file of that name, if it is at hand and has that content."""
+    files = (ImageFile(path) for path in candidates)
+    return next((f for f in files if f.digest == digest), ElsewhereImage(name, digest, source))
+
+
+def with_images(rows: Sequence[Row]) -> Sequence[Row]:
+    """The rows, with each one of a label file given the image that has its content."""
+    named = [row.example for row in rows if isinstance(row.example, ElsewhereImage)]
+    if not named:
+        return rows
+    present: dict[str, Row] = {}
+    for row in rows:
+        with suppress(UnreadableImage):  # It is named when the images are checked.
+            if not isinstance(row.example, ElsewhereImage):
+                present.setdefault(row.example.digest, row)
+    if absent := [image for image in named if image.digest not in present]:
+        raise _not_found(absent, named, bool(present))
+    return [
+        row._replace(example=found.example, path=found.path)
+        if isinstance(row.example, ElsewhereImage) and (found := present[row.example.digest])
+        else row
+        for row in rows
+    ]
+
+
+def _not_found(
+    absent: list[ElsewhereImage], named: list[ElsewhereImage], has_images: bool
+) -> PyvilError:
+    source = absent[0].source
+    if not has_images:
+        return PyvilError(
+            f"{source} holds labels and no images. Pass the site's folder of images beside it."
+        )
+    names = [image.path for image in absent if image.source == source]
+    if len(names) == sum(image.source == source for image in named):
+        return PyvilError(
+            f"{source} was saved from a page of other images: the site has none of its "
+            f"{len(names)}. Pass the images that its page was made from, as they were then."
+        )
+    return PyvilError(
+        f"{source} names {len(names)} images that the site lacks, or that have changed since its "
+        f"page was made: {listing(names)}. Pass them too, or delete their rows."
+    )

@@ -1,0 +1,91 @@
+"""One HTML file on which someone labels a site's images, offline."""
+
+from pathlib import PurePath
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from pyvil.data.audit import find_unreadable
+from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.label_files import IMAGE_COLUMN, RUN_COLUMN, as_cell
+from pyvil.data.loading import load_data
+from pyvil.data.thumbnails import data_uri
+from pyvil.errors import PyvilError, listing, warn
+from pyvil.files import fingerprint, spreadsheet_text
+from pyvil.runs.run import Run
+
+MOST_IMAGES = 1000
+#: The images shrink through these sides until the page fits in a mail.
+_SIDES, _MAIL_BYTES = (1600, 1100, 800, 560), 15_000_000
+_EXAMPLES, _EXAMPLE_SIDE = 4, 320
+_CANDIDATES, _CANDIDATES_IN_ALL = 12, 240
+#: U undoes and S saves.
+_KEYS = "123456789abcdefghijklmnopqrtvwxy"
+
+
+def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
+    """It holds no prediction, no folder's name and no patient's id."""
+    table = chosen.table
+    # Each kind is spread evenly, so that whoever stops early has labelled some of both.
+    kinds = table.groupby("drawn")["drawn"]
+    shown = chosen.select(((kinds.cumcount() + 0.5) / kinds.transform("size")).argsort())
+    examples = _examples(run, data)
+    rows = [
+        {"name": name, "cells": [spreadsheet_text(name), row.drawn, as_cell(row.example.digest)]}
+        for row in shown.rows
+        if (name := PurePath(row.path).name.encode(errors="replace").decode())
+    ]
+    content = {
+        "id": fingerprint(rows, run.classes)[:10],
+        "header": ["path", "label", "drawn", "note", IMAGE_COLUMN, RUN_COLUMN],
+        "run": as_cell(run.record.lineage),
+        "labels": list(map(spreadsheet_text, run.classes)),
+        "images": [row | {"uri": uri} for row, uri in zip(rows, _pictures(shown))],
+    }
+    keys = [*_KEYS, *[""] * len(run.classes)]
+    classes = [(name, key, examples.get(name, [])) for name, key in zip(run.classes, keys)]
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
+    return environment.get_template("labelling.html").render(content=content, classes=classes)
+
+
+def _pictures(data: Data) -> list[str]:
+    for side in _SIDES:
+        uris = [data_uri(example.content(), side) for example in data.examples]
+        if sum(map(len, uris)) <= _MAIL_BYTES:
+            break
+    return uris
+
+
+def _examples(run: Run, data: Any) -> dict[str, list[str]]:
+    """For each class, source images that clearly show it, from the sources in turn."""
+    try:
+        data = run.provenance.reload() if data is None else load_data(data)
+    except PyvilError:
+        if data is not None:
+            raise
+        warn("the run's data is not at hand, so the page shows no examples. Pass `data` for them.")
+        return {}
+    is_source = data.table["domain"].isin(run.sources or data.domains)
+    table = data.table[is_source & data.table["label"].isin(run.classes)]
+    most = int(np.clip(_CANDIDATES_IN_ALL // len(run.classes), 1, _CANDIDATES))
+    candidates = _in_turn(table.sample(frac=1, random_state=0), most)
+    readable = find_unreadable(run.predictor.reading.apply(Data(candidates)))[0]
+    if lacking := [name for name in run.classes if name not in readable.classes]:
+        warn(f"the data has no source image of {listing(lacking)} to show as an example")
+    if not len(readable):
+        return {}
+    log_probs = run.infer(readable).log_probs.numpy()
+    own = log_probs[np.arange(len(readable)), readable.codes("label", run.classes)]
+    clearest = _in_turn(readable.table.iloc[np.argsort(-own, kind="stable")], _EXAMPLES)
+    return {
+        name: [data_uri(example.content(), _EXAMPLE_SIDE) for example in rows["example"]]
+        for name, rows in clearest.groupby("label")
+    }
+
+
+def _in_turn(table: pd.DataFrame, count: int) -> pd.DataFrame:
+    """The first rows of each class, taking one from each domain before a second from any."""
+    turns = table.groupby(["label", "domain"]).cumcount().to_numpy()
+    return table.iloc[turns.argsort(kind="stable")].groupby("label").head(count)
