@@ -58,7 +58,7 @@ class Classifier(PyroModule):
         if linear and (extra_layer or classifier_hidden or not feature_dim):
             raise ValueError("a linear head has a feature layer, and no other hidden layer")
         width = num_classes if linear else feature_dim or in_features
-        self.dataset_size, self.linear = dataset_size, linear
+        self.dataset_size, self.linear, self.num_classes = dataset_size, linear, num_classes
         self.backbone = nn.Identity() if backbone is None else backbone
         self.standardize = Standardize(in_features)
         self.whiten = Whiten(in_features) if whiten else None

@@ -74,6 +74,17 @@ def trained(tree, tmp_path_factory, _private_cache):
     return get
 
 
+@pytest.fixture(scope="module")
+def browser():
+    """The system's Chromium, driven by Playwright."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
 class Result(NamedTuple):
     status: int
     out: str

@@ -123,6 +123,8 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         """Only what is fine-tuned leaves eval mode, or ``pyro.module`` warns of frozen weights."""
+        if not mode and not any(module.training for module in self.modules()):
+            return self  # Every prediction asks, and setting each flag takes milliseconds.
         super().train(False)
         for module in self.trained:
             module.train(mode)

@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from threading import Lock
 from typing import Any
 
+import pandas as pd
+
 from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import ImageBytes
 from pyvil.data.indexing.index import Data, Row
@@ -48,7 +50,8 @@ class Scorer:
                     future.set_result({"path": name, "error": f"unreadable: {reason}"})
             if readable:
                 rows, futures = zip(*readable)
-                for future, answer in zip(futures, self._answers(Data.from_rows(rows))):
+                data = Data(pd.DataFrame(rows, columns=Row._fields, dtype=object))
+                for future, answer in zip(futures, self._answers(data)):
                     future.set_result(answer)
         except Exception as error:  # No thread may be left waiting.
             for _, _, future in jobs:

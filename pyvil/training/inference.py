@@ -3,6 +3,7 @@
 It is plain torch and changes nothing that it is given, so threads may share a network.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from pyvil.training.feed import Feed, probe_image
 
 #: Below this many images, preparing the faster backbone costs more than it saves.
 _WORTH_FOLDING = 64
+_MOST_VALUES = 2**20
 
 
 class Outputs(NamedTuple):
@@ -50,7 +52,7 @@ def infer(
     with progress("Predicting", len(feed) * (1 if run_once else max(draws, 1))) as advance:
 
         def embed(network: Network) -> Tensor:
-            backbone, parts = network.backbone.starting_at(feed.entry), []
+            backbone, parts = network.backbone.eval().starting_at(feed.entry), []
             # In bf16, folding changes the rounding, which must not depend on the batch.
             folds = len(feed) >= _WORTH_FOLDING or backbone.autocast
             if run_once and feed.entry == "pixels" and folds:
@@ -60,7 +62,7 @@ def infer(
                 advance(len(batch))
             return torch.cat(parts)
 
-        first = embed(learner.model.at(next(learner.draws(draws, seed))).eval())
+        first = embed(learner.model.at(next(learner.draws(draws, seed))))
         return read_out(learner, first, draws, seed, keep_draws, None if run_once else embed)
 
 
@@ -78,19 +80,32 @@ def read_out(
     kept: list[Tensor] = []
 
     def each_draw() -> Iterator[Tensor]:
-        for index, weights in enumerate(learner.draws(draws, seed)):
-            network = learner.model.at(weights).eval()
+        for index, weights in enumerate(_stacked(learner, draws, seed, len(embeddings))):
+            network = learner.model.at(weights)
+            network.classify.eval()
             x = embed_again(network) if index and embed_again else embeddings.to(learner.device)
             logits, z = zip(*map(network.read_out, x.split(4096)))
-            log_probs = torch.cat(logits).log_softmax(-1)
+            log_probs = torch.cat(logits, -2).log_softmax(-1)
+            log_probs = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(0)
             if not index:
-                first_z.extend(z)
+                first_z.extend(part[0] if part.dim() == 3 else part for part in z)
             if keep_draws:
-                kept.append(log_probs.exp().cpu())
-            yield log_probs.unsqueeze(0)
+                kept.extend(log_probs.exp().cpu())
+            yield log_probs
 
     outputs = [*average_draws(each_draw()), embeddings, torch.cat(first_z)]
     return Outputs._make([*(x.cpu() for x in outputs), torch.stack(kept) if kept else None])
+
+
+def _stacked(learner: Learner, draws: int, seed: int, images: int) -> Iterator[dict[str, Tensor]]:
+    """The draws; those of a linear head come several at a time, as in a plate."""
+    each = learner.draws(draws, seed)
+    if not draws or not learner.model.linear or learner.has_bayesian_backbone:
+        yield from each
+        return
+    values = (images + len(learner.model.standardize.mean)) * learner.model.num_classes
+    while batch := list(itertools.islice(each, 1 + _MOST_VALUES // values)):
+        yield {name: torch.stack([draw[name] for draw in batch]).unsqueeze(1) for name in batch[0]}
 
 
 def average_draws(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:

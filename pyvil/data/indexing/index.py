@@ -71,7 +71,9 @@ class Data:
         passed_over: Sequence[FileCount] = (),
         barren: Sequence[Problem] = (),
     ) -> None:
-        self.table = table.reset_index(drop=True).assign(drawn=lambda t: t.get("drawn", ""))
+        self.table = table.reset_index(drop=True)
+        if "drawn" not in table:
+            self.table["drawn"] = ""
         if "others" not in table:
             self.table["others"] = pd.Series([()] * len(table), dtype=object)
         #: The arguments that make ``load_data`` read this again, if it came from disk.

@@ -1,0 +1,77 @@
+"""`monitor` on simulated sites, whose changes are known."""
+
+import json
+
+import numpy as np
+import pytest
+import scipy
+from helpers import picture
+from PIL import ImageFilter
+
+import pyvil
+from pyvil.analysis.drift import Drift, Seen
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+MEANS = 2 * np.eye(3, 16)
+
+
+def seen(rng, count, mix=(0.5, 0.3, 0.2), shift=0.0, per_patient=1):
+    patients = np.arange(count) // per_patient
+    own = rng.normal(size=(patients[-1] + 1, 16))[patients] * (per_patient > 1)
+    x = MEANS[rng.choice(3, count, p=mix)] + rng.normal(size=(count, 16)) + own + shift
+    names = np.array([f"{name:x}" for name in rng.integers(2**60, size=count)], dtype=object)
+    return Seen(x, scipy.special.softmax(x @ MEANS.T, 1), names[patients])
+
+
+def changes(baseline, batches):
+    return [each.change for each in Drift.of(baseline, [("", b) for b in batches], "abc").batches]
+
+
+@pytest.mark.parametrize("per_patient", [1, 5])
+def test_an_unchanged_site_seldom_alarms_over_50_batches(per_patient):
+    rng = np.random.default_rng(0)
+    trials = [[seen(rng, n, per_patient=per_patient) for n in [200] + [50] * 50] for _ in range(8)]
+    assert {change for first, *rest in trials for change in changes(first, rest)} == {"none"}
+
+
+def test_the_p_values_hold():
+    rng = np.random.default_rng(0)
+    found = [Drift.of(seen(rng, 60), [("", seen(rng, 30))], "abc").batches[0] for _ in range(300)]
+    # They are multiplied by the six tests of a batch.
+    assert 0.005 < np.mean([each.p_images / 6 <= 0.1 for each in found]) <= 0.13
+    assert 0.005 < np.mean([each.p_mix / 6 <= 0.1 for each in found]) <= 0.13
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"), [({"mix": (0.05, 0.05, 0.9)}, "class-mix"), ({"shift": 0.7}, "images")]
+)
+def test_a_new_mix_is_told_from_new_images_and_the_past_stands(change, kind):
+    rng = np.random.default_rng(1)
+    baseline = seen(rng, 200)
+    batches = [seen(rng, 50) for _ in range(5)] + [seen(rng, 50, **change) for _ in range(3)]
+    found = changes(baseline, batches)
+    assert found == ["none"] * 5 + [kind] * 3 and changes(baseline, batches[:6]) == found[:6]
+
+
+def test_small_batches_add_up():
+    rng = np.random.default_rng(2)
+    found = changes(seen(rng, 200), [seen(rng, 3, shift=0.7) for _ in range(16)])
+    assert (found[0], found[-1]) == ("none", "images")
+
+
+def test_the_command_alerts_by_its_exit_status(trained, cli, tmp_path):
+    rng, run = np.random.default_rng(0), trained("erm")
+    for name, count in {"site": 90, "march": 45, "april": 45}.items():
+        (tmp_path / name).mkdir()
+        for index in range(count):
+            image = picture(index % 3, 3, rng).filter(ImageFilter.BoxBlur(0.5 * (name == "april")))
+            image.save(tmp_path / name / f"{index}.png")
+    site, march, april, local = (tmp_path / n for n in ("site", "march", "april", "local"))
+    assert "Adapt it to the site" in cli("monitor", run.path, march).err
+    assert cli("monitor", run.path, march, "--baseline", site).status == 0
+    pyvil.adapt(run, site, out=local)
+    assert cli("monitor", local, march, march, site).status == 0
+    result = cli("monitor", local, march, april, "--json", "--plot", tmp_path / "drift.png")
+    assert [batch["change"] for batch in json.loads(result.out)["batches"]] == ["none", "images"]
+    assert result.status == 1 and (tmp_path / "drift.png").exists()
+    assert "under 20" in cli("monitor", local, march, "--baseline", site / "0.png").err
