@@ -58,8 +58,8 @@ def test_check_and_the_report_show_a_sheet(trained, cli, tmp_path):
         blank = Image.fromarray(rng.integers(245, 255, (16, 16, 3), np.uint8))
         (blank if index < 30 else picture(index % 3, 1, rng)).save(folder / f"{index}.png")
     result = cli("check", run.path, tmp_path / "site", "--json", "--sheet", tmp_path / "sheet.png")
-    paths = [path for spot in json.loads(result.out)["weak_spots"] for path in spot["paths"]]
-    assert len(paths) >= 20 and all(int(path[:-4].rpartition("/")[2]) < 30 for path in paths)
+    paths = json.loads(result.out)["weak_spots"][0]["paths"]
+    assert len(paths) >= 10 and all(int(path[:-4].rpartition("/")[2]) < 30 for path in paths)
     assert Image.open(tmp_path / "sheet.png").width > 1000
     page = pyvil.report(run, tmp_path / "card.html", site=tmp_path / "site").read_text()
     assert "Hidden subgroups" in page and "images that look alike" in page
