@@ -5,6 +5,11 @@ from . import methods as methods
 from . import models as models
 from . import plots as plots
 from .analysis.prediction import Prediction as Prediction
+from .consortium.combine import combine as combine
+from .consortium.federate import federate as federate
+from .consortium.federate import flower_app as flower_app
+from .consortium.summarize import summarize as summarize
+from .consortium.summary_file import SiteSummary as SiteSummary
 from .data.audit import audit_data as audit_data
 from .data.benchmarks.downloads import download as download
 from .data.cache import cache_folder as cache_folder
@@ -37,6 +42,7 @@ from .runs.run import Run as Run
 from .runs.storage import load as load
 from .service import create_app as create_app
 from .service import serve as serve
+from .sweeps.extraction import extract as extract
 from .sweeps.launch import sweep as sweep
 from .sweeps.results import Sweep as Sweep
 from .sweeps.results import load_sweep as load_sweep

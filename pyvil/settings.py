@@ -211,3 +211,8 @@ WHOLE_RUN = (
     | FIXED
     | {"seed", "val_fraction", "precision", "skip_unreadable", "split_by"}
 )
+#: These say how an image becomes features, and are all that summarising or extracting them obeys.
+FEATURE_SETTINGS = (
+    *("backbone", "backbone_options", "depths", "image_size", "views", "precision", "seed"),
+    *("intensity", "bands", "frame", "skip_unreadable", "device"),
+)

@@ -187,10 +187,14 @@ class SiteModel:
         offsets = (s.means - self.parts.class_mean)[s.counts > 0]
         return covariance + offsets.T @ offsets / len(offsets) / max(variance, _LEAST_VARIANCE)
 
-    def discriminant(self, site_covariance: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each class's log-likelihood at an unseen site, as a weight and a bias."""
+    def discriminant(
+        self, site_covariance: Tensor | None = None, site: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each class's log-likelihood at an unseen site or at one source, as a weight and bias."""
         moves = self.site_covariance() if site_covariance is None else site_covariance
         is_known, means = self.summary.counts.sum(0) > 0, self.parts.class_mean
+        if site is not None:
+            means = means + self.parts.shift[site] + self.parts.effect[site]
         centre = means[is_known].mean(0)
         root = torch.linalg.cholesky((self.summary.within + moves).double())
         weight = torch.cholesky_solve((means - centre).T.double(), root).T.to(means)

@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -58,6 +58,29 @@ class Summary:
         scatter = self.scatter + other.scatter + apart.T @ apart
         views = self.view_scatter + other.view_scatter, self.views + other.views
         return Summary(sites, counts, means, scatter, *views)
+
+    def mapped(self, scale: Tensor, shift: Tensor) -> "Summary":
+        """That of the features ``scale * x + shift``."""
+        means, outer = (
+            (self.means * scale + shift) * (self.counts > 0)[..., None],
+            scale.outer(scale),
+        )
+        return replace(
+            self, means=means, scatter=self.scatter * outer, view_scatter=self.view_scatter * outer
+        )
+
+    def with_classes(self, places: Sequence[int], classes: int) -> "Summary":
+        """With its classes at these places among more."""
+        counts = self.counts.new_zeros(len(self.sites), classes)
+        means = self.means.new_zeros(*counts.shape, self.means.shape[-1])
+        counts[:, places], means[:, places] = self.counts, self.means
+        return replace(self, counts=counts, means=means)
+
+    def of_sites(self, sites: Sequence[str]) -> "Summary":
+        """Of these sites, in this order. The noise is pooled, so any others stay in its estimate."""
+        rows = [self.sites.index(name) for name in sites]
+        kept = replace(self, sites=tuple(sites), counts=self.counts[rows], means=self.means[rows])
+        return replace(kept, scatter=self.scatter * (kept.freedom / max(self.freedom, 1)))
 
     @property
     def freedom(self) -> int:

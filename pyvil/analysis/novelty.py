@@ -66,24 +66,13 @@ class Reference:
             _spacings(kept, groups[rows]),
         )
 
-    def sources(self) -> "Reference":
-        """Without the images of any site."""
+    def sources(self) -> "Reference | None":
+        """Without the images of any site. A run that was made from summaries has no others."""
         if self.domains is None:
             return self
-        rows = self.domains != SITE
+        if not (rows := self.domains != SITE).any():
+            return None
         return replace(self, **{n: x[rows] for n, x in vars(self).items() if x is not None})
-
-    def stragglers(self, embeddings: Tensor) -> np.ndarray:
-        """Which of a site's images are unlike the sources and unlike the rest of the site too."""
-        placed = self._placed(embeddings)
-        landmarks = placed[np.random.default_rng(0).permutation(len(placed))[:_PER_DOMAIN]]
-        rank = min(len(landmarks), 2 + int(_NEIGHBOURHOOD * len(landmarks)))
-        chunks = _chunks(placed, len(landmarks))
-        squares = [_squared_distances(c, landmarks).kthvalue(rank).values for c in chunks]
-        reach = torch.cat(squares).sqrt().numpy()
-        spread = scipy.stats.median_abs_deviation(reach, scale="normal")
-        is_astray = reach > np.median(reach) + _ASTRAY * spread
-        return is_astray & (self.sources().novelty(embeddings) > NOVEL).numpy()
 
     def with_site(self, embeddings: Tensor, groups: pd.Series) -> "Reference":
         """With some of a site's images as well, so that the site is no longer novel."""
@@ -165,6 +154,32 @@ class Reference:
         if _agreement(torch.cat(departures), predicted) > _SHIFTED:
             return f"these {size} images share a look that is unlike every source domain"
         return None
+
+
+def stragglers(known: Reference | None, embeddings: Tensor) -> np.ndarray:
+    """Which of a site's images are unlike the sources and unlike the rest of the site too."""
+    placed = known._placed(embeddings) if known else embeddings
+    landmarks = placed[np.random.default_rng(0).permutation(len(placed))[:_PER_DOMAIN]]
+    rank = min(len(landmarks), 2 + int(_NEIGHBOURHOOD * len(landmarks)))
+    chunks = _chunks(placed, len(landmarks))
+    squares = [_squared_distances(c, landmarks).kthvalue(rank).values for c in chunks]
+    reach = torch.cat(squares).sqrt().numpy()
+    spread = scipy.stats.median_abs_deviation(reach, scale="normal")
+    is_astray = reach > np.median(reach) + _ASTRAY * spread
+    sources = known and known.sources()
+    return is_astray & (sources.novelty(embeddings) > NOVEL).numpy() if sources else is_astray
+
+
+def meeting(known: Reference | None, embeddings: Tensor, groups: pd.Series) -> Reference:
+    """What is familiar once these images of a site are, whether or not anything was before."""
+    if known:
+        return known.with_site(embeddings, groups)
+    rows = np.random.default_rng(0).permutation(len(embeddings))[:_PER_DOMAIN]
+    kept, codes, marks = embeddings[rows], group_codes(groups)[rows], torch.full([len(rows)], SITE)
+    spacings = _spacings(kept, codes)
+    return Reference(
+        _half(kept), _thresholds(kept, codes), marks, marks, spacings, torch.tensor(codes)
+    )
 
 
 def _unit(embeddings: Tensor) -> Tensor:

@@ -35,6 +35,10 @@ _COMMANDS = {
     "export": ("run", "Write an ONNX model that runs without Pyro or torch"),
     "sweep": ("sweep", "Compare methods, holding out each domain in turn"),
     "table": ("sweep", "Print a sweep's results table"),
+    "summarize": ("consortium", "Write the one file that a site shares in place of its images"),
+    "combine": ("consortium", "Make a run from summaries, or grow a run by further sites"),
+    "federate": ("consortium", "Exchange summaries and PTG's rounds between sites, with Flower"),
+    "extract": ("consortium", "Fill the feature cache in shards, on many cores, GPUs or Slurm"),
     "download": ("data", "Fetch and lay out a benchmark"),
     "cache": ("data", "Show or clear the cache of features and decoded images"),
 }

@@ -21,7 +21,7 @@ from pyvil.data.indexing.walking import DOCUMENTS, kind_of
 from pyvil.data.loading import load_data
 from pyvil.data.pixel_batches import map_batches
 from pyvil.errors import PyvilError, listing, warn
-from pyvil.progress import progress
+from pyvil.progress import progress, quiet
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Prob
             advance(len(batch))
     if use_cache and (sound := [e for e in doubtful if not faults[e] and e.key not in known]):
         pictures = np.array([list(bytes.fromhex(example.picture)) for example in sound])
-        with suppress(PermissionError):  # Only a shortcut for next time.
+        with suppress(PermissionError), quiet():  # Only a shortcut for next time.
             store.fill([example.key for example in sound], lambda missing: [pictures[missing]])
     reasons = [faults.get(example) for example in data.examples]
     problems = [

@@ -1,19 +1,28 @@
 """The on-disk cache of decoded pixels and backbone outputs, shared by all runs."""
 
+import fcntl
 import math
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import platformdirs
 
+from pyvil.errors import PyvilError
 from pyvil.files import FINGERPRINT, LOCK, fingerprint, locked, remove, write_from
+from pyvil.progress import progress
 
 _KINDS = ("features", "last_stage", "pixels", "readable")
-_FILES = ("keys", "rows")
+_FILES, _CLAIMS = ("keys", "rows"), ".claims"
+#: How many keys a process claims at a time.
+_CLAIMED = 256
 #: What ``keys`` holds for each row: the image's key, and a CRC of that key and the row.
 _ENTRY = np.dtype([("key", "S32"), ("checksum", "<u4")])
 
@@ -35,8 +44,12 @@ def clear_cache() -> None:
     """Delete everything that pyvil has cached. A part that is being written is refused."""
     for kind in _KINDS:
         for store in _stores(kind):
-            with locked(store):
-                remove(store.parent, [f"{store.name}/{name}" for name in (*_FILES, LOCK)])
+            with locked(store), _claims(store) as claims:
+                try:
+                    fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except (BlockingIOError, PermissionError):
+                    raise PyvilError(f"{store} is in use by another pyvil process") from None
+                remove(store.parent, [f"{store.name}/{name}" for name in (*_FILES, _CLAIMS, LOCK)])
 
 
 def _stores(kind: str) -> list[Path]:
@@ -49,40 +62,90 @@ class RowStore:
     """Arrays of one shape, each under the digest of the image that it came from.
 
     Both files only grow, and a row is on disk before its key is. So a crash at any moment leaves
-    a valid store. A row that fails its checksum is computed again, and the later one counts.
+    a valid store, and reading needs no lock. A row that fails its checksum is computed again, and
+    the later one counts.
     """
 
     def __init__(self, kind: str, name: str, shape: Sequence[int], dtype: type) -> None:
         self.folder = cache_folder() / kind / fingerprint(name, str(_ENTRY))
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self._row_bytes = math.prod(shape) * self.dtype.itemsize
+        self._file: Any = None
+        #: The latest row and checksum of each key, among the first ``_count`` entries.
+        self._known: dict[bytes, tuple[int, int]] = {}
+        self._count = 0
+
+    def find(self, keys: Sequence[str]) -> np.ndarray:
+        """The row of each key, or -1 where there is no sound one."""
+        self._refresh()
+        rows = np.full(len(keys), -1, dtype=np.int64)
+        for position, key in enumerate(map(str.encode, keys)):
+            row, checksum = self._known.get(key, (-1, 0))
+            if row >= 0 and _checksum(key, self.read(np.array([row]))) == checksum:
+                rows[position] = row
+        return rows
 
     def fill(
-        self, keys: Sequence[str], compute: Callable[[list[int]], Iterable[np.ndarray]]
+        self,
+        keys: Sequence[str],
+        compute: Callable[[list[int]], Iterable[np.ndarray]],
+        title: str = "Caching",
     ) -> np.ndarray:
-        """The row of each key. ``compute`` yields batches for the positions that are missing."""
+        """The row of each key. ``compute`` yields batches for some positions that are missing.
+
+        Processes claim the keys that they are computing, so they share the work on the same images,
+        and wait only when all that is left is claimed.
+        """
+        if ((rows := self.find(keys)) >= 0).all():
+            return rows
+        pending = deque({keys[position]: position for position in np.flatnonzero(rows < 0)}.items())
+        with _claims(self.folder) as claims, progress(title, len(pending)) as advance:
+            self._forget()  # The cache may have been cleared before the claims were opened.
+            while pending:
+                claimed = _claim(claims, pending)
+                found = self.find(list(claimed))
+                missing = [key for key, row in zip(claimed, found) if row < 0]
+                advance(len(claimed) - len(missing))
+                remaining = iter(missing)
+                for batch in compute([claimed[key] for key in missing]) if missing else ():
+                    self._append(list(islice(remaining, len(batch))), batch.astype(self.dtype))
+                    advance(len(batch))
+                fcntl.lockf(claims, fcntl.LOCK_UN, 0, 1)
+            if ((rows := self.find(keys)) < 0).any():
+                raise OSError(f"the cache in {self.folder} changed while in use")
+        return rows
+
+    def _append(self, keys: list[str], batch: np.ndarray) -> None:
+        checks = [(key.encode(), _checksum(key.encode(), row)) for key, row in zip(keys, batch)]
         with locked(self.folder, wait=True):
-            entries, rows = self._entries(), self.index()
-            count = len(entries)
-            # Held open, so that clearing the cache cannot take the rows from a running job.
-            self._file = (self.folder / "rows").open("a+b", buffering=0)
-            weakref.finalize(self, self._file.close)
-            missing = {
-                key: position
-                for key, position in {key: i for i, key in enumerate(keys)}.items()
-                if key not in rows
-                or _entry(key, self.read(np.array([rows[key]]))) != entries[rows[key]].item()
-            }
-            pending = iter(missing)
-            for batch in compute(list(missing.values())) if missing else ():
-                fresh = dict(zip([next(pending) for _ in batch], batch.astype(self.dtype)))
-                checks = np.array([_entry(*item) for item in fresh.items()], _ENTRY)
-                content = batch.astype(self.dtype).tobytes()
-                write_from(self.folder / "rows", count * self._row_bytes, content)
-                write_from(self.folder / "keys", count * _ENTRY.itemsize, checks.tobytes())
-                rows |= {key: count + offset for offset, key in enumerate(fresh)}
-                count += len(fresh)
-        return np.array([rows[key] for key in keys], dtype=np.int64)
+            count = self._length()
+            write_from(self.folder / "rows", count * self._row_bytes, batch.tobytes())
+            write_from(
+                self.folder / "keys", count * _ENTRY.itemsize, np.array(checks, _ENTRY).tobytes()
+            )
+
+    def _length(self) -> int:
+        try:
+            keys, rows = ((self.folder / name).stat().st_size for name in _FILES)
+        except FileNotFoundError:
+            return 0
+        return min(keys // _ENTRY.itemsize, rows // self._row_bytes)
+
+    def _refresh(self) -> None:
+        """Learn of the rows that any process has added."""
+        if (count := self._length()) > self._count:
+            if self._file is None:
+                # Held open, so that clearing the cache cannot take the rows from a running job.
+                self._file = (self.folder / "rows").open("rb", buffering=0)
+                weakref.finalize(self, self._file.close)
+            offset = self._count * _ENTRY.itemsize
+            entries = np.fromfile(self.folder / "keys", _ENTRY, count - self._count, offset=offset)
+            for row, (key, checksum) in enumerate(entries.tolist(), self._count):
+                self._known[key] = row, checksum
+            self._count = count
+
+    def _forget(self) -> None:
+        self._file, self._known, self._count = None, {}, 0
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         # Plain reads: mapped pages would count towards the process's memory.
@@ -95,8 +158,9 @@ class RowStore:
 
     def read_all(self) -> dict[str, np.ndarray]:
         """Every sound row, by key, of a store that is small enough to hold in memory."""
-        if not len(entries := self._entries()):
+        if not (count := self._length()):
             return {}
+        entries = np.fromfile(self.folder / "keys", _ENTRY, count)
         rows = np.fromfile(self.folder / "rows", self.dtype, len(entries) * math.prod(self.shape))
         stored = zip(entries.tolist(), rows.reshape(-1, *self.shape))
         return {
@@ -105,18 +169,39 @@ class RowStore:
             if _checksum(key, row) == checksum
         }
 
-    def index(self) -> dict[str, int]:
-        return {key.decode("latin-1"): row for row, key in enumerate(self._entries()["key"])}
 
-    def _entries(self) -> np.ndarray:
-        keys, rows = (self.folder / name for name in _FILES)
-        if not (keys.exists() and rows.exists()):
-            return np.empty(0, _ENTRY)
-        return np.fromfile(keys, _ENTRY)[: rows.stat().st_size // self._row_bytes]
+@contextmanager
+def _claims(folder: Path) -> Iterator[BinaryIO]:
+    """An empty file, each byte of which stands for a key. Its locks die with their process.
+
+    Whoever is filling the store shares the first byte, and clearing it takes all of them.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _CLAIMS).open("a+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_SH, 1, 0)
+        yield file
 
 
-def _entry(key: str, row: np.ndarray) -> tuple[bytes, int]:
-    return key.encode(), _checksum(key.encode(), row)
+def _claim(claims: BinaryIO, pending: deque[tuple[str, int]]) -> dict[str, int]:
+    """Take some of the pending keys that no other process is computing, or else wait for one."""
+
+    def lock(key: str, flags: int) -> None:
+        fcntl.lockf(claims, fcntl.LOCK_EX | flags, 1, 1 + int(key[:15], 16))
+
+    claimed: dict[str, int] = {}
+    for _ in range(len(pending)):
+        key, position = pending.popleft()
+        try:
+            lock(key, fcntl.LOCK_NB)
+            claimed[key] = position
+        except (BlockingIOError, PermissionError):
+            pending.append((key, position))
+        if len(claimed) == _CLAIMED:
+            break
+    if not claimed:
+        lock(pending[0][0], 0)
+        claimed.update([pending.popleft()])
+    return claimed
 
 
 def _checksum(key: bytes, row: np.ndarray) -> int:

@@ -58,7 +58,7 @@ class Partition:
         is_held_out = data.table["domain"].isin(holdout)
         sources, held_out = data.select(~is_held_out), data.select(is_held_out)
         check_sources(sources.domains, config)
-        _refuse_confounding(sources)
+        refuse_confounding(sources.counts())
         train, validation = split_sources(
             sources, settings.val_fraction, settings.seed, settings.split_by == "content"
         )
@@ -154,14 +154,14 @@ def check_sources(domains: list[str], config: Config, leaving_one_out: bool = Fa
         )
 
 
-def _refuse_confounding(sources: Data) -> None:
+def refuse_confounding(counts: pd.DataFrame) -> None:
     """Two classes can be compared only through sites that have both, or a chain of such sites."""
-    present = (sources.counts() > 0).to_numpy(dtype=int)
+    present = (counts > 0).to_numpy(dtype=int)
     parts, part = connected_components(present.T @ present)
     if parts > 1:
         apart = min(range(parts), key=lambda each: (part == each).sum())
-        classes = [f"'{name}'" for name, own in zip(sources.classes, part) if own == apart]
-        domains = [n for n, row in zip(sources.domains, present) if row[part == apart].any()]
+        classes = [f"'{name}'" for name, own in zip(counts.columns, part) if own == apart]
+        domains = [n for n, row in zip(counts.index, present) if row[part == apart].any()]
         raise PyvilError(
             f"class and site cannot be told apart: {listing(classes)} comes only from "
             f"{listing(domains)}, which gives no other class. A model would learn to recognise "

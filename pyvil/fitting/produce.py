@@ -15,12 +15,14 @@ from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, listing, within_memory
+from pyvil.fitting.closed_form import fit_closed_form
 from pyvil.fitting.partition import Partition
 from pyvil.fitting.source_findings import summarise
 from pyvil.methods.learner import Learner
 from pyvil.progress import say
 from pyvil.runs.anonymity import anonymous, names_in
 from pyvil.runs.folder import RunFolder
+from pyvil.runs.ledger import TRAINING
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Record, Request
 from pyvil.runs.run import Run
@@ -31,6 +33,7 @@ from pyvil.training.checkpoints import STAGE_FILES
 from pyvil.training.config import Config
 from pyvil.training.isolation import pick_device
 from pyvil.training.networks import new_learner, set_precision
+from pyvil.training.summarising import summary_by_site
 
 #: Of the prior on a source-fitted log temperature.
 _SPREAD = 0.5
@@ -82,6 +85,9 @@ def _fit(
         f"Training {config.method} on {len(data.train):,} images of {listing(data.train.domains)} "
         f"({learner.device.type})"
     )
+    if [stage.name for stage in config.stages] == ["discriminant"]:
+        run = _closed_form_run(Predictor(learner, classes, config.settings), request, data)
+        return _finished(run, data, start, work)
     history = pd.DataFrame(run_chain(learner, config, data.split, classes, work))
     if isinstance(start, Run):
         history = pd.concat([start.history, history], ignore_index=True)
@@ -89,8 +95,29 @@ def _fit(
         provenance = replace(provenance, sources=sources)
     record = Record(request, "", provenance, data.ledger, history)
     run = scored_run(Predictor(learner, classes, config.settings), record, data)
+    return _finished(run, data, start, work)
+
+
+def _closed_form_run(untrained: Predictor, request: Request, data: Partition) -> Run:
+    """Fitted to every source image. The validation images are scored by a fit without them."""
+    untrained, settings = replace(untrained, reading=data.reading), untrained.settings
+    set_precision(untrained.learner, settings.precision, "extract")
+
+    def fitted(images: Data) -> Predictor:
+        learner = copy.deepcopy(untrained.learner)
+        summary = summary_by_site(learner, images, settings, untrained.classes)
+        return fit_closed_form(replace(untrained, learner=learner), summary)
+
+    ledger = data.ledger.recording(data.validation, TRAINING)
+    whole = fitted(Data(pd.concat([data.train.table, data.validation.table])))
+    record = Record(request, "", data.provenance, ledger)
+    return scored_run(whole, record, data, validator=fitted(data.train))
+
+
+def _finished(run: Run, data: Partition, start: Start, work: Path | None) -> Run:
+    config, learner = run.record.request.config, run.predictor.learner
     if leaves_sources_out(config, start, len(data.train.domains)):
-        left_out = predict_left_out(start, config, data, classes, work, learner.priors)
+        left_out = predict_left_out(start, config, data, run.classes, work, learner.priors)
         run = Run(run.predictor, replace(run.record, left_out=left_out))
     set_precision(run.predictor.learner, config.settings.precision)
     return with_temperature(run) if len(data.validation) else run
@@ -107,20 +134,24 @@ def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
     return is_cheap and is_ours and sources >= 3
 
 
-def scored_run(predictor: Predictor, record: Record, data: Partition) -> Run:
-    """With the predictions of validation and held-out images, and a summary of the sources."""
+def scored_run(
+    predictor: Predictor, record: Record, data: Partition, validator: Predictor | None = None
+) -> Run:
+    """With the predictions of validation and held-out images, and a summary of the sources.
+
+    :param validator: scores the validation images, if the predictor was fitted to them.
+    """
     predictor = replace(predictor, reading=data.reading)
     config = record.request.config
     predictor, findings = summarise(predictor, config, data.train, data.validation)
-    each = [
-        predictor.prediction(
-            part,
-            predictor.infer(part, pixels=config.settings.cache_pixels),
-            record.provenance.sources,
-        )
-        for part in (data.validation, data.held_out)
-        if len(part)
-    ]
+    each = []
+    for part, scorer in [(data.validation, validator), (data.held_out, None)]:
+        if len(part):
+            outputs = predictor.infer(part, pixels=config.settings.cache_pixels)
+            outputs = (
+                scorer.infer(part)._replace(embedding=outputs.embedding) if scorer else outputs
+            )
+            each.append(predictor.prediction(part, outputs, record.provenance.sources))
     record = replace(
         record,
         weights=predictor.learner.digest(),

@@ -20,7 +20,7 @@ from pyvil.runs.predictor import Predictor
 from pyvil.runs.sources import Sources
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed
-from pyvil.training.shifts import summaries
+from pyvil.training.summarising import first_by_content, summaries, view_shifts
 
 _MOST_IMAGES, _MOST_LEFT_OUT = 20_000, 8
 _FOLDS, _MOST_LISTED = 5, 200
@@ -35,37 +35,50 @@ def summarise(
     # A backbone that was trained on an image embeds it as it would no new one.
     is_biased = config.trains_backbone and validation.classes == train.classes
     parts = [validation] if is_biased else [part for part in (train, validation) if len(part)]
-    parts = [part.sample(_MOST_IMAGES // len(part.domains) + 1) for part in parts]
+    parts = list(map(_sample, parts))
     settings, classes = predictor.settings, len(predictor.classes)
     embeddings = [predictor.infer(part, draws=0).embedding.float() for part in parts]
     labels = [torch.from_numpy(part.codes("label", predictor.classes)) for part in parts]
-    has_views = settings.views and not config.trains_backbone
-    feeds = [Feed(predictor.learner, parts[0], settings, "features") if has_views else None, None]
+    viewed: list[Any] = [None, None]
+    if settings.views and not config.trains_backbone:
+        viewed[0] = view_shifts(Feed(predictor.learner, parts[0], settings, "features"), parts[0])
     each = [
-        s for given in zip(feeds, parts, embeddings, labels) for s in summaries(*given, classes)
+        summary
+        for part, x, y, shifts in zip(parts, embeddings, labels, viewed)
+        for summary in summaries(part, x.__getitem__, y, classes, shifts)
     ]
-    model = SiteModel.fit(Summary.total(each))
-
-    counts = model.summary.counts
-    shares = (counts / counts.sum(1, keepdim=True)).mean(0).clamp(min=1e-6)
-    trained_mix = torch.ones(classes) if settings.balance_classes else shares
-    sources = Sources.fit(
-        model, predictor.learner.at_site(None), embeddings[-1], labels[-1], trained_mix
-    )
+    if predictor.sources:  # The closed form brings its own.
+        model = predictor.sources.model
+    else:
+        model = SiteModel.fit(Summary.total(each))
+        predictor = _with_sources(predictor, config, model, embeddings[-1], labels[-1])
     data = Data(pd.concat([part.table for part in parts]))
     x, y = torch.cat(embeddings), torch.cat(labels)
     table = without_paths(data.table.assign(digest=[example.digest for example in data.examples]))
-    predictor = replace(predictor, sources=sources, reference=Reference.fit(x, table, y))
-    if settings.site_model:
-        is_bayesian = config.to_dict().get("guide") != "point"
-        predictor = replace(
-            predictor, learner=sources.at_unseen_site(predictor.learner, is_bayesian)
-        )
-
+    predictor = replace(predictor, reference=Reference.fit(x, table, y))
     forecast = _forecast(model, each, x, y, table["domain"].to_numpy())
     if forecast and config.trains_backbone:
         forecast = Forecast(forecast.accuracies, "fine-tuned")
     return predictor, Findings(forecast, _doubts(model, x, y, table, predictor.classes))
+
+
+def _sample(data: Data) -> Data:
+    """Chosen by content, as the images with views are."""
+    ordered = data.table.iloc[first_by_content(data, len(data))]
+    kept = ordered.groupby("domain").head(_MOST_IMAGES // len(data.domains) + 1)
+    return data.select(np.sort(kept.index))
+
+
+def _with_sources(
+    predictor: Predictor, config: Config, model: SiteModel, embeddings: Tensor, labels: Tensor
+) -> Predictor:
+    counts, settings, learner = model.summary.counts, predictor.settings, predictor.learner
+    shares = (counts / counts.sum(1, keepdim=True)).mean(0).clamp(min=1e-6)
+    trained_mix = torch.ones_like(shares) if settings.balance_classes else shares
+    sources = Sources.fit(model, learner.at_site(None), embeddings, labels, trained_mix)
+    if settings.site_model:
+        learner = sources.at_unseen_site(learner, config.to_dict().get("guide") != "point")
+    return replace(predictor, learner=learner, sources=sources)
 
 
 def _forecast(

@@ -89,14 +89,21 @@ class PTG(Aggregating, name="ptg"):
     def _update(
         self, guide: GaussianGuide, optimizer: torch.optim.Optimizer, parts: list[Batch], size: int
     ) -> Terms:
-        """One step on Eq. 2 that moves only the optimiser's weights. All parts share the draws."""
+        terms = self.accumulate(guide, optimizer, parts, size)
+        take_step(optimizer)
+        return terms
+
+    def accumulate(
+        self, guide: GaussianGuide, optimizer: torch.optim.Optimizer, parts: list[Batch], size: int
+    ) -> Terms:
+        """The gradient of Eq. 2 in only the optimiser's weights. All parts share the draws."""
         kl_weight = self.kl_weight(int(size))
         objective = Objective(self.learner.model, guide, kl_weight=kl_weight, penalty=self._penalty)
         draws = [elbo.trace_guide(objective) for _ in range(self.settings.ptg_draws)]
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         images = sum(map(len, parts))
 
-        def accumulate(part: Batch, with_kl: bool) -> Terms:
+        def add(part: Batch, with_kl: bool) -> Terms:
             traces = [elbo.trace_model(objective, draw, part) for draw in draws]
             log_p = torch.stack(
                 [elbo.site_distribution(t, "label").log_prob(part.labels) for t in traces]
@@ -112,9 +119,7 @@ class PTG(Aggregating, name="ptg"):
             )
             return {name: term.detach() for name, term in terms.items()}
 
-        terms = summed([accumulate(part, part is parts[-1]) for part in parts])
-        take_step(optimizer)
-        return terms
+        return summed([add(part, part is parts[-1]) for part in parts])
 
 
 def summed(parts: list[Terms]) -> Terms:

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.findings import Adaptation
 from pyvil.analysis.herding import stands_for
+from pyvil.analysis.novelty import meeting, stragglers
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises, warn_of_lost_safeguards
 from pyvil.data.audit import require_readable
@@ -118,10 +119,10 @@ def _refuse_promises(wanted: Promises) -> None:
 def _unadapted(run: Run) -> Predictor:
     """What the run predicted with before it met any site, less its calibration."""
     predictor, learner = run.predictor, run.predictor.learner.at_site(None)
-    assert predictor.sources is not None and predictor.reference is not None
+    assert predictor.sources is not None
     if predictor.settings.site_model:
         learner = predictor.sources.at_unseen_site(learner, bool(run.guide.gaussian().scale))
-    reference = predictor.reference.sources()
+    reference = predictor.reference and predictor.reference.sources()
     return replace(predictor, learner=learner, calibration=Calibration(), reference=reference)
 
 
@@ -153,14 +154,13 @@ def _for_mix(run: Run, mix: Tensor) -> Run:
 
 def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: int) -> Run:
     unadapted, is_bayesian = _unadapted(run), bool(run.guide.gaussian().scale)
-    assert unadapted.reference is not None
     sources, before = unadapted.reference, unadapted.infer(site.data)
     site = site.recognising_picks(before.embedding)
     data, labelled, picked = site.data, site.data.labelled, site.picked
     codes = torch.from_numpy(data.codes("label", run.classes))
     # Junk must neither shape the fit nor become familiar; nor must a class that the run lacks.
-    belongs = np.where(labelled, codes.numpy() >= 0, ~sources.stragglers(before.embedding))
-    reference = sources.with_site(before.embedding[belongs], data.table["group"][belongs])
+    belongs = np.where(labelled, codes.numpy() >= 0, ~stragglers(sources, before.embedding))
+    reference = meeting(sources, before.embedding[belongs], data.table["group"][belongs])
     base = replace(unadapted, learner=unadapted.learner.at_site(None), reference=reference)
     votes = _votes(unadapted, before.embedding)
     fit = SiteFit(base, data, before.embedding.float(), votes, belongs, mix)
@@ -249,9 +249,8 @@ def _with_sources(run: Run, data: Any, rehearsed: str | None) -> Run:
 
 def _from_reference(predictor: Predictor, names: list[str]) -> Sources:
     """Format 2 kept a few hundred embeddings of each source, in place of their summary."""
-    assert predictor.reference is not None
-    kept, classes = predictor.reference.sources(), len(predictor.classes)
-    assert kept.labels is not None and kept.domains is not None
+    kept, classes = predictor.reference and predictor.reference.sources(), len(predictor.classes)
+    assert kept and kept.labels is not None and kept.domains is not None
     x, y, domains = kept.embeddings.float(), kept.labels, kept.domains
     summary = Summary.total(
         Summary.of(name, x[domains == index], y[domains == index], classes)
@@ -281,16 +280,16 @@ def _withheld_labels(run: Run, site: Site) -> np.ndarray:
     return np.array([saved.get(example.digest, "") for example in site.data.examples], dtype=object)
 
 
-def _notes(adaptation: Adaptation, stragglers: int) -> list[str]:
+def _notes(adaptation: Adaptation, left_out: int) -> list[str]:
     notes = []
     if adaptation.images < _FEW:
         notes.append(
             f"{adaptation.images} images are few, so the run falls back towards the unadapted "
             f"model: it applies {adaptation.strength:.0%} of the correction. About 100 serve well."
         )
-    if stragglers:
+    if left_out:
         notes.append(
-            f"{stragglers} images look like neither the sources nor the rest of the site. They "
+            f"{left_out} images look like neither the sources nor the rest of the site. They "
             "are left out, and images like them stay novel."
         )
     if adaptation.picked and not adaptation.withheld:

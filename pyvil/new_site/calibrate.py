@@ -10,6 +10,7 @@ import pandas as pd
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.metrics import group_codes
+from pyvil.analysis.novelty import meeting, stragglers
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises, majority_baseline, warn_of_lost_safeguards
 from pyvil.data.indexing.index import Data
@@ -188,11 +189,11 @@ def _use_site(
 def _having_met(run: Run, site: Site, sample: Data, spent: np.ndarray) -> Run:
     """The run, to which the site is familiar, and which is never again scored on ``spent``."""
     predictor, data = run.predictor, run.predictor.reading.apply(site.data)
-    if reference := predictor.reference:
-        known = reference if run.adaptation else reference.sources()
+    if (reference := predictor.reference) or run.record.ledger.summarised:
+        known = reference if run.adaptation or not reference else reference.sources()
         embeddings = predictor.infer(sample).embedding
-        belongs = ~known.stragglers(embeddings)
-        known = known.with_site(embeddings[belongs], sample.table["group"][belongs])
+        belongs = ~stragglers(known, embeddings)
+        known = meeting(known, embeddings[belongs], sample.table["group"][belongs])
         predictor = replace(predictor, reference=known)
     record = run.record.having_used(data.select(spent), CALIBRATION)
     # What is left of a held-out domain is scored again, since its novelty has changed.

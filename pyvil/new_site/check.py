@@ -8,6 +8,7 @@ from typing import Any
 from pyvil.analysis.novelty import NOVEL
 from pyvil.analysis.verdict import Requirements, Verdict
 from pyvil.analysis.weak_spots import find_weak_spots
+from pyvil.errors import listing
 from pyvil.runs.ensembles import Ensemble, open_trained
 from pyvil.runs.run import Run
 
@@ -67,6 +68,10 @@ def check(
         verdict = without_labels(run, wanted)
 
     reasons, novel, first = [*verdict.reasons, *found.reasons()], None, run.members[0]
+    if verdict.labels and (summarised := first.record.ledger.summarised):
+        reasons.append(
+            f"This holds only if none of these images is in the summaries of {listing(summarised)}."
+        )
     if prediction.novelty is not None:
         novel = (prediction.novelty > NOVEL).double().mean().item()
         reasons.append(

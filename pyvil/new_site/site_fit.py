@@ -15,7 +15,7 @@ from pyvil.progress import progress
 from pyvil.runs.predictor import Predictor
 from pyvil.training.feed import Feed
 from pyvil.training.isolation import isolated
-from pyvil.training.shifts import view_embeddings
+from pyvil.training.summarising import view_embeddings
 
 _FOLDS, _MOST_UNLABELLED, _MOST_VIEWED = 5, 2000, 200
 

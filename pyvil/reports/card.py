@@ -101,7 +101,11 @@ class Card:
             yield f"At another site, before adapting: {run.forecast}"
         yield (
             f"It knows {len(run.classes)} classes, and gives one of them for anything else too. "
-            "Its novelty score marks only images that look unfamiliar."
+            + (
+                "Its novelty score marks only images that look unfamiliar."
+                if run.predictor.reference
+                else "It has no novelty score until it is adapted or calibrated."
+            )
         )
         if focus is None:
             return

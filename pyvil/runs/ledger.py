@@ -1,7 +1,7 @@
 """Which pictures and patients a run has used, and how. It names neither."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
@@ -38,6 +38,23 @@ class Ledger:
     patients: dict[str, dict[str, str]] = field(default_factory=dict)
     #: For a run of format 1, the domains under which its images may have been filed.
     filed_under: list[str] = field(default_factory=list)
+    #: The sources that sent only a summary, and the :func:`folder_digests` of their images.
+    summarised: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+
+    @classmethod
+    def merged(
+        cls, ledgers: Sequence["Ledger"], summarised: list[str], folders: list[str], salt: str
+    ) -> "Ledger":
+        """Of a run that is fitted to all the source images of these runs, and to some summaries."""
+        first = ledgers[0] if ledgers else cls(salt)
+        return replace(
+            first,
+            pictures={key: TRAINING for each in ledgers for key in each.pictures},
+            patients={n: dict.fromkeys(places, TRAINING) for n, places in first.patients.items()},
+            summarised=sorted({*summarised, *(n for each in ledgers for n in each.summarised)}),
+            folders=sorted({*folders, *(digest for each in ledgers for digest in each.folders)}),
+        )
 
     def uses(self, data: Data) -> np.ndarray:
         """For each row, how its picture or any picture of its patient was used."""
@@ -46,6 +63,11 @@ class Ledger:
             strongest([*self._picture_uses(row), self.patient_use(name, row.domain)])
             for row, name in zip(rows, names)
         ]
+        if self.summarised:
+            is_known = data.table["domain"].isin(self.summarised).to_numpy(copy=True)
+            for digest, members in folder_digests(data).items():
+                is_known[members] |= digest in self.folders
+            own = [TRAINING if known else use for known, use in zip(is_known, own)]
         # A picture that was used gives its patient away, even if their id was not known then.
         shared: dict[tuple[str, str], str] = {}
         for row, use in zip(rows, own):
@@ -106,6 +128,12 @@ class Ledger:
         yield self.pictures.get(digest := row.example.digest)
         for domain in {row.domain, *self.filed_under} if self.filed_under else ():
             yield self.pictures.get(fingerprint(domain, PurePath(row.path).name, digest))
+
+
+def folder_digests(data: Data) -> dict[str, np.ndarray]:
+    """The rows of each class at each site, under one digest of all their pictures."""
+    cells, pictures = data.table.groupby(["domain", "label"]).indices.values(), data.pictures
+    return {fingerprint(sorted(set(pictures[rows]))): rows for rows in cells}
 
 
 def strongest(uses: Iterable[str | None]) -> str:

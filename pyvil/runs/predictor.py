@@ -9,6 +9,7 @@ from torch import Tensor
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import COLUMNS, Prediction
+from pyvil.data.examples import ImageFile
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_inputs
@@ -60,7 +61,10 @@ class Predictor:
         pixels: bool = False,
         keep_draws: bool = False,
     ) -> Outputs:
-        """``cache`` lets activations go through the cache, and ``pixels`` decoded images too."""
+        """``cache`` adds activations to the cache, and ``pixels`` decoded images too.
+
+        Features of files that are there already are used either way.
+        """
         learner, settings = self.learner, self.settings.model_copy(update={"cache_pixels": pixels})
         draws = count_draws(learner, settings.draws if draws is None else draws)
         learner.model.eval()
@@ -70,7 +74,9 @@ class Predictor:
                 entry = (
                     training_entry(learner, settings) if learner.backbone.trained else "features"
                 )
-            feed = Feed(learner, self.reading.apply(data), settings, entry)
+            elif not learner.backbone.trained and _are_files(data):
+                entry = "features"
+            feed = Feed(learner, self.reading.apply(data), settings, entry, keep=cache)
             return infer(learner, feed, draws, seed, keep_draws)
 
     def read_out(self, embeddings: Tensor) -> Outputs:
@@ -90,3 +96,8 @@ class Predictor:
         return Prediction(
             *outputs[:2], self.classes, images, self.calibration, (), outputs.draws, novelty
         )
+
+
+def _are_files(data: Data) -> bool:
+    """Others, such as uploads, are seldom in the cache, and looking takes a tenth of a second."""
+    return all(type(example) is ImageFile for example in data.examples)

@@ -15,6 +15,8 @@ from pyvil.models.sites.laplace_fit import fit_laplace
 from pyvil.models.sites.one_more_site import share
 from pyvil.training.inference import read_out
 
+#: The penalty on the shifts holds a whitened head's logits to about half of their due.
+WHITENED_SCALE = 2.0
 #: The prior scale of the logarithm of ``Sources.scale``.
 _SPREAD = 0.3
 #: A head places a class of this many training images to within one unit of its logits.
@@ -44,15 +46,29 @@ class Sources:
         trained_mix: Tensor,
     ) -> "Sources":
         """From source images that the head was not trained on, and the mix of those that it was."""
-        logits = head_logits(learner, embeddings) - trained_mix.log()
+        usual = 1.0 if learner.model.whiten is None else WHITENED_SCALE
+        logits = head_logits(learner, embeddings)
+        return cls.of_logits(model, logits, labels, trained_mix, usual, len(labels))
+
+    @classmethod
+    def of_logits(
+        cls,
+        model: SiteModel,
+        logits: Tensor,
+        labels: Tensor,
+        trained_mix: Tensor,
+        usual_scale: float,
+        worth: float,
+    ) -> "Sources":
+        """The same from their logits, which count as ``worth`` images."""
+        logits = logits - trained_mix.log()
         logits, classes = logits - logits.mean(1, keepdim=True), len(trained_mix)
         cells = Summary.of("", logits, labels, classes)
         noise = (cells.within.diagonal().mean() + 1e-6).sqrt()
         spreads = _FEW_IMAGES / model.summary.counts.sum(0).clamp(min=_FEW_IMAGES / 3)
         rarest = spreads.argsort(descending=True, stable=True)[:_MOST_OFFSETS]
-        weights = (model.mix / cells.counts[0].clamp(min=1))[labels] * len(labels)
-        # The penalty on the shifts holds a whitened head's logits to about half of their due.
-        usual = torch.tensor(1.0 if learner.model.whiten is None else 2.0)
+        weights = (model.mix / cells.counts[0].clamp(min=1))[labels] * worth
+        usual = torch.tensor(usual_scale)
 
         def offsets_of(some: Tensor) -> Tensor:
             return torch.zeros(classes).index_add(0, rarest, some)

@@ -46,8 +46,8 @@ def as_run(run: Trained | str | Path, device: str = "auto") -> Run:
     return run if isinstance(run, Run) else load(run, device=device)
 
 
-def folder_for(out: str | os.PathLike[str], overwrite: bool, parent: Run) -> RunFolder:
-    if parent.path and Path(out).resolve() == parent.path.resolve():
+def folder_for(out: str | os.PathLike[str], overwrite: bool, *parents: Run) -> RunFolder:
+    if any(run.path and Path(out).resolve() == run.path.resolve() for run in parents):
         raise PyvilError("the new run needs a folder other than that of the run it starts from")
     return RunFolder(Path(out), overwrite)
 

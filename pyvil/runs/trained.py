@@ -53,7 +53,7 @@ class Trained(Members):
         """Predict :class:`Data`, or any files, folders, CSV of paths, PIL images or arrays.
 
         A file that cannot be read is left out with a warning and listed in the result's
-        ``skipped``. Only ``Data`` goes through the feature cache. Threads may call this at once.
+        ``skipped``. Only ``Data`` adds to the feature cache. Threads may call this at once.
 
         :param draws: of the posterior; 0 uses its mean.
         :param keep_draws: give the result each draw's probabilities, as ``draws``.

@@ -1,19 +1,16 @@
-"""Handing runs to local processes, or through submitit to a Slurm job array."""
+"""Handing runs or shards to local processes, or through submitit to a Slurm job array."""
 
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import cloudpickle
 import torch
@@ -24,22 +21,31 @@ from pyvil.errors import PyvilError, require
 from pyvil.files import write_bytes
 from pyvil.progress import progress
 from pyvil.settings import setting
+from pyvil.signals import interrupted_by_signals
 from pyvil.sweeps.layout import Layout
-from pyvil.sweeps.plan import RunSpec
-from pyvil.sweeps.worker import Worker
 
 _LONGEST_ARRAY = 1000  # Slurm's default limit
 _MOST_FAILED_POLLS = 48
 _RUN_STDIN = (
     "import pickle, sys; sys.path, job = pickle.load(sys.stdin.buffer); pickle.loads(job)()"
 )
-_Task = tuple[
-    Any, list[RunSpec], tuple[str, ...]
-]  # a process or Slurm job, its runs, and its GPU if any
+
+
+class Piece(Protocol):
+    """A run of a sweep, or a shard of images. Those of one family go to the same process."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def family(self) -> str: ...
+
+
+_Task = tuple[Any, list[Piece], tuple[str, ...]]  # A process or Slurm job, its work, and any GPU.
 
 
 class Resources(BaseModel):
-    """Where a sweep runs. These may change from one call to the next."""
+    """Where the work runs. These may change from one call to the next."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -60,30 +66,20 @@ class Resources(BaseModel):
 
     def check(self) -> None:
         if self.cluster == "slurm":
-            require("slurm", "a Slurm sweep", "submitit")
+            require("slurm", "Slurm", "submitit")
         if self.cluster == "slurm" and not shutil.which("sbatch"):
             raise PyvilError("there is no sbatch here. Run on a Slurm login node, or locally.")
 
 
-@contextmanager
-def _interrupted_by_signals() -> Iterator[None]:
-    """A closed terminal or a plain ``kill`` then ends the jobs, as Ctrl-C does."""
-    is_main = threading.current_thread() is threading.main_thread()
-    # One that is ignored, as under nohup, stays so.
-    numbers = [n for n in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers if is_main else ():
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in numbers if is_main else ():
-            signal.signal(number, signal.SIG_DFL)
+@interrupted_by_signals()
+def execute(
+    runs: Sequence[Piece], worker: Any, resources: Resources, use_gpus: bool, title: str = "Sweep"
+) -> None:
+    """Returns once each run has finished or failed.
 
-
-@_interrupted_by_signals()
-def execute(runs: Sequence[RunSpec], worker: Worker, resources: Resources, use_gpus: bool) -> None:
-    """Returns once each run has finished or failed."""
-    families: dict[str, list[RunSpec]] = {}
+    :param worker: a dataclass with a ``layout`` and ``threads``, which is called with some runs.
+    """
+    families: dict[str, list[Piece]] = {}
     for spec in runs:
         families.setdefault(spec.family, []).append(spec)
     layout, is_local = worker.layout, resources.cluster == "local"
@@ -91,7 +87,7 @@ def execute(runs: Sequence[RunSpec], worker: Worker, resources: Resources, use_g
     tasks: list[_Task] = []
     try:
         tasks += cluster.submit(list(families.values()))
-        with progress("Sweep", len(runs)) as advance:
+        with progress(title, len(runs)) as advance:
             waiting = [spec.name for spec in runs]
             while tasks:
                 time.sleep(cluster.poll_seconds)
@@ -107,7 +103,7 @@ def execute(runs: Sequence[RunSpec], worker: Worker, resources: Resources, use_g
             cluster.release(job, cancel=True)
 
 
-def _blame_first_unsettled(runs: list[RunSpec], log: Path, layout: Layout) -> list[RunSpec]:
+def _blame_first_unsettled(runs: list[Piece], log: Path, layout: Layout) -> list[Piece]:
     """If a process died, the run that it was on has failed; returns those that it never reached."""
     unsettled = [spec for spec in runs if not layout.is_settled(spec.name)]
     if unsettled:
@@ -119,7 +115,7 @@ def _blame_first_unsettled(runs: list[RunSpec], log: Path, layout: Layout) -> li
 class _Local:
     poll_seconds = 0.3
 
-    def __init__(self, worker: Worker, resources: Resources, use_gpus: bool) -> None:
+    def __init__(self, worker: Any, resources: Resources, use_gpus: bool) -> None:
         count = torch.cuda.device_count() * use_gpus
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         self.gpus = visible.split(",")[:count]
@@ -128,12 +124,12 @@ class _Local:
         self.worker = replace(worker, threads=threads)
         self.logs: dict[subprocess.Popen, Path] = {}
 
-    def submit(self, families: list[list[RunSpec]]) -> Iterable[_Task]:
+    def submit(self, families: list[list[Piece]]) -> Iterable[_Task]:
         for index in range(min(self.workers, len(families))):
             runs = [spec for family in families[index :: self.workers] for spec in family]
             yield self.resubmit(runs, (self.gpus[index % len(self.gpus)],) if self.gpus else ())
 
-    def resubmit(self, runs: list[RunSpec], gpu: tuple[str, ...]) -> _Task:
+    def resubmit(self, runs: list[Piece], gpu: tuple[str, ...]) -> _Task:
         log = self.worker.layout.root / "logs" / f"worker-{len(self.logs)}.out"
         log.parent.mkdir(exist_ok=True)
         with log.open("ab") as output:
@@ -164,7 +160,7 @@ class _Slurm:
     #: NFS may take a minute to show this machine a file that a job wrote as it ended.
     grace_seconds = 90.0
 
-    def __init__(self, worker: Worker, resources: Resources) -> None:
+    def __init__(self, worker: Any, resources: Resources) -> None:
         import submitit
 
         self.left_at: dict[str, float] = {}
@@ -187,7 +183,7 @@ class _Slurm:
         }
         self.executor.update_parameters(**{name: v for name, v in parameters.items() if v})
 
-    def submit(self, families: list[list[RunSpec]]) -> Iterable[_Task]:
+    def submit(self, families: list[list[Piece]]) -> Iterable[_Task]:
         from submitit.helpers import clean_env
 
         for start in range(0, len(families), _LONGEST_ARRAY):
@@ -200,7 +196,7 @@ class _Slurm:
                 raise PyvilError(f"Slurm refused the jobs: {error}") from error
             yield from ((job, runs, ()) for job, runs in zip(jobs, chunk))
 
-    def resubmit(self, runs: list[RunSpec], gpu: tuple[str, ...]) -> _Task:
+    def resubmit(self, runs: list[Piece], gpu: tuple[str, ...]) -> _Task:
         return next(iter(self.submit([runs])))
 
     def ended(self, tasks: list[_Task]) -> list[_Task]:
@@ -220,7 +216,7 @@ class _Slurm:
         self.failed_polls = self.failed_polls + 1 if queue.returncode else 0
         if self.failed_polls >= _MOST_FAILED_POLLS:
             raise PyvilError(
-                f"squeue keeps failing: {queue.stderr.strip()}. The same command resumes the sweep."
+                f"squeue keeps failing: {queue.stderr.strip()}. The same command resumes the work."
             )
         if queue.returncode:  # A busy controller says nothing about the jobs.
             return []

@@ -37,8 +37,12 @@ class Layout:
     def failure(self, name: str) -> Path:
         return self.root / "logs" / f"{name}.failed"
 
+    def marker(self, name: str) -> Path:
+        """What shows that this run, or other piece of work, is finished."""
+        return self.run(name) / MANIFEST
+
     def is_finished(self, name: str) -> bool:
-        return (self.run(name) / MANIFEST).exists()
+        return self.marker(name).exists()
 
     def is_settled(self, name: str) -> bool:
         return self.is_finished(name) or self.failure(name).exists()

@@ -35,7 +35,7 @@ class Worker:
 
     def __call__(self, runs: list[RunSpec], is_local: bool = False) -> None:
         if is_local:
-            threading.Thread(target=_exit_with_launcher, daemon=True).start()
+            threading.Thread(target=exit_with_launcher, daemon=True).start()
         torch.set_num_threads(self.threads)
         for plugin in self.plugins:
             gather_options(None, {"plugin": plugin})
@@ -76,6 +76,6 @@ class Worker:
             write_bytes(self.layout.failure(spec.name), reason.encode(errors="replace"))
 
 
-def _exit_with_launcher() -> None:
+def exit_with_launcher() -> None:
     os.read(sys.stdin.fileno(), 1)  # The launcher holds the other end, and writes no more.
     os._exit(1)

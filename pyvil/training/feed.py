@@ -1,6 +1,8 @@
 """A network's inputs as tensors, starting as deep in the backbone as caching allows."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import torch
@@ -16,18 +18,24 @@ from pyvil.models.backbones.acceleration import for_inference
 from pyvil.models.backbones.backbone import Entry, probe_pixels
 from pyvil.progress import progress
 from pyvil.settings import Settings
+from pyvil.training.single_threads import map_on_single_threads
 
 #: Raise this when a change to decoding or pooling makes cached rows stale.
 _CACHE_VERSION = 1
+_MOST_HELD = 2**25
 
 
 class Feed:
     """``feed[positions]`` is a batch on the learner's device, for ``backbone.starting_at(entry)``.
 
     Activations are computed once and cached on disk, and so are pixels if ``cache_pixels``.
+
+    :param keep: without it, features that are cached are used, and no others are added.
     """
 
-    def __init__(self, learner: Learner, data: Data, settings: Settings, entry: Entry) -> None:
+    def __init__(
+        self, learner: Learner, data: Data, settings: Settings, entry: Entry, keep: bool = True
+    ) -> None:
         self.learner, self.settings, self.examples = learner, settings, data.examples
         # What is cached comes before any Bayesian layer, so any draw would do.
         self.backbone = learner.model.at(learner.guide.median()).backbone
@@ -38,13 +46,14 @@ class Feed:
             wanted = "images" if data.is_features else "feature vectors"
             raise PyvilError(f"this model takes {wanted}, and the data holds none")
         if data.is_features:
-            vectors = [example.content() for example in self.examples]
-            if widths := {len(vector) for vector in vectors} - {width}:
+            if widths := {len(example.content()) for example in self.examples} - {width}:
                 raise PyvilError(f"the model takes {width} features, but some inputs have {widths}")
-            self._read = np.stack(vectors).__getitem__
-        elif entry == "features":
+            self._hold(lambda positions: np.stack([self.examples[p].content() for p in positions]))
+        elif entry == "features" and keep:
             store, rows = self._cached((width,), np.float32, self._compute_features)
-            self._read = store.read(rows).__getitem__
+            self._hold(lambda positions: store.read(rows[positions]))
+        elif entry == "features":
+            self._read = self._features_without_caching(width).__getitem__
         elif entry == "last_stage":
             with torch.no_grad():
                 shape = self.backbone.trunk(probe_image(settings, learner.device)).shape[1:]
@@ -60,6 +69,10 @@ class Feed:
 
     def __getitem__(self, positions: np.ndarray) -> Tensor:
         return to_device(self._read(positions), self.learner.device)
+
+    def embeddings(self, positions: np.ndarray) -> Tensor:
+        """From a feed of features: those rows, standardised and on the CPU."""
+        return self.learner.model.standardize(self[positions]).cpu()
 
     def batches(self) -> Iterator[Tensor]:
         """Everything, in order."""
@@ -80,15 +93,39 @@ class Feed:
         examples = [self.examples[position] for position in positions]
         return next(decode(examples, self.settings.image_size, len(examples)))
 
-    def _cached(
-        self, shape: tuple[int, ...], dtype: type, compute: Callable
-    ) -> tuple[RowStore, np.ndarray]:
+    def _hold(self, read: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Features stay in memory unless they are many."""
+        is_small = len(self) * len(self.learner.model.standardize.mean) <= _MOST_HELD
+        self._read = read(np.arange(len(self))).__getitem__ if is_small else read
+
+    def _store(self, shape: tuple[int, ...], dtype: type) -> RowStore:
         key: list[object] = [_CACHE_VERSION, self.settings.image_size]
         if self.entry != "pixels":
             autocast = str(self.learner.backbone.autocast)
             key += [self._backbone_digest(), autocast, self.learner.device.type]
-        store = RowStore(self.entry, fingerprint(*key), shape, dtype)
-        return store, store.fill([example.key for example in self.examples], compute)
+        return RowStore(self.entry, fingerprint(*key), shape, dtype)
+
+    def _cached(
+        self, shape: tuple[int, ...], dtype: type, compute: Callable
+    ) -> tuple[RowStore, np.ndarray]:
+        title = "Decoding images" if self.entry == "pixels" else "Extracting features"
+        store = self._store(shape, dtype)
+        return store, store.fill([example.key for example in self.examples], compute, title)
+
+    def _features_without_caching(self, width: int) -> np.ndarray:
+        store, features = (
+            self._store((width,), np.float32),
+            np.empty((len(self), width), np.float32),
+        )
+        rows = store.find([example.key for example in self.examples])
+        features[rows >= 0] = store.read(rows[rows >= 0])
+        missing = np.flatnonzero(rows < 0).tolist()
+        with progress("Extracting features", len(missing)) as advance:
+            places = iter(missing)
+            for batch in self._compute_features(missing, pad=False) if missing else ():
+                features[list(islice(places, len(batch)))] = batch
+                advance(len(batch))
+        return features
 
     def _backbone_digest(self) -> str:
         """Of the architecture and of the weights that the cached activations depend on."""
@@ -107,31 +144,35 @@ class Feed:
         return fingerprint(backbone.spec, own_code, tensor_digest(weights))
 
     def _pixels(self, positions: list[int], size: int) -> Iterator[np.ndarray]:
-        title = "Decoding images" if self.entry == "pixels" else "Extracting features"
-        with progress(title, len(positions)) as advance:
-            for batch in decode(
-                [self.examples[p] for p in positions], self.settings.image_size, size
-            ):
-                yield batch
-                advance(len(batch))
+        return decode([self.examples[p] for p in positions], self.settings.image_size, size)
 
-    def _compute_features(self, positions: list[int]) -> Iterator[np.ndarray]:
-        return self._compute(
-            for_inference(self.learner.backbone, probe_image(self.settings, self.learner.device)),
-            positions,
-        )
+    @cached_property
+    def _fast_backbone(self) -> Callable:
+        return for_inference(self.learner.backbone, probe_image(self.settings, self.learner.device))
+
+    def _compute_features(self, positions: list[int], pad: bool = True) -> Iterator[np.ndarray]:
+        return self._compute(self._fast_backbone, positions, pad)
 
     def _compute_trunk(self, positions: list[int]) -> Iterator[np.ndarray]:
         return self._compute(self.backbone.trunk, positions)
 
-    def _compute(self, network: Callable, positions: list[int]) -> Iterator[np.ndarray]:
-        size = self._batch_size
-        for pixels in self._pixels(positions, size):
+    def _compute(
+        self, network: Callable, positions: list[int], pad: bool = True
+    ) -> Iterator[np.ndarray]:
+        size, device = self._batch_size, self.learner.device
+
+        @torch.no_grad()
+        def activations(pixels: np.ndarray) -> np.ndarray:
             # Kernels round by batch size; padding makes a row the same whatever it came with.
-            padded = np.resize(pixels, (size, *pixels.shape[1:]))
-            with torch.no_grad():
-                output = network(to_device(padded, self.learner.device))
-            yield output[: len(pixels)].cpu().numpy()
+            padded = np.resize(pixels, (size, *pixels.shape[1:])) if pad else pixels
+            return network(to_device(padded, device))[: len(pixels)].cpu().numpy()
+
+        batches = self._pixels(positions, size)
+        # A module of the user's own may not be safe to call from several threads.
+        is_shareable = device.type == "cpu" and self.backbone.spec["kind"] != "module"
+        if is_shareable and (pad or len(positions) > size):
+            return map_on_single_threads(activations, batches)
+        return map(activations, batches)
 
 
 def training_entry(learner: Learner, settings: Settings) -> Entry:

@@ -74,7 +74,9 @@ def _train(
         _fit_standardization(feed)
     is_whitened = learner.model.whiten is not None
     wants_shifts = s.views or (s.site_model and is_whitened)
-    shifts = Shifts(feed, split[0], method) if wants_shifts and feed.entry == "features" else None
+    shifts = (
+        Shifts.of(feed, split[0], method) if wants_shifts and feed.entry == "features" else None
+    )
     if shifts and is_new and learner.model.whiten is not None:
         learner.model.whiten.matrix.copy_(shifts.whitening())
         if s.site_model:
@@ -132,7 +134,7 @@ def rate_factor(schedule: str, step: int, steps: int) -> float:
 @torch.no_grad()
 def _fit_standardization(feed: Feed) -> None:
     backbone = feed.learner.backbone.starting_at(feed.entry)
-    most = len(feed) if feed.entry == "features" else 512
+    most = 2**15 if feed.entry == "features" else 512
     positions = np.linspace(0, len(feed) - 1, min(most, len(feed))).round().astype(int)
     chunks = np.array_split(positions, math.ceil(len(positions) / 32))
     feed.learner.model.standardize.fit(torch.cat([backbone(feed[chunk]) for chunk in chunks]))

@@ -26,38 +26,44 @@ _MANY_IMAGES = 500
 
 def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Learner:
     """An untrained head on the backbone named in the settings, or on a copy of ``module``."""
+    width = len(sources.examples[0].content()) if sources.is_features else None
+    learner, settings = build_learner(config, module, len(sources.classes), width), config.settings
+    backbone = learner.backbone
+    text_tower(backbone, settings, sources.classes)  # To fail, or download, before any work.
+    is_frozen_on_cpu = learner.device.type == "cpu" and not (config.trains_backbone or width)
+    is_long = len(sources) >= _MANY_IMAGES
+    if settings.precision == "auto" and is_frozen_on_cpu and is_long and cpu_has_bf16():
+        pixels = next(decode(sources.examples[:4], settings.image_size, 4))
+        if suits_bf16(backbone, torch.from_numpy(pixels)):
+            backbone.spec["suits_bf16"] = True
+    return learner
+
+
+def build_learner(
+    config: Config, source: nn.Module | str | None, classes: int, width: int | None
+) -> Learner:
+    """The same without any data. ``width`` is that of feature vectors, which need no backbone."""
     settings = config.settings
     device = pick_device(settings.device)
     with isolated():
         reseed(settings.seed, "backbone")
         try:
             backbone = load_backbone(
-                settings.backbone if module is None else module,
+                settings.backbone if source is None else source,
                 settings.image_size,
                 depths=settings.depths,
                 # A module that was lent by a run already has its options built in.
-                options=None if isinstance(module, Backbone) else settings.backbone_options,
+                options=None if isinstance(source, Backbone) else settings.backbone_options,
             )
             backbone.set_finetune(settings.finetune, not settings.freeze_batchnorm)
-            if sources.is_features:
-                width = len(sources.examples[0].content())
-            else:
+            if width is None:
                 width = feature_width(backbone, settings)
                 backbone.require_gradients(probe_pixels(settings.image_size))
         except ValueError as error:
             raise PyvilError(str(error)) from error
-        text_tower(backbone, settings, sources.classes)  # To fail, or download, before any work.
-        is_frozen_on_cpu = device.type == "cpu" and not (
-            config.trains_backbone or sources.is_features
-        )
-        is_long = len(sources) >= _MANY_IMAGES
-        if settings.precision == "auto" and is_frozen_on_cpu and is_long and cpu_has_bf16():
-            pixels = next(decode(sources.examples[:4], settings.image_size, 4))
-            if suits_bf16(backbone, torch.from_numpy(pixels)):
-                backbone.spec["suits_bf16"] = True
         # Reseeded, so that the head is the same however the backbone was made.
         reseed(settings.seed, "head")
-        model = new_network(backbone, width, len(sources.classes), config.to_dict())
+        model = new_network(backbone, width, classes, config.to_dict())
     return Learner(model).to(device)
 
 

@@ -3,7 +3,7 @@
 import os
 import runpy
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,13 @@ def refuse_ignored(configs: Sequence[Config]) -> None:
         ]
         if faults:
             raise PyvilError(listing(faults, separator="; "))
+
+
+def refuse_other_settings(options: Mapping[str, Any], known: Collection[str], what: str) -> None:
+    if options.get("finetune", "none") != "none":
+        raise PyvilError(f"finetune must be none, since a frozen backbone gives {what}")
+    if others := [f"`{name}`" for name in options if name not in (*known, "preset", "finetune")]:
+        raise PyvilError(f"{listing(others)} would be ignored: it has no effect on {what}")
 
 
 def as_names(domains: Any) -> list[str]:

@@ -142,6 +142,8 @@ def recipe_for(
     # The other methods are baselines, which keep the form that their papers give them.
     uses_sites = is_cached and _first_method(values) in ("vil", "discriminant")
     defaults["site_model"] = uses_sites and name in ("linear", "hidden-layer")
+    if _first_method(values) == "discriminant":
+        defaults["precision"] = "fp32"  # A site's features are then the same on any processor.
     if width or not uses_sites:
         defaults["views"] = 0
     if chosen.get("head") == "linear" and classes:

@@ -1,0 +1,1 @@
+"""Sites that keep their images: summaries, and PTG's rounds between machines."""

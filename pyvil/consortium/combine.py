@@ -1,0 +1,233 @@
+"""A run from summaries alone."""
+
+import copy
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+from pyvil.analysis.calibration import Calibration
+from pyvil.analysis.findings import Findings
+from pyvil.analysis.safeguards import warn_of_lost_safeguards
+from pyvil.consortium.summarize import backbone_identity, header_for
+from pyvil.consortium.summary_file import SiteSummary
+from pyvil.data.fitted_reading import Reading
+from pyvil.data.indexing.index import check_spelling, natural_order
+from pyvil.data.indexing.labels import near_class
+from pyvil.errors import PyvilError, listing, warn
+from pyvil.files import fingerprint
+from pyvil.fitting.closed_form import fit_closed_form, simulated_forecast
+from pyvil.fitting.partition import refuse_confounding
+from pyvil.methods.learner import Learner, tensor_digest
+from pyvil.models.sites import Summary
+from pyvil.runs.ledger import Ledger
+from pyvil.runs.predictor import Predictor
+from pyvil.runs.record import Provenance, Record, Request
+from pyvil.runs.run import Run
+from pyvil.runs.storage import as_run, folder_for, store
+from pyvil.training.config import Config
+from pyvil.training.networks import build_learner
+
+
+def combine(
+    *parts: SiteSummary | Run | str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    backbone: str | nn.Module | None = None,
+    device: str = "auto",
+) -> Run:
+    """A run from summaries, or a run grown by further sites or classes, without any image.
+
+    It predicts what ``train(method="discriminant")`` would on all the images, in whatever order
+    and in however many steps the parts come.
+
+    :param parts: summaries or their files, and runs over a frozen backbone or their folders.
+    :param backbone: where the summaries' backbone is here, if their name for it does not say.
+
+    >>> run = pyvil.combine(pyvil.summarize(data["a"]), pyvil.summarize(data["b"]))
+    >>> list(pyvil.combine(run, pyvil.summarize(data["c"])).domain_guides)
+    ['a', 'b', 'c']
+    """
+    if len(parts) == 1 and isinstance(parts[0], list | tuple):
+        parts = tuple(parts[0])
+    if not parts:
+        raise PyvilError("there is nothing to combine: pass the files of `pyvil summarize`")
+    opened = [_open(part, device) for part in parts]
+    runs = [part for part in opened if isinstance(part, Run)]
+    folder = None if out is None else folder_for(out, overwrite, *runs)
+    summaries = [_of_run(part) if isinstance(part, Run) else part for part in opened]
+    summaries.sort(key=lambda part: (part.header.sites, part.header.classes))
+    for first, second in itertools.combinations(summaries, 2):
+        _check_alike(first, second)
+        _check_distinct(first, second)
+    total, classes = total_of(summaries)
+    counts = pd.DataFrame(total.counts.long().numpy(), total.sites, classes)
+
+    config = _config(summaries, len(classes), device)
+    learner = _learner(summaries[0], config, len(classes), runs, backbone)
+    reading = Reading.from_dict(summaries[0].header.reading)
+    predictor = fit_closed_form(
+        Predictor(learner, classes, config.settings, reading=reading), total
+    )
+    assert predictor.sources is not None
+    prints = {
+        site: tensor_digest({"means": means.float()})
+        for site, means in zip(total.sites, total.means)
+    }
+    ledger = Ledger.merged(
+        [run.record.ledger.of_sources() for run in runs],
+        # Only the first run's pseudonyms carry over, so any other's sites go by their names.
+        [
+            site
+            for part in opened
+            if part not in runs[:1]
+            for site in (part.sources if isinstance(part, Run) else part.header.sites)
+        ],
+        [digest for part in summaries for digest in part.header.folders],
+        fingerprint(prints),
+    )
+    record = Record(
+        Request(config, {"holdout": [], "data": prints}),
+        predictor.learner.digest(),
+        Provenance(list(total.sites), [], prints, None, counts.to_dict("index")),
+        ledger,
+        findings=Findings(simulated_forecast(predictor.sources.model)),
+    )
+    return store(Run(predictor, record), folder)
+
+
+def _open(part: Any, device: str) -> SiteSummary | Run:
+    if isinstance(part, SiteSummary):
+        return part
+    if isinstance(part, str | os.PathLike) and not Path(part).is_dir():
+        return SiteSummary.load(part)
+    return as_run(part, device)
+
+
+def _of_run(run: Run) -> SiteSummary:
+    """What the run keeps of its sources, back in the units of its backbone."""
+    name, predictor, standardize = str(run.path or "a run"), run.predictor, run.model.standardize
+    if predictor.sources is None:
+        raise PyvilError(f"{name} is too old to keep a summary of its sources. Summarize those.")
+    if run.record.request.config.trains_backbone or standardize.read is not None:
+        raise PyvilError(
+            f"{name} has changed its features in training, so no further site's summary fits them. "
+            "Summarize its sources, and combine those."
+        )
+    if run.config["method"] != "discriminant":
+        warn(
+            f"{name} gives its summary of its sources. What {run.config['method']} learnt is lost."
+        )
+    if run.adaptation:
+        warn(f"combining leaves out the adaptation of {name} to a site: adapt the new run again")
+    warn_of_lost_safeguards(run.calibration, Calibration(), "the combined run")
+    kept = predictor.sources.model.summary
+    header = header_for(
+        predictor.learner, predictor.settings, predictor.reading, list(kept.sites), run.classes
+    )
+    return SiteSummary(header, kept.mapped(standardize.std.cpu(), standardize.mean.cpu()), name)
+
+
+def _check_alike(first: SiteSummary, second: SiteSummary) -> None:
+    def described(part: SiteSummary) -> dict[str, Any]:
+        settings, reading = part.header.settings, Reading.from_dict(part.header.reading)
+        return {
+            "backbones": f"{settings['backbone']} (weights {part.header.backbone[:8]})",
+            "image sizes": settings["backbone"] and settings["image_size"],
+            "numbers of features": part.statistics.means.shape[-1],
+            "readings of the images": (reading.describe(), reading.windows),
+            "features": reading.columns,
+        }
+
+    ours, theirs = described(first), described(second)
+    if first.header.backbone == second.header.backbone:  # One model may go by several names.
+        del ours["backbones"]
+    for what, value in ours.items():
+        if value != theirs[what]:
+            shown = [listing(v, 4) if isinstance(v, tuple) else v for v in (value, theirs[what])]
+            raise PyvilError(
+                f"{first.name} and {second.name} have different {what}: {shown[0]}, and "
+                f"{shown[1]}. Every site must summarize with the same settings."
+            )
+    classes = [{*part.header.classes} for part in (first, second)]
+    try:
+        check_spelling(classes[0] | classes[1], "classes")
+        check_spelling({*first.header.sites, *second.header.sites}, "sites")
+        for name in sorted(classes[1] - classes[0]):
+            if near := near_class(name, classes[0] - classes[1]):
+                raise PyvilError(
+                    f"the classes '{near}' and '{name}' look like one. Give them one spelling if "
+                    "they are the same, or clearly different names if not."
+                )
+    except PyvilError as error:
+        raise PyvilError(f"in {first.name} and {second.name}, {error}") from error
+
+
+def _check_distinct(first: SiteSummary, second: SiteSummary) -> None:
+    ours, theirs = (part.statistics.means[part.statistics.counts > 0] for part in (first, second))
+    is_copy = (
+        torch.cdist(ours.double(), theirs.double()) <= 1e-5 * ours.norm(dim=1)[:, None]
+    ).any()
+    if is_copy or set(first.header.folders) & set(second.header.folders):
+        raise PyvilError(
+            f"{first.name} and {second.name} summarise the same images. Pass them once."
+        )
+    shared = (first.counts * second.counts).stack()
+    if len(shared := shared[shared > 0]):
+        site, label = shared.index[0]
+        raise PyvilError(
+            f"{first.name} and {second.name} both have '{label}' at the site {site}, and some "
+            "images may be in both. Pass one of them. If these are two sites, name them apart with "
+            "`pyvil summarize --site`."
+        )
+
+
+def total_of(parts: Sequence[SiteSummary]) -> tuple[Summary, list[str]]:
+    classes = natural_order({name for part in parts for name in part.header.classes})
+    sites = natural_order({name for part in parts for name in part.header.sites})
+    total = Summary.total(
+        part.statistics.with_classes(list(map(classes.index, part.header.classes)), len(classes))
+        for part in parts
+    ).of_sites(sites)
+    if len(classes) < 2:
+        raise PyvilError(f"the summaries have only the class '{classes[0]}'")
+    refuse_confounding(pd.DataFrame(total.counts.numpy(), sites, classes))
+    return total, classes
+
+
+def _config(parts: Sequence[SiteSummary], classes: int, device: str) -> Config:
+    first, width = parts[0].header.settings, parts[0].statistics.means.shape[-1]
+    options = {"method": "discriminant", "backbone": first["backbone"], "device": device}
+    if first["backbone"] is None:
+        return Config.resolve(options, width, classes)
+    options |= {n: first.get(n, 0) for n in ("backbone_options", "depths", "image_size", "seed")}
+    options["views"] = int(any(part.statistics.views for part in parts))
+    return Config.resolve(options, None, classes)
+
+
+def _learner(
+    summary: SiteSummary, config: Config, classes: int, runs: list[Run], given: Any
+) -> Learner:
+    """A run lends its backbone, so that growing it needs no download."""
+    if given is None and runs and config.settings.backbone:
+        given = copy.deepcopy(runs[0].predictor.learner.backbone)
+    elif isinstance(given, os.PathLike):
+        given = os.fspath(given)
+    width = summary.statistics.means.shape[-1]
+    try:
+        learner = build_learner(config, given, classes, None if config.settings.backbone else width)
+    except PyvilError as error:
+        advice = "If it lies here under another name, pass that as `backbone`."
+        raise PyvilError(f"for {summary.name}, {error} {advice}") from error
+    is_same = backbone_identity(learner) == summary.header.backbone
+    if not is_same or len(learner.model.standardize.mean) != width:
+        raise PyvilError(
+            f"{summary.name} was made with other weights than {config.settings.backbone} has here. "
+            "Pass the very same as `backbone`; NAME@REVISION pins a model of the hub."
+        )
+    return learner

@@ -1,0 +1,145 @@
+"""The one command that a site runs on its own images."""
+
+import os
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pyvil.analysis.metrics import group_codes
+from pyvil.consortium.summary_file import SHARED_SETTINGS, SiteSummary, SummaryHeader
+from pyvil.data.audit import prepare
+from pyvil.data.fitted_reading import Reading
+from pyvil.data.indexing.columns import take_columns
+from pyvil.data.indexing.index import Data
+from pyvil.data.loading import is_table, load_data, load_site
+from pyvil.errors import PyvilError, listing, warn
+from pyvil.files import check_output, fingerprint
+from pyvil.methods.learner import Learner, tensor_digest
+from pyvil.runs.ledger import folder_digests
+from pyvil.settings import FEATURE_SETTINGS, Settings
+from pyvil.training.networks import new_learner, set_precision
+from pyvil.training.options import gather_options, refuse_ignored, refuse_other_settings, resolve
+from pyvil.training.summarising import summary_by_site
+
+#: A mean of fewer distinct images, or of fewer patients, is nearly one of them.
+LEAST_IMAGES, LEAST_PATIENTS = 5, 3
+#: Entries of a backbone's spec that say what it computes from its weights.
+_RULES = ("kind", "mean", "std", "bgr", "pooling", "registers", "depths")
+
+
+def summarize(
+    data: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    site: str | None = None,
+    skip_small_classes: bool = False,
+    config: str | Path | None = None,
+    **settings: Any,
+) -> SiteSummary:
+    """What a site shares in place of its images, for :func:`pyvil.combine`.
+
+    :param data: a folder ``<class>/<image>``, a table with ``path`` and ``label``, or anything that
+        :func:`load_data` takes.
+    :param site: its name; by default, that of the folder, the table or its domain.
+    :param skip_small_classes: leave out a class of under 5 images or 3 patients, and go on.
+    :param settings: ``preset``, and those of :func:`pyvil.train` that shape the features, such as
+        ``backbone`` and ``image_size``. Every site must give the same.
+
+    >>> int(pyvil.summarize(data["a"]).counts.loc["a"].sum())
+    60
+    """
+    columns = take_columns(settings)
+    options = gather_options(config, settings, preset=settings.pop("preset", None))
+    refuse_other_settings(options, FEATURE_SETTINGS, "a summary")
+    if out is not None:
+        check_output(out, [data] if isinstance(data, str | os.PathLike) else [])
+    data = load_own_data(data, site, **columns)
+    chain = resolve(options | {"method": "discriminant"}, data)
+    refuse_ignored([chain])
+    data, reading = read_own_data(data, chain.settings, skip_small_classes)
+    module = options["backbone"] if isinstance(options.get("backbone"), nn.Module) else None
+    learner = new_learner(chain, module, data)
+    set_precision(learner, chain.settings.precision, "extract")
+    header = header_for(learner, chain.settings, reading, data.domains, data.classes)
+    header = header.model_copy(update={"folders": sorted(folder_digests(data))})
+    summary = SiteSummary(header, summary_by_site(learner, data, chain.settings, data.classes))
+    if out is not None:
+        summary.save(out)
+    return summary
+
+
+def load_own_data(source: Any, site: str | None, **columns: Any) -> Data:
+    """Labelled data, whose table need not name its one site."""
+    try:
+        data = load_data(source, **columns)
+    except PyvilError as error:
+        if "domain" not in str(error) or not (is_table(source) or isinstance(source, tuple)):
+            raise
+        data = load_site(source, **columns)
+        if not data.labelled.all():
+            raise PyvilError(f"{data.table['path'][~data.labelled].iloc[0]} has no label") from None
+        if site is None and not isinstance(source, str | os.PathLike):
+            raise PyvilError("the data does not name its site: give that name as `site`") from None
+        site = Path(source).stem if site is None else site
+    if site is None:
+        return data
+    if len(data.domains) > 1 or not site.strip():
+        raise PyvilError(
+            f"`site` is the name of one site, and the data has {listing(data.domains)}"
+        )
+    name = unicodedata.normalize("NFC", site.strip())
+    table = data.table.assign(domain=name).astype({"domain": object})
+    return Data(table, None, data.left_out, data.passed_over, data.barren)
+
+
+def read_own_data(data: Data, settings: Settings, skip_small: bool) -> tuple[Data, Reading]:
+    """The images that may be summarised, and how they are read."""
+    if data.left_out:
+        warn(f"{len(data.left_out)} images are in no class folder, and are left out")
+    options = settings.model_dump(include={"intensity", "bands", "frame", "skip_unreadable"})
+    data, reading = prepare(data, **options)
+    if reading.intensity and reading.windows:
+        raise PyvilError(
+            "these images need an intensity mapping, and one that each site fitted for itself "
+            "would differ. Agree on one, and give it as `intensity`. This site's would be "
+            "{:.6g}:{:.6g}.".format(*reading.intensity)
+        )
+    data = data.select(data.table["split"] != "test")
+    table = data.table.assign(picture=data.pictures, patient=group_codes(data.table["group"]))
+    sizes = table.groupby(["domain", "label"])[["picture", "patient"]].transform("nunique")
+    is_small = (sizes["picture"] < LEAST_IMAGES) | (sizes["patient"] < LEAST_PATIENTS)
+    small = listing(sorted({f"'{r.label}' at {r.domain}" for r in table[is_small].itertuples()}))
+    fault = f"under {LEAST_IMAGES} distinct images or {LEAST_PATIENTS} patients show {small}"
+    if is_small.all() or (is_small.any() and not skip_small):
+        raise PyvilError(
+            f"{fault}, so that mean would be nearly one image or patient. Add images, or leave "
+            "such classes out with `skip_small_classes`."
+        )
+    if is_small.any():
+        warn(f"{fault}, which is left out")
+    return data.select(~is_small), reading
+
+
+def header_for(
+    learner: Learner, settings: Settings, reading: Reading, sites: list[str], classes: list[str]
+) -> SummaryHeader:
+    values = settings.model_dump(mode="json", include={*SHARED_SETTINGS, "views", "seed"})
+    if values["backbone"] and Path(values["backbone"]).is_dir():  # Its place is nobody's business.
+        values["backbone"] = Path(values["backbone"]).resolve().name
+    return SummaryHeader(
+        sites=sites,
+        classes=classes,
+        settings=values,
+        backbone=backbone_identity(learner),
+        reading=reading.to_dict(),
+        folders=[],
+    )
+
+
+def backbone_identity(learner: Learner) -> str:
+    """The same wherever the weights came from, and under any version of their library."""
+    backbone = learner.backbone
+    rules = [backbone.spec.get(name) for name in _RULES]
+    return fingerprint(rules, tensor_digest(backbone.stored_weights()))
