@@ -5,6 +5,7 @@ from typing import NamedTuple
 # Before torch loads: the tests run side by side, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
 import matplotlib.pyplot as plt
 import pyro

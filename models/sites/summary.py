@@ -77,7 +77,7 @@ class Summary:
         return replace(self, counts=counts, means=means)
 
     def of_sites(self, sites: Sequence[str]) -> "Summary":
-        """Of these sites, in this order. The noise is pooled, so any others stay in its estimate."""
+        """Of these sites, in this order. The noise is pooled, so others stay in its estimate."""
         rows = [self.sites.index(name) for name in sites]
         kept = replace(self, sites=tuple(sites), counts=self.counts[rows], means=self.means[rows])
         return replace(kept, scatter=self.scatter * (kept.freedom / max(self.freedom, 1)))

@@ -1,4 +1,4 @@
-"""`summarize` and `combine`: what they must equal, what they must not hold, and what they refuse."""
+"""`summarize` and `combine`: what they must equal, must not hold, and refuse."""
 
 import itertools
 import json
