@@ -60,7 +60,7 @@ def measure(units, rate, grouped, trials, population=300_000):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=600)
     trials = parser.parse_args().trials
     settings = itertools.chain(
         [(units, 0.3, grouped) for units, grouped in [(100, False), (20, True), (100, True)]],

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from baselines import baselines
+from baselines import baselines, without_pooling
 from tasks import rare_class, tinted_digits
 
 import pyvil
@@ -43,7 +43,7 @@ BACKBONES = [
     "timm/resnet18.a1_in1k",
 ]
 #: Of each site, when backbones are compared.
-SAMPLED = 60
+SAMPLED = 40
 
 
 def row(variant, prediction, **more):
@@ -90,7 +90,7 @@ def variant(name, data, site, seed):
 
 
 def backbone(name, data, site, seed):
-    options = {"backbone": name, "recipe": "linear", "class_prior": "none", "views": 0}
+    options = {"backbone": name, "views": 0}
     run = pyvil.train(sampled := data.sample(SAMPLED), "discriminant", site, **options)
     yield row(name, run.predictions[site])
     yield row(f"{name}, adapted", pyvil.adapt(run, hidden(sampled[site])).predictions)
@@ -116,7 +116,7 @@ def jobs(suite, seeds):
     """Each job's part, set, site and seed, and the function that yields its rows."""
     load = functools.cache(lambda name: pyvil.load_data(suite / name))
     for seed, name in itertools.product(range(seeds), SETS):
-        parts = {"default": default, "baselines": baselines}
+        parts = {"default": default, "baselines": baselines, "combined": without_pooling}
         parts |= {each: functools.partial(variant, each) for each in VARIANTS}
         if name == "pacs-sample":  # It is only checked against the baselines.
             parts = {part: each for part, each in parts.items() if not part.startswith("without")}
@@ -135,7 +135,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=Path)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--parts", help="default, baselines, tint, rare, variants or backbones")
+    parser.add_argument(
+        "--parts", help="default, baselines, combined, tint, rare, variants or backbones"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--shard", default="0/1", help="this process's number, and how many run")
     given = parser.parse_args()

@@ -22,6 +22,7 @@ ADAPTED = [
     "logistic regression, each site centred",
     "skada's CORAL",
 ]
+WITHOUT_POOLING = ["default", "combined", "averaged weights", "each site alone"]
 
 
 def show(title, rows):
@@ -69,17 +70,20 @@ def report(results):
     show("At an unseen site", scores(results, UNADAPTED, others))
     show("Adapted", scores(results, ADAPTED, others[:1]))
     show("Sites of 90% one class", scores(results, ["one class", "one class, adapted"], others[:1]))
+    show("Without pooling", scores(results, WITHOUT_POOLING, others[:1]))
     show("A rare class", rare_classes(results))
     show("Backbones", scores(results, sorted({v for v in results["variant"] if "/" in v})))
 
-    runs = results[results["variant"] == "default"].dropna(subset="low")
-    below, above = runs["accuracy"] < runs["low"], runs["accuracy"] > runs["high"]
-    print(
-        f"\nThe forecast held at {1 - (below | above).mean():.0%} of {len(runs)} sites and seeds; "
-        f"{below.mean():.0%} fell below it. Its mean width is "
-        f"{100 * (runs['high'] - runs['low']).mean():.0f} points."
-    )
-    print(f"A default run took a median of {runs['seconds'].median():.1f} s of CPU.")
+    for name in ("default", "combined"):
+        runs = results[results["variant"] == name].dropna(subset="low")
+        below, above = runs["accuracy"] < runs["low"], runs["accuracy"] > runs["high"]
+        print(
+            f"\nThe {name} run's forecast held at {1 - (below | above).mean():.0%} of {len(runs)} "
+            f"sites and seeds; {below.mean():.0%} fell below it. Its mean width is "
+            f"{100 * (runs['high'] - runs['low']).mean():.0f} points."
+        )
+    print(f"Combined and pooled probabilities differ by at most {results['gap'].max():.1g}.")
+    print(f"A default run took a median of {results['seconds'].median():.1f} s of CPU.")
     information = results[results["set"].isin(REAL)].groupby("variant")["epistemic"].mean()
     print("Mutual information:", information.reindex(["default", *ADAPTED[:3]]).round(3).to_dict())
 

@@ -46,7 +46,8 @@ def bootstrap_intervals(
     """Percentile intervals of accuracy, NLL, Brier score and ECE, resampling images or groups.
 
     A few bad images make much of the NLL and the Brier score, and a sample may lack its share of
-    them. So the upper end adds one more group like the worst, and the lower one without any loss.
+    them. So both ends add one more group as large as the largest: for the upper end it is as bad as
+    the worst, and for the lower it has no loss.
     """
     probs, labels = check_probabilities(probs, labels)
     codes = np.arange(len(labels)) if groups is None else group_codes(groups)
@@ -66,9 +67,9 @@ def bootstrap_intervals(
     shares = {"accuracy": drawn["right"], "ece": drawn[list(range(BINS))].abs().sum(axis=1)}
     found = {name: (total / drawn["n"]).quantile(tails).tolist() for name, total in shares.items()}
     for loss, size in {"nll": "known", "brier": "n"}.items():
-        if (worst := totals.loc[totals[loss].idxmax()])[size]:
-            images = drawn[size] + unmet * worst[size]
-            ends = drawn[loss] / images, (drawn[loss] + unmet * worst[loss]) / images
+        if largest := totals[size].max():
+            images, worst = drawn[size] + unmet * largest, (totals[loss] / totals[size]).max()
+            ends = drawn[loss] / images, (drawn[loss] + unmet * largest * worst) / images
             found[loss] = [float(end.quantile(tail)) for end, tail in zip(ends, tails)]
     return found
 

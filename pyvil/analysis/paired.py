@@ -15,6 +15,9 @@ from pyvil.errors import PyvilError, listing
 _LEVEL = 0.05
 #: Fewer groups than this cannot show how much groups differ.
 _LEAST_GROUPS = 5
+#: A class of few groups seldom shows how far out one can lie. So the AUROC's variance counts up to
+#: ``_UNMET`` more, each as far out as the furthest; from ``_MANY_GROUPS`` on it is DeLong's.
+_UNMET, _MANY_GROUPS = 4, 30
 #: Each measure's name, and the sign of a difference that favours the second model.
 MEASURES = {"accuracy": ("accuracy", 1), "nll": ("NLL", -1), "auroc": ("AUROC", 1)}
 _KEYS = ("first", "second", "difference", "low", "high", "standard_error", "p_value")
@@ -111,7 +114,8 @@ def _of_aurocs(probs: list[np.ndarray], labels: np.ndarray, groups: np.ndarray) 
         influence += (second - first - (own[1] - own[0])) / side / len(present)
         areas += own / len(present)
     strata = [labels == index for index in np.unique(labels)]
-    if min(len(np.unique(groups[labels == index])) for index in present) < _LEAST_GROUPS:
+    fewest = min(len(np.unique(groups[labels == index])) for index in present)
+    if fewest < _LEAST_GROUPS:
         return _difference(areas)
     parts = [
         _group_totals(influence[rows] - influence[rows].mean(), groups[rows], groups.max() + 1)
@@ -120,7 +124,8 @@ def _of_aurocs(probs: list[np.ndarray], labels: np.ndarray, groups: np.ndarray) 
     totals, freedoms = map(np.array, zip(*parts))
     shares = np.square(totals).sum(1) + 1e-100
     freedom = min(shares.sum() ** 2 / (shares**2 / freedoms).sum(), _freedom(np.bincount(groups)))
-    return _difference(areas, np.square(totals.sum(0)).sum(), freedom)
+    squares, unmet = np.square(totals.sum(0)), _UNMET * max(1 - fewest / _MANY_GROUPS, 0)
+    return _difference(areas, squares.sum() + unmet * squares.max(), freedom)
 
 
 def _group_totals(values: np.ndarray, groups: np.ndarray, count: int) -> tuple[np.ndarray, float]:
