@@ -14,6 +14,7 @@ from pyvil.data.benchmarks.rotated import HELD_OUT_ANGLES, rotated_digits
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data, load_site
 from pyvil.errors import PyvilWarning
+from pyvil.explaining.explain import explain
 from pyvil.files import to_csv, write_bytes, write_output
 from pyvil.fitting.train import train
 from pyvil.new_site.adapt import adapt
@@ -28,7 +29,8 @@ def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[st
 
     ``out`` gets the images (``digits/manifest.csv``), the runs ``erm`` and ``vil``, VIL's report
     and ``reliability.png``. VIL then goes to a new site, whose scanner fades the digits: ``site``
-    has its images, ``adapted`` the run for it, and ``site.csv`` the accuracy after each step.
+    has its images, ``label.html`` the page on which they would be labelled, ``adapted`` the run for
+    it, ``site.csv`` the accuracy after each step, and ``why.html`` what that run looks at.
     """
     out = Path(out)
     data = load_data(_write_digits(out / "digits"))
@@ -69,11 +71,15 @@ def _visit_site(run: Run, digits: Data, out: Path, overwrite: bool) -> Iterator[
             ImageOps.colorize(row.example.content().convert("L"), "#686868", "#c8c8c8").save(path)
         rows.append({"path": str(path), "label": row.label})
     truth = pd.DataFrame(rows)
-    picks = suggest(run, images, images=30).drop(columns="label").merge(truth)
+    # The known labels stand in for the person at the page.
+    picks = (
+        suggest(run, images, images=30, out=out / "label.html").drop(columns="label").merge(truth)
+    )
     others = load_site(truth[~truth["path"].isin(picks["path"])])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PyvilWarning)  # That 30 picks guarantee nothing.
         labelled = adapt(run, images, picks, out=out / "adapted", overwrite=overwrite)
+    report(explain(labelled, list(others.table["path"][:6])), out / "why.html")
     steps = {"nothing": run, "its images": adapt(run, images), "30 suggested labels": labelled}
     for given, each in steps.items():
         verdict = check(each, others, min_accuracy=0.8)

@@ -70,5 +70,5 @@ def test_an_install_claims_only_pyvil_and_runs_the_demo_outside_the_checkout(tmp
     rows = [line.split() for line in methods.splitlines()[1:]]
     assert [row[0] for row in rows] == ["ERM", "ERM", "VIL", "VIL"]
     assert all(float(row[3][:-1]) > 70 for row in rows)
-    for name in ("reliability.png", "erm/run.json", "vil/run.json", "vil/report.html"):
+    for name in ("reliability.png", "label.html", "why.html", "erm/run.json", "vil/report.html"):
         assert (tmp_path / "pyvil-demo" / name).is_file()

@@ -3,7 +3,8 @@
 python experiments/results/posterior.py PACS > posterior.csv
 
 The model is a plain Bayesian linear head, without invariance terms or the model of sites, on the
-default backbone's features. Three domains give 60 or 2,400 training images, and the fourth is predicted.
+default backbone's features. Three domains give 60 or 2,400 training images, and the fourth is
+predicted.
 """
 
 import argparse

@@ -36,7 +36,7 @@ def demo(parser: Parser, argv: list[str]) -> Action:
         steps = csv.DictReader(Path(out, "site.csv").read_text().splitlines())
         rows = [[s["given"], s["verdict"], f"{float(s['accuracy']):.1%}"] for s in steps]
         print_table([["the site gives", "check says", "accuracy"], *rows], text_columns=2)
-        say(f"\nSaved the runs in {out}. See {out}/reliability.png and {out}/vil/report.html.")
+        say(f"\nSaved in {out}. Open label.html, why.html and vil/report.html there.")
 
     return action
 
