@@ -12,7 +12,7 @@ from pyvil.analysis.safeguards import describe_calibration
 from pyvil.analysis.verdict import VERDICTS, Requirements, Verdict
 from pyvil.files import file_sha256
 from pyvil.new_site.check import without_labels
-from pyvil.reports.page import Figure, figure
+from pyvil.reports.page import Figure, figure, place
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import MANIFEST, library_versions, read_manifest
 
@@ -93,9 +93,10 @@ class Card:
         if focus is None or focus.role == "source":
             yield "No labels of a new site have tested this run. Expect less there."
         else:
+            sites = ", ".join(map(place, focus.domains))
             yield (
-                f"The figures hold for images like those of {', '.join(focus.domains)}, if the "
-                "labelled ones are a random sample of them. Another site needs its own test."
+                f"The figures hold for images like those of {sites}, "
+                "if the labelled ones are a random sample of them. Another site needs its own test."
             )
         if run.forecast and not run.adaptation:
             yield f"At another site, before adapting: {run.forecast}"

@@ -13,6 +13,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from pyvil.analysis.screening import describe
+from pyvil.data.indexing.merging import UNNAMED_SITE
 from pyvil.version import __version__
 
 
@@ -42,6 +43,11 @@ def figure(
     return Figure(title, caption, uri, is_wide=drawn.get_figwidth() > 7)
 
 
+def place(domain: str) -> str:
+    """A domain's name within a sentence."""
+    return "the site" if domain == UNNAMED_SITE else domain
+
+
 def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pyvil.reports"),
@@ -50,5 +56,9 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
     environment.filters["number"] = lambda value: "–" if value is None else f"{value:.3f}"
-    environment.filters |= {"described": describe, "file_name": lambda path: PurePath(path).name}
+    environment.filters |= {
+        "described": describe,
+        "place": place,
+        "file_name": lambda path: PurePath(path).name,
+    }
     return environment.get_template(template).render(version=__version__, **values)

@@ -160,11 +160,13 @@ def test_the_report_opens_as_a_card_that_prints(clinic, cli, tmp_path):
     options = ["--positive", "ill", "--min-sensitivity", "0.6", "--by", "scanner"]
     cli("report", run, clinic / "c.csv", "--out", page, "--intended-use", "<i>Triage", *options)
     assert "Person" not in page.read_text() and str(clinic) not in page.read_text()
-    chromium(tmp_path, f"--print-to-pdf={tmp_path / 'card.pdf'}", page.as_uri())
+    chromium(
+        tmp_path, "--no-pdf-header-footer", f"--print-to-pdf={tmp_path / 'card.pdf'}", page.as_uri()
+    )
     if not shutil.which("pdftotext"):
         pytest.skip("pdftotext is not installed")
     text = subprocess.check_output(["pdftotext", "-layout", tmp_path / "card.pdf", "-"], text=True)
-    order = ["Ready at site", "Sensitivity for ill", "<i>Triage", "Limits", "NPV\n", "<b>old"]
+    order = ["Ready at the site", "Sensitivity for ill", "<i>Triage", "Limits", "NPV\n", "<b>old"]
     order += ["Data by site", file_sha256(run / "run.json"), "\fAppendix", "Loss terms", "Settings"]
     assert (places := [text.index(each) for each in order]) == sorted(places)
     assert "Total uncertainty" not in text  # There is one site to show.
