@@ -103,7 +103,10 @@ class Members(ABC):
     def _name_foreign_labels(self, data: Data) -> None:
         """Labels from a page of another run hold for this one, if it offered the same classes."""
         own = {as_cell(member.record.lineage) for member in self.members}
-        makers = (dict(others).get(RUN_COLUMN, "") for others in data.table["others"])
+        makers = (
+            next((text for name, text in others if name.casefold() == RUN_COLUMN), "")
+            for others in data.table["others"]
+        )
         foreign = data.select([maker not in ("", *own) for maker in makers])
         if strange := [name for name in foreign.classes if name not in self.classes]:
             raise PyvilError(

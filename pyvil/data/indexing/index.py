@@ -220,7 +220,8 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 def how_drawn(cell: str) -> str:
     """What a cell of the column ``drawn`` says."""
-    return next((kind for kind in DRAWN if kind == cell.strip().casefold()), "")
+    word = unicodedata.normalize("NFKC", cell).casefold().strip(" .")
+    return word if word in DRAWN else ""
 
 
 def whole_number(name: str) -> str:

@@ -35,7 +35,9 @@ def label_faults(labels: Collection[str], classes: Collection[str] | None) -> di
     for label in filter(None, labels):
         if classes is not None and as_class(label, classes) in classes:
             continue
-        if _names_several(label, names):
+        if re.search(r"[\x00-\x08\x0e-\x1f]", label):
+            faults[label] = f"the label {label!r} holds a control character"
+        elif _names_several(label, names):
             faults[label] = f"'{label}' names several classes: {_SEVERAL}"
         elif classes is not None and (near := near_class(label, classes)):
             faults[label] = f"unknown class '{label}'. Did you mean '{near}'?"

@@ -12,7 +12,7 @@ import pandas as pd
 
 from pyvil.data.decoding.formats import SUFFIXES, suffix_of
 from pyvil.data.examples import Example, ImageFile
-from pyvil.data.indexing.columns import ROLES, Columns
+from pyvil.data.indexing.columns import ROLES, Columns, folded
 from pyvil.data.indexing.index import SPLIT_NAMES, Data, Row, how_drawn
 from pyvil.data.indexing.label_files import IMAGE_COLUMN, digest_in, named_image
 from pyvil.data.indexing.labels import as_class, label_faults
@@ -81,7 +81,7 @@ def _to_rows(
     lone_domain = Path(source).stem if labelled and "domain" not in places else ""
     width = max(index for index, name in enumerate(header) if name) + 1
     used = {index for role in ROLES[:4] for index in places.get(role, [])}
-    content = header.index(IMAGE_COLUMN) if IMAGE_COLUMN in header else None
+    content = next((i for i, name in enumerate(header) if folded(name) == IMAGE_COLUMN), None)
     others = [(name, index) for index, name in enumerate(header) if name and index not in used]
     finder, first_seen = _Finder(base, columns.image_folder), dict[str, str]()
     lines: list[tuple[str, Row, list[str]]] = []
