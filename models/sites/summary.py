@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import scipy
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -81,6 +82,20 @@ class Summary:
         rows = [self.sites.index(name) for name in sites]
         kept = replace(self, sites=tuple(sites), counts=self.counts[rows], means=self.means[rows])
         return replace(kept, scatter=self.scatter * (kept.freedom / max(self.freedom, 1)))
+
+    def shares_images_with(self, other: "Summary", chance: float = 1e-4) -> bool:
+        """Whether the other's one site has class means too near some site's for two samples."""
+        if not (noise := other.within.trace()):
+            return False
+        both = (self.counts > 0) & (other.counts > 0)
+        expected = noise * (1 / self.counts + 1 / other.counts)
+        ratios = ((self.means - other.means).square().sum(-1) / expected).where(both, 0).sum(1)
+        # Satterthwaite's degrees of freedom. A small sample understates them, which is safe.
+        freedom = (noise**2 / other.within.square().sum()).double()
+        cells = both.sum(1)
+        # The other's noise is itself an estimate, which makes this an F test.
+        p = scipy.stats.f.cdf(ratios / cells, freedom * cells, freedom * other.freedom)
+        return bool((p < chance).any())
 
     @property
     def freedom(self) -> int:

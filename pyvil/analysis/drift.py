@@ -20,7 +20,9 @@ _HORIZON, _WINDOWS = 50, (1, 4, 16)
 #: Where the class mix has moved too, the images must be told from the baseline this well.
 _BEYOND_A_MIX, _MIX_HAS_MOVED = 0.85, 0.01
 _MOST_IMAGES = 2000
-SAME, MIX, IMAGES = "none", "class-mix", "images"
+#: Fewer independent images than this could show no change, however large.
+_LEAST_IMAGES = 8
+SAME, MIX, IMAGES, TOO_FEW = "none", "class-mix", "images", "too-few"
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,9 @@ class BatchFinding:
 
     name: str
     images: int
-    #: ``none``, ``class-mix`` or ``images``.
+    #: How many of them are independent: one of each patient, and a copy not at all.
+    independent: int
+    #: ``none``, ``class-mix`` or ``images``; or ``too-few``, until there are enough to tell.
     change: str
     #: The AUROC with which its images are told from the baseline's, whatever their class.
     separation: float | None
@@ -91,7 +95,7 @@ class Drift:
     @property
     def alarm(self) -> bool:
         """Whether any batch shows a change."""
-        return any(batch.change != SAME for batch in self.batches)
+        return any(batch.change in (MIX, IMAGES) for batch in self.batches)
 
     def to_frame(self) -> pd.DataFrame:
         """A row per batch."""
@@ -116,10 +120,15 @@ class Drift:
             moves = listing([f"{n} from {before[n]:.0%} to {mix[n]:.0%}" for n in moved])
             lines.append(
                 f"The mix of predicted classes has changed, first in {first[MIX].name}: {moves}. "
-                "That explains how its images differ. Predictive values change with the mix."
+                "That can explain how its images differ, but see that the new mix is plausible."
             )
         if lines and self.batches[-1].change == SAME:
             lines.append("The latest batch shows no change.")
+        if self.batches[-1].change == TOO_FEW:
+            lines.append(
+                f"The batches hold under {_LEAST_IMAGES} independent images or patients, which is "
+                "too few to show any change. Later batches add to them."
+            )
         return lines or ["No batch shows a change in the images or in the class mix."]
 
     def __str__(self) -> str:
@@ -149,10 +158,12 @@ def _judge(name: str, baseline: Seen, seen: list[Seen], classes: Sequence[str]) 
         p_images, separation = _test_images(baseline, window)
         tests.append(_Tests(p_images, _test_mix(baseline, window), separation))
     changes = [each.change(level / count) for each in tests]
+    otherwise = SAME if len(windows[-1]) >= _LEAST_IMAGES else TOO_FEW
     return BatchFinding(
         name,
         len(seen[-1]),
-        next((change for change in changes if change != SAME), SAME),
+        len(windows[0]),
+        next((change for change in changes if change != SAME), otherwise),
         tests[0].separation,
         _shares(seen[-1], classes),
         min(1.0, count * min(each.p_images for each in tests)),

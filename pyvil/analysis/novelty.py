@@ -19,6 +19,8 @@ _PER_DOMAIN, _IN_ALL, _PER_CLASS = 400, 2000, 5
 _MOST_PAIRS = 2**23
 #: A straggler is this many robust deviations further than usual from the nearest tenth of its site.
 _ASTRAY, _NEIGHBOURHOOD = 4.0, 0.1
+#: Two embeddings nearer than this share of their squared length are of one image.
+_ITSELF = 1e-5
 _FALSE_ALARMS = 0.05
 _SHIFTED = 0.1
 _LEAST_PAIRS = 200
@@ -76,19 +78,30 @@ class Reference:
 
     def with_site(self, embeddings: Tensor, groups: pd.Series) -> "Reference":
         """With some of a site's images as well, so that the site is no longer novel."""
-        rows = np.random.default_rng(0).permutation(len(embeddings))[:_PER_DOMAIN]
-        added, codes = self._placed(embeddings[rows]), group_codes(groups)[rows]
+        placed, size = self._placed(embeddings), len(self.embeddings)
+        earlier = torch.arange(size) if self.groups is None else self.groups
+        # An image that is kept already is not kept twice, and tells which patient its group is.
+        nearest = [
+            _squared_distances(c, self.embeddings.float()).min(1) for c in _chunks(placed, size)
+        ]
+        squares, twins = (torch.cat(part) for part in zip(*nearest))
+        is_kept = (squares < _ITSELF * placed.square().sum(1)).numpy()
+        codes = int(earlier.max()) + 1 + group_codes(groups)
+        known = dict(zip(codes[is_kept], earlier[twins[is_kept]].tolist()))
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(~is_kept))[:_PER_DOMAIN]
+        if not len(rows):
+            return self
+        added, codes = placed[rows], np.array([known.get(code, code) for code in codes[rows]])
         spacings = _spacings(added, codes).minimum(self._distance(added))
         domains = torch.zeros(len(self.embeddings)).long() if self.domains is None else self.domains
         marks = torch.full([len(rows)], SITE)
-        earlier = torch.arange(len(domains)) if self.groups is None else self.groups
         return Reference(
             torch.cat([self.embeddings, _half(added)]),
             torch.cat([self.thresholds, _thresholds(added, codes)]),
             None if self.labels is None else torch.cat([self.labels, marks]),
             torch.cat([domains, marks]),
             torch.cat([self.familiar()[0], spacings]),
-            torch.cat([earlier, earlier.max() + 1 + torch.from_numpy(codes)]),
+            torch.cat([earlier, torch.from_numpy(codes)]),
         )
 
     def familiar(self) -> tuple[Tensor, Tensor]:
@@ -121,7 +134,7 @@ class Reference:
         """To the nearest image kept, other than the image itself."""
         squares = _squared_distances(embeddings, self.embeddings.float())
         nearest = squares.topk(min(2, len(self.embeddings)), dim=1, largest=False).values
-        is_itself = nearest[:, 0] < 1e-5 * embeddings.square().sum(1)
+        is_itself = nearest[:, 0] < _ITSELF * embeddings.square().sum(1)
         return torch.where(is_itself, nearest[:, -1], nearest[:, 0]).sqrt()
 
     def alarm(self, embeddings: Tensor, predicted: Tensor) -> str | None:

@@ -36,6 +36,9 @@ def combine(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument(
         "--backbone", metavar="NAME", help="where the summaries' backbone lies here"
     )
+    parser.add_argument(
+        "--distinct-classes", action="store_true", help="names that look alike are not one class"
+    )
     parser.add_argument("--device", metavar="D", help="cpu, cuda, ... (default: auto)")
     return lambda parts, **arguments: _show(pyvil.combine(*parts, **arguments))
 

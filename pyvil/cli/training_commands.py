@@ -85,7 +85,10 @@ def _add_holdout(parser: Parser) -> None:
 
 
 def _show(run: "pyvil.Run") -> None:
-    print_metrics(run.evaluate()["domains"])
+    if run.record.scored:
+        print_metrics(run.evaluate()["domains"])
+    else:
+        print("The run has been fitted to every image, so none is left to score it on.")
     if run.forecast:
         print(f"\nForecast for a new site. {run.forecast}")
     if count := len(run.record.findings.doubts):

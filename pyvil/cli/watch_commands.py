@@ -22,7 +22,10 @@ def explain(parser: Parser, argv: list[str]) -> Action:
         "--similar", metavar="N", type=int, help="labelled images to show for each (default: 4)"
     )
     parser.add_argument(
-        "--data", metavar="DATA_OR_SITE", help="where to find those (default: the run's sources)"
+        "--data",
+        metavar="DATA_OR_SITE",
+        action="append",
+        help="where to find those; repeatable (default: the run's sources)",
     )
     add_columns(parser)
     parser.epilog = "If some files cannot be read, the rest are shown and the exit status is 1."
@@ -31,7 +34,10 @@ def explain(parser: Parser, argv: list[str]) -> Action:
         if not out.lower().endswith(".html"):
             raise PyvilError(f"--out takes the name of an .html file, not '{out}'")
         check_output(out, paths)
-        explanation = pyvil.explain(run, take_tables(paths, arguments), **arguments)
+        files = take_tables([*paths, *arguments.pop("data", [])], arguments)
+        explanation = pyvil.explain(
+            run, files[: len(paths)], data=files[len(paths) :] or None, **arguments
+        )
         print(pyvil.report(explanation, out))
         return 1 if explanation.prediction.skipped else 0
 
@@ -74,12 +80,18 @@ def monitor(parser: Parser, argv: list[str]) -> Action:
         as_json = arguments.pop("json", False)
         if plot is not None:
             check_png("--plot", plot)
-        drift = pyvil.monitor(run, *take_tables(batches, arguments), **arguments)
+        baseline = [arguments.pop("baseline")] if "baseline" in arguments else []
+        files = take_tables([*batches, *baseline], arguments)
+        drift = pyvil.monitor(
+            run, *files[: len(batches)], baseline=files[-1] if baseline else None, **arguments
+        )
         if as_json:
             print(json.dumps(drift.to_dict(), indent=2))
         else:
-            rows = [[name, b.change, b.images] for name, b in zip(batches, drift.batches)]
-            print_table([["batch", "change", "images"], *rows], text_columns=2)
+            rows = [
+                [name, b.change, b.images, b.independent] for name, b in zip(batches, drift.batches)
+            ]
+            print_table([["batch", "change", "images", "independent"], *rows], text_columns=2)
             print(f"\n{drift}")
         if plot is not None:
             import matplotlib.pyplot as plt

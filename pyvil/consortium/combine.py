@@ -39,15 +39,18 @@ def combine(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     backbone: str | nn.Module | None = None,
+    distinct_classes: bool = False,
     device: str = "auto",
 ) -> Run:
     """A run from summaries, or a run grown by further sites or classes, without any image.
 
     It predicts what ``train(method="discriminant")`` would on all the images, in whatever order
-    and in however many steps the parts come.
+    and in however many steps the parts come. A run of another method took its views of other
+    images, and so gives nearly that.
 
     :param parts: summaries or their files, and runs over a frozen backbone or their folders.
     :param backbone: where the summaries' backbone is here, if their name for it does not say.
+    :param distinct_classes: names that look like slips for each other are different classes.
 
     >>> run = pyvil.combine(pyvil.summarize(data["a"]), pyvil.summarize(data["b"]))
     >>> list(pyvil.combine(run, pyvil.summarize(data["c"])).domain_guides)
@@ -64,6 +67,7 @@ def combine(
     summaries.sort(key=lambda part: (part.header.sites, part.header.classes))
     for first, second in itertools.combinations(summaries, 2):
         _check_alike(first, second)
+        _check_names(first, second, distinct_classes)
         _check_distinct(first, second)
     total, classes = total_of(summaries)
     counts = pd.DataFrame(total.counts.long().numpy(), total.sites, classes)
@@ -76,9 +80,10 @@ def combine(
     )
     assert predictor.sources is not None
     prints = {
-        site: tensor_digest({"means": means.float()})
-        for site, means in zip(total.sites, total.means)
+        site: fingerprint(classes, row.tolist(), tensor_digest({"means": means}))
+        for site, row, means in zip(total.sites, total.counts, total.means)
     }
+    noise = tensor_digest({"images": total.scatter, "views": total.view_scatter})
     ledger = Ledger.merged(
         [run.record.ledger.of_sources() for run in runs],
         # Only the first run's pseudonyms carry over, so any other's sites go by their names.
@@ -92,7 +97,7 @@ def combine(
         fingerprint(prints),
     )
     record = Record(
-        Request(config, {"holdout": [], "data": prints}),
+        Request(config, {"holdout": [], "data": prints, "noise": noise}),
         predictor.learner.digest(),
         Provenance(list(total.sites), [], prints, None, counts.to_dict("index")),
         ledger,
@@ -140,8 +145,8 @@ def _check_alike(first: SiteSummary, second: SiteSummary) -> None:
             "backbones": f"{settings['backbone']} (weights {part.header.backbone[:8]})",
             "image sizes": settings["backbone"] and settings["image_size"],
             "numbers of features": part.statistics.means.shape[-1],
-            "readings of the images": (reading.describe(), reading.windows),
-            "features": reading.columns,
+            "readings of the images": reading.describe(),
+            "features": reading.columns or "unnamed ones",
         }
 
     ours, theirs = described(first), described(second)
@@ -149,20 +154,28 @@ def _check_alike(first: SiteSummary, second: SiteSummary) -> None:
         del ours["backbones"]
     for what, value in ours.items():
         if value != theirs[what]:
-            shown = [listing(v, 4) if isinstance(v, tuple) else v for v in (value, theirs[what])]
+            shown = [value, theirs[what]]
+            if what == "features":  # From where they part.
+                start = next((i for i, (a, b) in enumerate(zip(*shown)) if a != b), 0)
+                shown = [listing(v[start:], 3) if isinstance(v, tuple) else v for v in shown]
             raise PyvilError(
                 f"{first.name} and {second.name} have different {what}: {shown[0]}, and "
                 f"{shown[1]}. Every site must summarize with the same settings."
             )
+
+
+def _check_names(first: SiteSummary, second: SiteSummary, distinct_classes: bool) -> None:
     classes = [{*part.header.classes} for part in (first, second)]
     try:
         check_spelling(classes[0] | classes[1], "classes")
         check_spelling({*first.header.sites, *second.header.sites}, "sites")
-        for name in sorted(classes[1] - classes[0]):
-            if near := near_class(name, classes[0] - classes[1]):
+        for name in [] if distinct_classes else sorted(classes[1] - classes[0]):
+            near = near_class(name, classes[0] - classes[1])
+            # A prefix makes another word, as in 'abnormal' or 'promyelocyte'.
+            if near and not (name.endswith(near) or near.endswith(name)):
                 raise PyvilError(
                     f"the classes '{near}' and '{name}' look like one. Give them one spelling if "
-                    "they are the same, or clearly different names if not."
+                    "they are the same, or pass `distinct_classes` if not."
                 )
     except PyvilError as error:
         raise PyvilError(f"in {first.name} and {second.name}, {error}") from error
@@ -185,6 +198,8 @@ def _check_distinct(first: SiteSummary, second: SiteSummary) -> None:
             "images may be in both. Pass one of them. If these are two sites, name them apart with "
             "`pyvil summarize --site`."
         )
+    if sites := sorted({*first.header.sites} & {*second.header.sites}):
+        warn(f"{first.name} and {second.name} both name the site {sites[0]}, and are taken as one")
 
 
 def total_of(parts: Sequence[SiteSummary]) -> tuple[Summary, list[str]]:

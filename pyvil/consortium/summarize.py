@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from torch import nn
 
 from pyvil.analysis.metrics import group_codes
@@ -25,6 +26,7 @@ from pyvil.training.summarising import summary_by_site
 
 #: A mean of fewer distinct images, or of fewer patients, is nearly one of them.
 LEAST_IMAGES, LEAST_PATIENTS = 5, 3
+_VAGUE_NAMES = ("data", "dataset", "images", "labels", "manifest", "site", "train")
 #: Entries of a backbone's spec that say what it computes from its weights.
 _RULES = ("kind", "mean", "std", "bgr", "pooling", "registers", "depths")
 
@@ -75,6 +77,8 @@ def load_own_data(source: Any, site: str | None, **columns: Any) -> Data:
     try:
         data = load_data(source, **columns)
     except PyvilError as error:
+        if "class folder" in str(error):
+            raise PyvilError(f"{source} must hold a folder for each class, even for one") from error
         if "domain" not in str(error) or not (is_table(source) or isinstance(source, tuple)):
             raise
         data = load_site(source, **columns)
@@ -84,6 +88,8 @@ def load_own_data(source: Any, site: str | None, **columns: Any) -> Data:
             raise PyvilError("the data does not name its site: give that name as `site`") from None
         site = Path(source).stem if site is None else site
     if site is None:
+        if vague := [name for name in data.domains if name.casefold() in _VAGUE_NAMES]:
+            warn(f"the site is called '{vague[0]}', as another may be. Name it with `site`.")
         return data
     if len(data.domains) > 1 or not site.strip():
         raise PyvilError(
@@ -108,10 +114,12 @@ def read_own_data(data: Data, settings: Settings, skip_small: bool) -> tuple[Dat
         )
     data = data.select(data.table["split"] != "test")
     table = data.table.assign(picture=data.pictures, patient=group_codes(data.table["group"]))
-    sizes = table.groupby(["domain", "label"])[["picture", "patient"]].transform("nunique")
+    sizes = table.groupby(["domain", "label"])[["picture", "patient"]].transform(_effective_count)
     is_small = (sizes["picture"] < LEAST_IMAGES) | (sizes["patient"] < LEAST_PATIENTS)
     small = listing(sorted({f"'{r.label}' at {r.domain}" for r in table[is_small].itertuples()}))
-    fault = f"under {LEAST_IMAGES} distinct images or {LEAST_PATIENTS} patients show {small}"
+    fault = (
+        f"under {LEAST_IMAGES} distinct images or {LEAST_PATIENTS} patients make up most of {small}"
+    )
     if is_small.all() or (is_small.any() and not skip_small):
         raise PyvilError(
             f"{fault}, so that mean would be nearly one image or patient. Add images, or leave "
@@ -120,6 +128,11 @@ def read_own_data(data: Data, settings: Settings, skip_small: bool) -> tuple[Dat
     if is_small.any():
         warn(f"{fault}, which is left out")
     return data.select(~is_small), reading
+
+
+def _effective_count(names: pd.Series) -> int:
+    """How many equally common values these are worth, so that one with most rows counts as one."""
+    return round(1 / (names.value_counts(normalize=True) ** 2).sum())
 
 
 def header_for(

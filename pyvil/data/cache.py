@@ -21,8 +21,6 @@ from pyvil.progress import progress
 
 _KINDS = ("features", "last_stage", "pixels", "readable")
 _FILES, _CLAIMS = ("keys", "rows"), ".claims"
-#: How many keys a process claims at a time.
-_CLAIMED = 256
 #: What ``keys`` holds for each row: the image's key, and a CRC of that key and the row.
 _ENTRY = np.dtype([("key", "S32"), ("checksum", "<u4")])
 
@@ -90,10 +88,11 @@ class RowStore:
         keys: Sequence[str],
         compute: Callable[[list[int]], Iterable[np.ndarray]],
         title: str = "Caching",
+        chunk: int = 256,
     ) -> np.ndarray:
         """The row of each key. ``compute`` yields batches for some positions that are missing.
 
-        Processes claim the keys that they are computing, so they share the work on the same images,
+        Processes claim a ``chunk`` of keys at a time, so they share the work on the same images,
         and wait only when all that is left is claimed.
         """
         if ((rows := self.find(keys)) >= 0).all():
@@ -102,7 +101,7 @@ class RowStore:
         with _claims(self.folder) as claims, progress(title, len(pending)) as advance:
             self._forget()  # The cache may have been cleared before the claims were opened.
             while pending:
-                claimed = _claim(claims, pending)
+                claimed = _claim(claims, pending, chunk)
                 found = self.find(list(claimed))
                 missing = [key for key, row in zip(claimed, found) if row < 0]
                 advance(len(claimed) - len(missing))
@@ -182,7 +181,7 @@ def _claims(folder: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def _claim(claims: BinaryIO, pending: deque[tuple[str, int]]) -> dict[str, int]:
+def _claim(claims: BinaryIO, pending: deque[tuple[str, int]], most: int) -> dict[str, int]:
     """Take some of the pending keys that no other process is computing, or else wait for one."""
 
     def lock(key: str, flags: int) -> None:
@@ -196,7 +195,7 @@ def _claim(claims: BinaryIO, pending: deque[tuple[str, int]]) -> dict[str, int]:
             claimed[key] = position
         except (BlockingIOError, PermissionError):
             pending.append((key, position))
-        if len(claimed) == _CLAIMED:
+        if len(claimed) == most:
             break
     if not claimed:
         lock(pending[0][0], 0)

@@ -23,6 +23,7 @@ from pyvil.data.indexing.arrays import (
 from pyvil.data.indexing.columns import Columns
 from pyvil.data.indexing.folders import read_folder, site_rows, unlabelled_rows
 from pyvil.data.indexing.index import Data, Row
+from pyvil.data.indexing.label_files import ElsewhereImage, with_images, with_patients
 from pyvil.data.indexing.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.indexing.merging import merge_site
 from pyvil.data.indexing.patients import group_by_patient
@@ -104,7 +105,9 @@ def load_inputs(source: Any, *, vectors: bool = True, **columns: Any) -> Data:
         return source
     if not (rows := _input_rows(source, vectors, Columns.of(columns))):
         raise PyvilError("there are no images to predict")
-    return Data.from_rows(rows)
+    # A label file alone is left as it is, since its images may come with another source.
+    has_images = not all(isinstance(row.example, ElsewhereImage) for row in rows)
+    return Data.from_rows(with_images(rows) if has_images else rows)
 
 
 def load_site(
@@ -125,7 +128,7 @@ def load_site(
     if not rows:
         names = [str(source) for source in sources if isinstance(source, str | os.PathLike)]
         raise PyvilError(f"there are no images in {', '.join(names) or 'the site'}")
-    return group_by_patient(merge_site(rows, classes), for_scoring=True)
+    return _as_site(rows, classes)
 
 
 def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> Data:
@@ -137,7 +140,7 @@ def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> 
         rows = [row for part in files for row in _site_rows(part, classes, vectors)]
         if len({row.domain for row in rows} - {""}) > 1 or not any(row.label for row in rows):
             raise
-        return group_by_patient(merge_site(rows, classes), for_scoring=True)
+        return _as_site(rows, classes)
     # Read as domains, a site's folder 'unlabelled', or its patients' folders, are unknown classes.
     known = data.table["label"].isin(classes)
     if "" in data.domains:
@@ -155,6 +158,10 @@ def is_table(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         return Path(source).suffix.lower() in _TABLES and not Path(source).is_dir()
     return isinstance(source, pd.DataFrame)
+
+
+def _as_site(rows: Sequence[Row], classes: _Classes) -> Data:
+    return with_patients(group_by_patient(merge_site(rows, classes), for_scoring=True))
 
 
 def _from_disk(source: str, splits: str | os.PathLike[str] | None, named: Columns) -> Data:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from pyvil.data.audit import find_unreadable
 from pyvil.data.indexing.index import Data
-from pyvil.data.indexing.label_files import IMAGE_COLUMN, RUN_COLUMN, as_cell
+from pyvil.data.indexing.label_files import IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN, as_cell
 from pyvil.data.loading import load_data
 from pyvil.data.thumbnails import data_uri
 from pyvil.errors import PyvilError, listing, warn
@@ -32,14 +32,17 @@ def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
     kinds = table.groupby("drawn")["drawn"]
     shown = chosen.select(((kinds.cumcount() + 0.5) / kinds.transform("size")).argsort())
     examples = _examples(run, data)
+    patients = [name and as_cell(name) for name in run.record.ledger.pseudonyms(shown.table)]
     rows = [
-        {"name": name, "cells": [spreadsheet_text(name), row.drawn, as_cell(row.example.digest)]}
-        for row in shown.rows
-        if (name := PurePath(row.path).name.encode(errors="replace").decode())
+        {
+            "name": name,
+            "cells": [spreadsheet_text(name), row.drawn, as_cell(row.example.digest), patient],
+        }
+        for row, name, patient in zip(shown.rows, _names(shown, run.classes), patients)
     ]
     content = {
         "id": fingerprint(rows, run.classes)[:10],
-        "header": ["path", "label", "drawn", "note", IMAGE_COLUMN, RUN_COLUMN],
+        "header": ["path", "label", "drawn", "note", IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN],
         "run": as_cell(run.record.lineage),
         "labels": list(map(spreadsheet_text, run.classes)),
         "images": [row | {"uri": uri} for row, uri in zip(rows, _pictures(shown))],
@@ -48,6 +51,17 @@ def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
     classes = [(name, key, examples.get(name, [])) for name, key in zip(run.classes, keys)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
     return environment.get_template("labelling.html").render(content=content, classes=classes)
+
+
+def _names(data: Data, classes: list[str]) -> list[str]:
+    """The files' names, unless any of them gives away a class or a patient."""
+    names = [PurePath(path).name.encode(errors="replace").decode() for path in data.table["path"]]
+    # A DICOM file's group may be followed by its issuer.
+    ids = (group.rpartition("/")[2].partition(" (")[0] for group in data.table["group"])
+    telling = {word.casefold() for word in (*classes, *ids) if len(word) > 2}
+    if any(word in name.casefold() for name in names for word in telling):
+        return [f"image-{example.digest[:8]}" for example in data.examples]
+    return names
 
 
 def _pictures(data: Data) -> list[str]:

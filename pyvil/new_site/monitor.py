@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pyvil.analysis.drift import Drift, Seen
@@ -67,7 +66,12 @@ def kept_site(run: Run) -> Seen:
             "images of the site as it should be as `baseline`."
         )
     rows = kept.domains == SITE
-    groups = torch.arange(len(rows)) if kept.groups is None else kept.groups
+    # Format 2 kept no groups, and some images twice.
+    groups = (
+        kept.embeddings.unique(dim=0, return_inverse=True)[1]
+        if kept.groups is None
+        else kept.groups
+    )
     return _seen(run, kept.embeddings[rows], list(map(str, groups[rows].tolist())))
 
 

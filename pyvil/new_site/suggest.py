@@ -12,6 +12,7 @@ from pyvil.analysis.herding import herd
 from pyvil.analysis.metrics import group_codes
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import PICKED, RANDOM, Data
+from pyvil.data.indexing.table_files import WORKBOOKS
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.new_site.labelling_page import MOST_IMAGES, labelling_page
@@ -37,7 +38,7 @@ def suggest(
 
     With its labels filled in, pass it to :func:`pyvil.adapt` beside the site. The picks are no
     random sample, as the column ``drawn`` says, so no score or guarantee will rest on them. The
-    site is given as to ``adapt``.
+    site is given as to ``adapt``. If it has groups, the table has a column ``group`` too.
 
     :param random: how many more to draw at random, by ``seed``. They share no image or patient
         with the picks, and ``adapt`` leaves their labels for :func:`pyvil.check`.
@@ -54,6 +55,8 @@ def suggest(
         raise PyvilError(f"random is {random}; it is a number of images")
     run = as_run(run, device)
     is_page = out is not None and Path(out).suffix.lower() in (".html", ".htm")
+    if out is not None and Path(out).suffix.lower() in WORKBOOKS:
+        raise PyvilError(f"{out} would hold CSV. Name it .csv, which Excel opens, or .html.")
     if is_page and run.predictor.takes_vectors:
         raise PyvilError("a page shows images, and this run takes feature vectors. Write a CSV.")
     if is_page and images + random > MOST_IMAGES:
@@ -71,6 +74,8 @@ def suggest(
         for row in chosen.rows
     ]
     table = pd.DataFrame({"path": paths, "label": "", "drawn": chosen.table["drawn"]}, dtype=object)
+    if chosen.table["group"].any():  # Scored without it, a patient's images would each count.
+        table["group"] = chosen.table["group"]
     if out is not None:
         text = labelling_page(run, chosen, data) if is_page else to_csv(table)
         write_output(out, text.encode(errors="surrogateescape"))
@@ -79,12 +84,13 @@ def suggest(
 
 def _choose(run: Run, site: Site, images: int, random: int, seed: int) -> Data:
     """The picks, and then the random sample."""
-    is_done = site.data.labelled | (site.uses != "") | site.sampled
+    is_sampled = site.sampled | _withheld_by(run, site.data)
+    is_done = site.data.labelled | (site.uses != "") | is_sampled
     if is_done.all():
         raise PyvilError("every image of the site has a label: pass its unlabelled images too")
     sample = _draw(site, ~is_done, random, images, seed) if random else np.arange(0)
     # A patient whose label adapts the run can no longer test it.
-    is_barred = is_done | site.with_relatives(site.sampled | np.isin(range(len(site)), sample))
+    is_barred = is_done | site.with_relatives(is_sampled | np.isin(range(len(site)), sample))
     picks = np.arange(0)
     if images:
         order = herd(run.predictor.infer(site.data).embedding, images + is_barred.sum())
@@ -95,6 +101,13 @@ def _choose(run: Run, site: Site, images: int, random: int, seed: int) -> Data:
         warn(f"the site has only {len(sample)} images for the random sample, not {random}")
     table = site.data.table.iloc[np.concatenate([picks, sample])]
     return Data(table.assign(drawn=[PICKED] * len(picks) + [RANDOM] * len(sample)))
+
+
+def _withheld_by(run: Run, data: Data) -> np.ndarray:
+    """The random sample of an earlier round, which an adapted run was scored on."""
+    has_sample = run.adaptation and run.adaptation.withheld and run.record.scored
+    digests = set(run.saved_predictions(named=False).images["digest"]) if has_sample else set()
+    return np.array([example.digest in digests for example in data.examples])
 
 
 def _draw(site: Site, is_open: np.ndarray, count: int, picks: int, seed: int) -> np.ndarray:

@@ -14,7 +14,7 @@ def losses(run: Run, ax: Axes | None = None) -> Axes:
     """Each weighted term of the loss over the steps of all stages, smoothed, and validation NLL."""
     history = run.history
     if history.empty:
-        raise PyvilError("this run was not trained by pyvil, and so has no history")
+        raise PyvilError("this run took no training step in pyvil, and so has no history")
     ax = axes(ax, "Step", "Loss term", size=(5.8, 3.8))
     steps, window = history.index + 1, max(1, len(history) // 40)
     for name, style in line_styles(n for n in history if n not in NOT_TERMS).items():
@@ -22,7 +22,8 @@ def losses(run: Run, ax: Axes | None = None) -> Axes:
         ax.plot(
             steps, smooth.where(history[name] > 0), label=plain(name.replace("_", " ")), **style
         )
-    ax.plot(steps, history["val_nll"], "o", color="black", markersize=4, label="validation nll")
+    if "val_nll" in history:  # A federation has no validation images.
+        ax.plot(steps, history["val_nll"], "o", color="black", markersize=4, label="validation nll")
     starts = history.index[history["step"] == 1]
     for start in starts if len(starts) > 1 else []:
         ax.axvline(start, color=GREY, linewidth=0.7, linestyle=":")

@@ -64,9 +64,9 @@ class Ledger:
             for row, name in zip(rows, names)
         ]
         if self.summarised:
-            is_known = data.table["domain"].isin(self.summarised).to_numpy(copy=True)
-            for digest, members in folder_digests(data).items():
-                is_known[members] |= digest in self.folders
+            domains = data.table["domain"]
+            folders = [rows[0] for key, rows in folder_digests(data).items() if key in self.folders]
+            is_known = domains.isin([*self.summarised, *domains.iloc[folders]])
             own = [TRAINING if known else use for known, use in zip(is_known, own)]
         # A picture that was used gives its patient away, even if their id was not known then.
         shared: dict[tuple[str, str], str] = {}

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from pyvil.analysis.paired import check_same_classes
 from pyvil.data.audit import require_readable
 from pyvil.data.indexing.index import Data
-from pyvil.data.indexing.label_files import RUN_COLUMN, as_cell
+from pyvil.data.indexing.label_files import RUN_COLUMN, as_cell, cells_of
 from pyvil.data.indexing.patients import group_by_patient
 from pyvil.data.loading import load_data, load_labelled, load_site
 from pyvil.errors import PyvilError, listing, unknown, warn
-from pyvil.runs.ledger import strongest
+from pyvil.models.sites import Summary
+from pyvil.runs.ledger import TRAINING, strongest
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Record
 from pyvil.runs.site import Site, warn_of_unknown_classes, without_copies
@@ -66,7 +68,11 @@ class Members(ABC):
             data.table.loc[is_new, "group"] = groups.to_numpy()
         warn_of_unknown_classes(data, self.classes)
         each = [m.record.ledger.uses(m.predictor.reading.apply(data)) for m in self.members]
-        return Site.of(data, np.array(list(map(strongest, zip(*each))), dtype=object))
+        uses = np.array(list(map(strongest, zip(*each))), dtype=object)
+        for member in self.members:
+            if member.record.ledger.summarised and data.labelled.any():
+                uses[_in_summaries(member, data, uses == "")] = TRAINING
+        return Site.of(data, uses)
 
     def open_site(
         self,
@@ -103,11 +109,7 @@ class Members(ABC):
     def _name_foreign_labels(self, data: Data) -> None:
         """Labels from a page of another run hold for this one, if it offered the same classes."""
         own = {as_cell(member.record.lineage) for member in self.members}
-        makers = (
-            next((text for name, text in others if name.casefold() == RUN_COLUMN), "")
-            for others in data.table["others"]
-        )
-        foreign = data.select([maker not in ("", *own) for maker in makers])
+        foreign = data.select([maker not in ("", *own) for maker in cells_of(data, RUN_COLUMN)])
         if strange := [name for name in foreign.classes if name not in self.classes]:
             raise PyvilError(
                 f"the label file is from a page of another run, with the classes {listing(strange)}"
@@ -122,6 +124,32 @@ class Members(ABC):
     @property
     def _reader(self) -> Predictor:
         return self.members[0].predictor
+
+
+def _in_summaries(member: Member, data: Data, is_open: np.ndarray) -> np.ndarray:
+    """The rows of each domain whose class means lie nearer to a source's than new images' would."""
+    predictor, summarised = member.predictor, member.record.ledger.summarised
+    assert predictor.sources is not None
+    if named := [name for name in data.domains if name in summarised]:
+        warn(
+            f"the run has a summary of {listing(named)}, and takes all images under that name for "
+            "its training images. To score new ones, give their folder or domain another name."
+        )
+    labels, found = data.codes("label", predictor.classes), np.zeros(len(data), dtype=bool)
+    for name in data.domains:
+        here = (data.table["domain"] == name).to_numpy()
+        if (rows := here & is_open & (labels >= 0)).any():
+            embeddings = predictor.infer(data.select(rows), draws=0).embedding
+            own = Summary.of(
+                name, embeddings, torch.from_numpy(labels[rows]), len(predictor.classes)
+            )
+            found[here] = predictor.sources.model.summary.shares_images_with(own)
+    if (is_open & data.labelled & ~found).any():
+        warn(
+            f"the run knows {listing(summarised)} only by summaries, in which a few of these "
+            "images could be without its noticing. Its figures hold if none is."
+        )
+    return found
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Provenance:
 
     def reload(self) -> Data:
         if self.origin is None:
-            raise PyvilError("this run's data did not come from disk: pass the data")
+            raise PyvilError("this run knows of no data on disk: pass the data")
         try:
             return load_data(**self.origin)
         except PyvilError as error:

@@ -111,7 +111,9 @@ class Run(Trained):
         if (scored := self.record.scored) is None:
             if self.adaptation:
                 raise PyvilError("the site gave no labels that can score this run: pass some data")
-            raise PyvilError("this run has no saved predictions: pass it some data")
+            raise PyvilError(
+                "this run has no saved predictions: pass it some data, such as a site's labels"
+            )
         if self.predictor.learner.digest() != self.record.weights:
             try:
                 return self.score(self.provenance.reload())

@@ -34,8 +34,8 @@ def load(
     """
     if is_manifest(Path(path, ENSEMBLE_MANIFEST)):
         raise PyvilError(
-            f"{path} is an ensemble. It predicts, and can be evaluated, checked and calibrated; "
-            "for anything else, use the runs in its folder."
+            f"{path} is an ensemble. It predicts, and can be evaluated, checked, calibrated and "
+            "served; for anything else, use the runs in its folder."
         )
     return Run(*deserialize(Path(path), device, backbone, classifier), Path(path))
 

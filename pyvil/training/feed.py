@@ -109,8 +109,10 @@ class Feed:
         self, shape: tuple[int, ...], dtype: type, compute: Callable
     ) -> tuple[RowStore, np.ndarray]:
         title = "Decoding images" if self.entry == "pixels" else "Extracting features"
-        store = self._store(shape, dtype)
-        return store, store.fill([example.key for example in self.examples], compute, title)
+        # Enough batches for decoding to run ahead, and for each thread to have several.
+        chunk = min(self._batch_size * max(32, 4 * torch.get_num_threads()), 4096)
+        store, keys = self._store(shape, dtype), [example.key for example in self.examples]
+        return store, store.fill(keys, compute, title, chunk)
 
     def _features_without_caching(self, width: int) -> np.ndarray:
         store, features = (

@@ -91,7 +91,7 @@ def test_the_rounds_train_the_backbone_and_give_an_ordinary_run(tree, tmp_path):
     # One small step of Adam lies between the aggregate and the invariant guide.
     apart = (aggregate(run.domain_guides).median()[site] - run.guide.median()[site]).abs().max()
     assert 0 < apart < 2 * run.config["alpha"] * run.config["lr"]
-    assert list(run.history["step"]) == [1, 2]
+    assert list(run.history["step"]) == [1, 2] and pyvil.report(run).is_file()
     assert pyvil.adapt(run, tree / "sketch").adaptation.score["accuracy"] > 0.8
 
 

@@ -106,6 +106,11 @@ def test_the_summarised_images_are_never_scored(combined, tree, tmp_path, cli):
     assert list(combined.evaluate(tree)["domains"]) == ["sketch"]
     renamed = shutil.copytree(tree / "art", tmp_path / "elsewhere")
     assert "was trained on 30 of the site's 30" in cli("check", combined.path, renamed).err
+    for name in ("bars", "dots", "rows"):
+        (renamed / name / "0.png").unlink()
+    assert "nothing to score" in cli("evaluate", combined.path, renamed).err
+    fresh = write_tree(tmp_path / "later", domains=["again"], seed=1) / "again"
+    assert pyvil.check(combined, fresh).labels == 30
     pooled = pyvil.train(tree, "discriminant", "sketch", **SMALL)
     assert list(pooled.evaluate(tree)["domains"]) == ["sketch"]
     assert pooled.evaluate()["domains"]["art"]["role"] == "source"
@@ -128,13 +133,15 @@ def test_a_summary_names_no_file_or_patient_and_does_not_grow_with_them(tmp_path
     assert sizes[0] == sizes[1]
 
 
-@pytest.mark.parametrize("kind", ["few images", "copies", "few patients"])
+@pytest.mark.parametrize("kind", ["few images", "copies", "mostly one", "few patients"])
 def test_a_class_that_is_nearly_one_image_is_refused(kind):
     table = feature_data()["a"].table
     rare, rest = table[table["label"] == "2"], table[table["label"] != "2"]
-    rare = {"few images": rare[:4], "copies": rare.iloc[[0, 1] * 9]}.get(
-        kind, rare.assign(group="p")
-    )
+    rare = {
+        "few images": rare[:4],
+        "copies": rare.iloc[[0, 1] * 9],
+        "mostly one": rare.iloc[[*range(9), *[0] * 40]],
+    }.get(kind, rare.assign(group="p"))
     data = pyvil.Data(pd.concat([rest, rare]))
     with pytest.raises(pyvil.PyvilError, match="'2' at a"):
         pyvil.summarize(data)
@@ -217,3 +224,21 @@ def test_a_damaged_summary_is_named(files, tmp_path, cli):
 def test_a_fine_tuned_run_cannot_grow(trained, files):
     with pytest.raises(pyvil.PyvilError, match="changed its features"):
         pyvil.combine(trained("erm"), files[0])
+
+
+def test_renamed_classes_make_another_run_and_a_prefix_another_class(tmp_path):
+    def summaries(*names):
+        data = feature_data(classes=2)
+        labels = [dict(zip("01", pair)) for pair in names]
+        parts = [data[site] for site in "ab"]
+        return [
+            pyvil.summarize(part.with_labels(part.table["label"].map(own)))
+            for part, own in zip(parts, labels)
+        ]
+
+    pyvil.combine(*summaries("xy", "xy"), out=tmp_path)
+    with pytest.raises(pyvil.PyvilError, match="other data"):
+        pyvil.combine(*summaries("xz", "xz"), out=tmp_path)
+    assert len(pyvil.combine(*summaries(["myelocyte", "z"], ["promyelocyte", "z"])).classes) == 3
+    alike = summaries(["hypodense", "z"], ["hyperdense", "z"])
+    assert len(pyvil.combine(*alike, distinct_classes=True).classes) == 3

@@ -21,7 +21,7 @@ def read(tmp_path):
         (tmp_path / "list.csv").write_bytes(
             content if isinstance(content, bytes) else content.encode()
         )
-        return pyvil.load_data(tmp_path / "list.csv").table.drop(columns="example")
+        return pyvil.load_data(tmp_path / "list.csv").table.drop(columns=["example", "others"])
 
     return read
 

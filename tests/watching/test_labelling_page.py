@@ -1,6 +1,7 @@
 """The labelling page in a real browser, and what `adapt` and `check` make of the file it saves."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -141,7 +142,32 @@ def test_the_sample_shares_no_patient_with_the_picks(patients):
     site = pyvil.Data(
         data["d"].table.assign(label="", group=[f"p{n % patients}" for n in range(120)])
     )
-    table = pyvil.suggest(run, site, images=10, random=30).merge(site.table[["path", "group"]])
+    table = pyvil.suggest(run, site, images=10, random=30)
     picked, random = (table[table["drawn"] == kind] for kind in ("picked", "random"))
     assert (len(picked), len(random)) == (10, 30)
     assert not set(picked["group"]) & set(random["group"])
+
+
+def test_patients_travel_with_the_labels_and_the_page_names_none(lab, tmp_path, browser):
+    paths = [
+        shutil.copy(p, tmp_path / f"MRN{n % 6}_{n}.png")
+        for n, p in enumerate((lab / "site").iterdir())
+    ]
+    site = pd.DataFrame({"path": paths, "group": [f"MRN{n % 6}" for n in range(90)]})
+    table = pyvil.suggest(lab / "run", site, images=0, random=20, out=tmp_path / "page.html")
+    assert table["group"].nunique() == 6 and "MRN" not in re.sub(
+        'base64,[^"]+', "", (tmp_path / "page.html").read_text()
+    )
+    page = browser.new_page()
+    page.goto((tmp_path / "page.html").as_uri())
+    page.keyboard.type("1" * 20)
+    with page.expect_download() as download:
+        page.keyboard.press("s")
+    download.value.save_as(tmp_path / "labels.csv")
+    assert "from 6 patients" in str(pyvil.check(lab / "run", *paths, tmp_path / "labels.csv"))
+
+
+def test_a_second_round_asks_for_no_image_again(lab, saved):
+    first = pyvil.load_site(lab / "site", saved, classes=CLASSES)
+    again = pyvil.suggest(pyvil.adapt(lab / "run", lab / "site", saved), lab / "site", images=20)
+    assert not set(again["path"]) & set(first.table["path"][first.labelled])

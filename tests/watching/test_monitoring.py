@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import scipy
-from helpers import picture
+from helpers import feature_data, picture
 from PIL import ImageFilter
 
 import pyvil
@@ -56,7 +56,7 @@ def test_a_new_mix_is_told_from_new_images_and_the_past_stands(change, kind):
 def test_small_batches_add_up():
     rng = np.random.default_rng(2)
     found = changes(seen(rng, 200), [seen(rng, 3, shift=0.7) for _ in range(16)])
-    assert (found[0], found[-1]) == ("none", "images")
+    assert (found[0], found[-1]) == ("too-few", "images")
 
 
 def test_the_command_alerts_by_its_exit_status(trained, cli, tmp_path):
@@ -75,3 +75,15 @@ def test_the_command_alerts_by_its_exit_status(trained, cli, tmp_path):
     assert [batch["change"] for batch in json.loads(result.out)["batches"]] == ["none", "images"]
     assert result.status == 1 and (tmp_path / "drift.png").exists()
     assert "under 20" in cli("monitor", local, march, "--baseline", site / "0.png").err
+
+
+def test_calibrating_an_adapted_run_keeps_no_image_twice_and_few_patients_tell_nothing():
+    data = feature_data(120)
+    table = data["d"].table.assign(group=[f"p{n // 2}" for n in range(120)])
+    local = pyvil.adapt(
+        pyvil.train(data, "erm", "d", steps=5), pyvil.Data(table[:80]).with_labels("")
+    )
+    shipped = pyvil.calibrate(local, pyvil.Data(table[41:]))
+    found = pyvil.monitor(shipped, pyvil.Data(data["a"].table.assign(group=["x", "y"] * 60)))
+    assert 55 <= found.baseline_images <= 60
+    assert (found.batches[0].change, found.batches[0].independent) == ("too-few", 2)

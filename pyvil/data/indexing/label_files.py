@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import Example, ImageFile
-from pyvil.data.indexing.index import Row
+from pyvil.data.indexing.index import Data, Row
 from pyvil.errors import PyvilError, listing
 
-#: The columns that name a row's image, and the run that the page was made for.
-IMAGE_COLUMN, RUN_COLUMN = "pyvil_image", "pyvil_run"
+#: The columns that stand for a row's image, its patient, and the run that the page was made for.
+IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN = "pyvil_image", "pyvil_patient", "pyvil_run"
 #: A spreadsheet would take some bare digests for numbers.
 _PREFIX = "id-"
 
@@ -70,13 +70,28 @@ def with_images(rows: Sequence[Row]) -> Sequence[Row]:
     ]
 
 
+def cells_of(data: Data, column: str) -> list[str]:
+    """Each row's cell in one of those columns, or ``""``."""
+    return [
+        next((text for name, text in others if name.casefold() == column), "")
+        for others in data.table["others"]
+    ]
+
+
+def with_patients(data: Data) -> Data:
+    """Where the site's other files name no patient, the label file's pseudonym stands in."""
+    groups = data.table["group"]
+    data.table["group"] = groups.where(groups != "", cells_of(data, PATIENT_COLUMN))
+    return data
+
+
 def _not_found(
     absent: list[ElsewhereImage], named: list[ElsewhereImage], has_images: bool
 ) -> PyvilError:
     source = absent[0].source
     if not has_images:
         return PyvilError(
-            f"{source} holds labels and no images. Pass the site's folder of images beside it."
+            f"{source} holds labels and no images. Pass the site's images, or its table, too."
         )
     names = [image.path for image in absent if image.source == source]
     if len(names) == sum(image.source == source for image in named):

@@ -121,6 +121,12 @@ def _to_rows(
         lines.append(
             (where, Row(example, example.path, *named, how_drawn(cell["drawn"]), kept), faults)
         )
+    if (
+        content is not None
+        and classes
+        and label_faults({row.label for _, row, _ in lines}, classes)
+    ):
+        source += ", which was edited or is from a page of another run"
     _refuse_faults(lines, source, classes)
     return [row for _, row, _ in lines]
 

@@ -33,9 +33,10 @@ def merge_copies(rows: Iterable[Row], identity: Callable[[Row], str]) -> list[Ro
 def _merged(copies: list[Row]) -> Row:
     first, labelled = copies[0], [row for row in copies if row.label]
     if other := next((row for row in labelled if row.label != first.label), None):
+        again = "in another row or table" if other.path == first.path else f"as {other.path}"
         raise PyvilError(
-            f"one image has two labels: '{first.label}' as {first.path}, and '{other.label}' as "
-            f"{other.path}. Keep one."
+            f"one image has two labels: '{first.label}' as {first.path}, and '{other.label}' "
+            f"{again}. Keep one."
         )
     # A random sample stays whole if it happens to hold a pick.
     is_picked = bool(labelled) and all(row.drawn == PICKED for row in labelled)

@@ -6,7 +6,8 @@ const storageKey = `pyvil-labels-${page.id}`;
 const CANNOT_TELL = -1;
 
 // `at` is the image on show, or `total` at the end. `history` has what each answer replaced.
-let state = { at: 0, answers: Array(total).fill(null), history: [] };
+const blank = () => ({ at: 0, answers: Array(total).fill(null), history: [] });
+let state = blank();
 
 function recall() {
   try {
@@ -66,10 +67,10 @@ function undo() {
 }
 
 function save() {
-  const rows = page.images.map(({ cells: [name, drawn, image] }, place) => {
+  const rows = page.images.map(({ cells: [name, drawn, image, patient] }, place) => {
     const answer = state.answers[place];
     const note = answer === CANNOT_TELL ? "can't tell" : "";
-    return [name, page.labels[answer] ?? "", drawn, note, image, page.run];
+    return [name, page.labels[answer] ?? "", drawn, note, image, patient, page.run];
   });
   const quoted = (cell) => (/[",;\r\n]/.test(cell) ? `"${cell.replaceAll('"', '""')}"` : cell);
   const lines = [page.header, ...rows].map((row) => `${row.map(quoted).join(",")}\n`);
@@ -88,6 +89,12 @@ for (const button of byId("answers").children) {
 byId("back").onclick = () => goTo(state.at - 1);
 byId("next").onclick = () => goTo(state.at + 1);
 byId("undo").onclick = undo;
+byId("clear").onclick = () => {
+  if (confirm(`Forget all ${answered()} answers and start again?`)) {
+    state = blank();
+    goTo(0);
+  }
+};
 byId("save").onclick = byId("finish").onclick = save;
 for (const button of document.querySelectorAll(".example")) {
   button.onclick = () => {
@@ -100,6 +107,7 @@ for (const button of document.querySelectorAll(".example")) {
 
 document.addEventListener("keydown", (event) => {
   // A key that is held down would label images that nobody has seen.
+  if (event.repeat && event.key === "Enter") event.preventDefault();
   if (event.repeat || event.ctrlKey || event.metaKey || event.altKey || byId("zoom").open) return;
   const key = event.key === "Backspace" ? "u" : event.key.toLowerCase();
   const button = [...document.querySelectorAll("[data-key]")].find((b) => b.dataset.key === key);
