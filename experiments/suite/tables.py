@@ -3,7 +3,10 @@
 import argparse
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pandas as pd
+
+from pyvil.plots.style import COLOURS, axes, legend
 
 REAL = ["cells", "glaucoma", "land_use", "waste", "cracks"]
 UNADAPTED = [
@@ -65,6 +68,24 @@ def rare_classes(results):
         yield [name, f"{rate:.0%}", *figures, *(f"{ratio:.2f}" for ratio in means["ratio"])]
 
 
+def draw(results, file):
+    steps = {"erm": "ERM", "default": "pyvil", "adapted": "+ unlabelled\nimages"}
+    steps["adapted, with labels"] = "+ 30 labels"
+    means = pd.DataFrame(
+        {
+            title: 100 * by_seed_and_set(results[results["variant"] == name], "accuracy").mean()
+            for name, title in steps.items()
+        }
+    ).loc[REAL]
+    figure, ax = plt.subplots(figsize=(6.4, 3.4), layout="constrained")
+    axes(ax, ylabel="Accuracy at a new site (%)")
+    for (name, row), colour in zip(means.iterrows(), COLOURS):
+        ax.plot(row, color=colour, marker="o", markersize=4, linewidth=1.2, label=name)
+    ax.plot(means.mean(), color="black", marker="o", linewidth=2.5, label="mean")
+    legend(ax, outside=True)
+    figure.savefig(file, dpi=130)
+
+
 def report(results):
     others = ["pacs-sample", "tinted digits"]
     show("At an unseen site", scores(results, UNADAPTED, others))
@@ -92,10 +113,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--csv", help="also write all the rows to this file")
+    parser.add_argument("--plot", help="draw the README's picture in this file")
     given = parser.parse_args()
     files = sorted(given.results.glob("*.csv")) if given.results.is_dir() else [given.results]
     tables = [pd.read_csv(file, dtype={"site": str}) for file in files]
     results = pd.concat([table for table in tables if len(table)], ignore_index=True)
     if given.csv:
         results.to_csv(given.csv, index=False)
+    if given.plot:
+        draw(results, given.plot)
     report(results)
