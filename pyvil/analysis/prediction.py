@@ -330,7 +330,7 @@ class Prediction:
 
     def select(self, rows: Any) -> "Prediction":
         """The images picked by a boolean mask or by positions."""
-        rows = np.arange(len(self))[np.asarray(rows)]
+        rows = np.arange(len(self))[np.asarray(rows, None if len(rows) else int)]
         return replace(
             self,
             raw_log_probs=self.raw_log_probs[rows],

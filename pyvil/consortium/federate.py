@@ -53,7 +53,8 @@ def federate(
                 s: answer(r, data[s], s, "auto", skip_small_classes) for s, r in requests.items()
             }
 
-        return coordinate(exchange, **job | {"out": Path(out)})
+        job["out"] = Path(out)
+        return coordinate(exchange, **job)
     require("flower", "a federation", "flwr")
     for name, path in data.items():
         if not isinstance(path, str | os.PathLike) or not Path(path).exists():

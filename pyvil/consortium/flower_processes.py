@@ -116,7 +116,8 @@ class LocalDeployment:
         own = {"FLWR_HOME": str(self.home(name)), "PATH": path, "PYTHONUNBUFFERED": "1"}
         environment = os.environ | PRIVATE | own | {"no_proxy": _HOST} | options.pop("env", {})
         with (self.home(name) / "log").open("ab") as log:
-            options = {"stdout": log, "stderr": subprocess.STDOUT} | options
+            options.setdefault("stdout", log)
+            options.setdefault("stderr", subprocess.STDOUT)
             self.processes[name] = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,

@@ -94,7 +94,7 @@ class SiteSummary:
                 raise PyvilError("it has changed since it was written")
             Reading.from_dict(header.reading)
         except (KeyError, SafetensorError, TypeError, ValueError) as error:
-            reason = explain(error) if isinstance(error, ValidationError) else error
+            reason = explain(error) if isinstance(error, ValidationError) else str(error)
             reason = f"it has no {error}" if isinstance(error, KeyError) else reason
             raise PyvilError(
                 f"cannot use the summary {name}: {reason}. Ask for it again."

@@ -97,7 +97,8 @@ class RowStore:
         """
         if ((rows := self.find(keys)) >= 0).all():
             return rows
-        pending = deque({keys[position]: position for position in np.flatnonzero(rows < 0)}.items())
+        positions: list[int] = np.flatnonzero(rows < 0).tolist()
+        pending = deque({keys[position]: position for position in positions}.items())
         with _claims(self.folder) as claims, progress(title, len(pending)) as advance:
             self._forget()  # The cache may have been cleared before the claims were opened.
             while pending:

@@ -10,6 +10,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
 from pyvil.models.backbones.attribution import Attribution
 from pyvil.models.classifier import Network
+from pyvil.models.layers import SiteEffect
 from pyvil.models.sharing import twin
 from pyvil.progress import progress
 from pyvil.runs.predictor import Predictor
@@ -64,7 +65,7 @@ def _evidence(
     """
     features = features.detach().requires_grad_()
     embedding, network = network.standardize(features), twin(network)
-    if (site := network._modules.get("site_effect")) is not None:
+    if isinstance(site := network._modules.get("site_effect"), SiteEffect):
         # How unusual an image is only makes the answer less sure, and speaks for no class.
         contrast = contrast / site.distance(embedding.detach())
         network.site_effect = site = twin(site)

@@ -136,6 +136,5 @@ def _logit_noise(weight: Tensor, summary: Summary, freedom: float) -> Tensor:
     root = (axes * variances.clamp(min=0).sqrt() @ axes.T).float()
     shape = max(_LEAST_DRAWS, _DRAWS // len(weight)) // 2, len(weight)
     half = torch.randn(shape, generator=torch.Generator().manual_seed(0)) @ root
-    return torch.stack([half, -half], 1).flatten(0, 1) / max(
-        1 - freedom / summary.counts.sum(), 0.25
-    )
+    unfitted_share = max(1 - freedom / summary.counts.sum().item(), 0.25)
+    return torch.stack([half, -half], 1).flatten(0, 1) / unfitted_share

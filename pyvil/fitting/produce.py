@@ -81,11 +81,13 @@ def _fit(
 ) -> Run:
     config, provenance = request.config, data.provenance
     classes = start.classes if isinstance(start, Run) else data.train.classes
+    is_closed_form = [stage.name for stage in config.stages] == ["discriminant"]
+    count = len(data.train) + is_closed_form * len(data.validation)
     say(
-        f"Training {config.method} on {len(data.train):,} images of {listing(data.train.domains)} "
+        f"Training {config.method} on {count:,} images of {listing(data.train.domains)} "
         f"({learner.device.type})"
     )
-    if [stage.name for stage in config.stages] == ["discriminant"]:
+    if is_closed_form:
         run = _closed_form_run(Predictor(learner, classes, config.settings), request, data)
         return _finished(run, data, start, work)
     history = pd.DataFrame(run_chain(learner, config, data.split, classes, work))

@@ -82,7 +82,8 @@ def overlay(explanation: Explanation, index: int, spread: bool = False) -> Image
     if not 0 <= index < len(explanation):
         raise PyvilError(f"index is {index}, and the explanation has {len(explanation)} images")
     picture = explanation.data.examples[index].content()
-    size = tuple(max(1, round(side * _SIDE / max(picture.size))) for side in picture.size)
+    width, height = (max(1, round(side * _SIDE / max(picture.size))) for side in picture.size)
+    size = width, height
     grey = np.asarray(picture.convert("L").resize(size, Image.Resampling.BICUBIC))[..., None] / 255
     values = (explanation.spread if spread else explanation.maps)[index]
     values = values / (explanation.maps[index].abs().max() + 1e-12)

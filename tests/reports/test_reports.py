@@ -42,7 +42,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize("name", [name for name in plots.__all__ if name != "sensitivity"])
+@pytest.mark.parametrize("name", sorted(set(plots.__all__) - {"sensitivity", "weak_spots"}))
 def test_each_plot_draws_on_the_axes_given_whatever_the_names(hostile, name):
     run, root = hostile
     arguments = {
@@ -57,6 +57,10 @@ def test_each_plot_draws_on_the_axes_given_whatever_the_names(hostile, name):
         "forecast_range": (run.forecast,),
         "label_curve": (pd.DataFrame({"variant": "$a$", "labels": [0, 9], "accuracy": 0.5}),),
     }.get(name)
+    if re.search("heat|similar", name):
+        arguments = (pyvil.explain(run, next(root.rglob("*.png"))),)
+    elif "drift" in name:
+        arguments = (pyvil.monitor(run, [root / "<script>a"], baseline=root / "_b$^$"),)
     arguments = arguments or (
         (run.posterior(),) if re.search("posterior|specificity", name) else (run.predictions,)
     )

@@ -238,7 +238,7 @@ def test_the_commands_from_suggestion_to_report(cli, trained, tree, tmp_path, em
 def test_an_adapted_run_with_no_score_still_reports(run, data, tmp_path):
     site = np.stack([example.content() for example in data["d"].examples[:40]]) + 0.1
     page = pyvil.report(pyvil.adapt(run, site, class_mix="0=1,1=1,2=1"), tmp_path / "r.html")
-    assert "its accuracy is not known" in page.read_text()
+    assert "No labels of the site show its accuracy" in page.read_text()
 
 
 def test_results_by_group(run, data):

@@ -8,6 +8,7 @@ from helpers import feature_data
 
 import pyvil
 from pyvil.analysis import Forecast
+from pyvil.data.splits import split_sources
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 
@@ -28,10 +29,13 @@ def shifted():
 
 def test_the_default_starts_at_the_discriminant(shifted):
     data, _ = shifted
-    alone = pyvil.train(data, "discriminant", "d").predict(data, draws=0)
-    started = pyvil.train(data, holdout="d", steps=1, lr=1e-9).predict(data, draws=0)
-    torch.testing.assert_close(started.probs, alone.probs, atol=1e-3, rtol=0)
-    assert alone.metrics()["accuracy"] > 0.75
+    started = pyvil.train(data, holdout="d", steps=1, lr=1e-9)
+    # The discriminant takes every image that it is given, and the default keeps some to validate.
+    training, _ = split_sources(data.select(data.table["domain"] != "d"), 0.2, seed=0)
+    alone = pyvil.train(training, "discriminant")
+    ours, theirs = (run.guide.median()["features.weight"] for run in (started, alone))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+    assert alone.predict(data).metrics()["accuracy"] > 0.75
 
 
 def test_doubt_about_the_site_is_wide_before_adapting_and_narrow_after(shifted):
