@@ -29,8 +29,9 @@ def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[st
 
     ``out`` gets the images (``digits/manifest.csv``), the runs ``erm`` and ``vil``, VIL's report
     and ``reliability.png``. VIL then goes to a new site, whose scanner fades the digits: ``site``
-    has its images, ``label.html`` the page on which they would be labelled, ``adapted`` the run for
-    it, ``site.csv`` the accuracy after each step, and ``why.html`` what that run looks at.
+    has its images, ``label.html`` the page on which they would be labelled, ``labels.csv`` the
+    answers, ``adapted`` the run for it, ``site.csv`` the accuracy after each step, and ``why.html``
+    what that run looks at.
     """
     out = Path(out)
     data = load_data(_write_digits(out / "digits"))
@@ -72,9 +73,11 @@ def _visit_site(run: Run, digits: Data, out: Path, overwrite: bool) -> Iterator[
         rows.append({"path": str(path), "label": row.label})
     truth = pd.DataFrame(rows)
     # The known labels stand in for the person at the page.
-    picks = (
-        suggest(run, images, images=30, out=out / "label.html").drop(columns="label").merge(truth)
-    )
+    asked = suggest(run, images, images=30, random=100, out=out / "label.html")
+    answers = asked.drop(columns="label").merge(truth)[["path", "label", "drawn"]]
+    relative = [f"{images.name}/{Path(path).name}" for path in answers["path"]]
+    write_output(out / "labels.csv", to_csv(answers.assign(path=relative)).encode())
+    picks = answers[answers["drawn"] == "picked"]
     others = load_site(truth[~truth["path"].isin(picks["path"])])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PyvilWarning)  # That 30 picks guarantee nothing.

@@ -1,0 +1,77 @@
+"""The README's and the tutorials' commands, as they are printed."""
+
+import json
+import re
+import shlex
+import shutil
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from helpers import ROOT
+from markdown_it import MarkdownIt
+
+import pyvil
+from pyvil.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+INSTALLING = ("python3 -m venv", "source ", "bash .ci/test")
+
+
+def follow(page, monkeypatch):
+    """Run each block in turn, and return the Python blocks' variables."""
+    variables, text = {}, ""
+    for token in MarkdownIt().parse((ROOT / page).read_text()):
+        if token.info == "python":
+            exec(token.content, variables)
+        elif token.info == "toml":
+            Path(re.search(r"Save this as `(.*)`:$", text)[1]).write_text(token.content)
+        elif token.info == "sh":
+            for line in token.content.splitlines():
+                if not line.startswith(INSTALLING):
+                    command(shlex.split(line, comments=True), monkeypatch)
+        text = token.content or text
+    return variables
+
+
+def command(words, monkeypatch):
+    match words:
+        case ["cd", folder]:
+            monkeypatch.chdir(folder)
+        case ["pyvil", *arguments, ">", file]:
+            with Path(file).open("w") as stream, redirect_stdout(stream):
+                assert main(arguments) == 0, words
+        case ["pyvil", "demo"]:  # It is slow, and the test has run it.
+            assert Path("pyvil-demo").is_dir()
+        case _:
+            assert words[0] == "pyvil" and main(words[1:]) == 0, words
+
+
+def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_workers):
+    monkeypatch.chdir(tmp_path)
+    assert cli("demo").status == 0
+    follow("README.md", monkeypatch)
+    assert len(pd.read_csv("scores.csv")) == 599
+    shutil.rmtree("local")
+
+    monkeypatch.chdir(tmp_path)
+    follow("docs/tutorials/ship-to-a-new-site.md", monkeypatch)
+    before, after = (
+        json.loads(cli("check", run, "site", "labels.csv", "--min-accuracy", 0.7, "--json").out)
+        for run in ("run", "local")
+    )
+    assert before["verdict"] != after["verdict"] == "ready"
+    assert 0 < pd.read_csv("scores.csv")["refer"].mean() < 0.5
+
+    monkeypatch.chdir(tmp_path)
+    follow("docs/tutorials/make-a-results-table.md", monkeypatch)
+    scores = pd.read_csv("runs.csv")
+    assert len(scores) == len(pyvil.load_sweep("sweep").scores()) == 4 * 2 * 2
+    assert scores["accuracy"].min() > 0.5
+
+
+def test_write_your_own_svi(monkeypatch):
+    found = follow("docs/tutorials/write-your-own-svi.md", monkeypatch)
+    assert {"classifier_invariance", "features_invariance"} <= set(found["trace"].nodes)
+    assert found["accuracy"] > 0.6 and found["after"] > found["before"]
