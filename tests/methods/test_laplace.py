@@ -51,7 +51,8 @@ def test_the_posterior_inverts_autograds_hessian_at_the_best_evidence(fitted):
 
 
 def test_it_agrees_with_laplace_torch(fitted):
-    laplace = pytest.importorskip("laplace")
+    import laplace  # It is slow to import.
+
     run, z, labels = fitted
     _, covariance, precision = posterior(run)
     layer = torch.nn.Linear(4, 3)
