@@ -3,14 +3,14 @@
 python experiments/backbones/few_labels.py DATA --out FILE.csv [--seeds N] [--images N]
 """
 
+import argparse
 import itertools
 import warnings
 
 import pandas as pd
-from compare import parser_for, scores, summary
 
 import pyvil
-from pyvil.training.class_names import class_texts
+from pyvil.training.class_names import TRUST, class_texts
 
 
 def priors(classes):
@@ -22,8 +22,23 @@ def priors(classes):
     }
 
 
+def scores(run):
+    metrics = run.predictions[run.holdout[0]].metrics()
+    trust = float(run.predictor.learner.helpers.get(TRUST, "nan"))
+    return {name: metrics[name] for name in ("accuracy", "nll", "ece")} | {"trust": trust}
+
+
+def summary(table):
+    """The mean over held-out domains, then the mean and deviation of that over seeds."""
+    seeds = table.drop(columns="domain").groupby(["prior", "seed"], sort=False).mean()
+    return seeds.groupby("prior", sort=False).agg(["mean", "std"]).round(4).to_string()
+
+
 if __name__ == "__main__":
-    parser = parser_for(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--out", required=True, help="a CSV with a row per run")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--images", type=int, default=2, help="per class, over all the sources")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
@@ -38,4 +53,4 @@ if __name__ == "__main__":
             run = pyvil.train(few, holdout=domain, preset="best", seed=seed, **options)
             rows.append({"prior": name, "seed": seed, "domain": domain} | scores(run))
         pd.DataFrame(rows).to_csv(arguments.out, index=False, float_format="%.5g")
-    print(summary(pd.DataFrame(rows), ["prior"]))
+    print(summary(pd.DataFrame(rows)))
