@@ -4,7 +4,7 @@ python experiments/results/explanations.py SUITE [--images N]
 
 Removal: the last site of each set is held out. In some of its images, the hottest fifth of the
 places, or as many at random, are painted in the image's mean colour.
-Stamp: cells get one of two marks at a random place, and the mark is the class.
+Stamp: half of the cells get a mark at a random place, and having it is the class.
 Random weights: the maps of the cells are made again with the head's weights, and then the
 backbone's too, drawn at random.
 """
@@ -61,16 +61,17 @@ def stamp(cells, images, rng):
     cells = cells.sample(images)
     pictures, labels = resized(cells), rng.integers(2, size=len(cells))
     corners = rng.integers(0, SIZE - STAMP, (len(cells), 2))
-    for picture, label, corner in zip(pictures, labels, corners):
-        draw, box = ImageDraw.Draw(picture), [*corner, *corner + STAMP]
-        draw.rectangle(box, "white", "black", 2)
-        draw.text(corner + STAMP / 2, "LR"[label], "black", anchor="mm", font_size=STAMP - 4)
+    for index in np.flatnonzero(labels):
+        draw, corner = ImageDraw.Draw(pictures[index]), corners[index]
+        draw.rectangle([*corner, *corner + STAMP], "white", "black", 2)
+        draw.text(corner + STAMP / 2, "R", "black", anchor="mm", font_size=STAMP - 4)
     data = pyvil.load_data(pictures, labels=labels, domains=cells.table["domain"])
     run = pyvil.train(data, holdout=(site := data.domains[-1]))
-    maps = pyvil.explain(run, data[site], similar=0).maps
+    is_shown = (data.table["domain"] == site).to_numpy() & (labels == 1)
+    maps = pyvil.explain(run, data.select(is_shown), target="1", similar=0).maps.numpy()
     step = SIZE // maps.shape[1]
-    hottest = step * np.column_stack(np.unravel_index(maps.flatten(1).argmax(1), maps.shape[1:]))
-    apart = hottest[:, ::-1] - corners[data.table["domain"] == site]
+    hottest = step * np.array([np.unravel_index(each.argmax(), each.shape) for each in maps])
+    apart = hottest[:, ::-1] - corners[is_shown]
     yield "accuracy", run.predictions[site].metrics()["accuracy"]
     yield "hottest place on the stamp", ((-step < apart) & (apart <= STAMP)).all(1).mean()
 
@@ -85,7 +86,7 @@ def measure(suite, images):
         yield from ((name, *row) for row in removal(run, pictures, explanation, rng))
         if name == "cells":
             yield from ((name, *row) for row in random_weights(run, pictures, explanation))
-            yield from (("stamp", *row) for row in stamp(data, 2 * images, rng))
+            yield from (("stamp", *row) for row in stamp(data, 3 * images, rng))
 
 
 if __name__ == "__main__":
