@@ -38,10 +38,16 @@ def error_counts(
     return counts / (1 + correlation * (pairs / len(labels) + images))
 
 
-def expected_errors(probs: np.ndarray) -> np.ndarray:
-    """The counts that stand in where no label shows the errors: what the model expects, weakly."""
+def counted_shares(counted: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """As :func:`corrected_shares`, where no label shows the errors.
+
+    The errors that the model expects of itself set the interval. They are too rough to correct by.
+    """
     expected = probs.T @ np.eye(probs.shape[1])[probs.argmax(1)] + np.eye(probs.shape[1])
-    return _OWN_ESTIMATE * expected / expected.sum(1, keepdims=True)
+    errors = _OWN_ESTIMATE * expected / expected.sum(1, keepdims=True)
+    _, low, high = corrected_shares(counted, errors)
+    shares = counted / counted.sum(1, keepdims=True)
+    return np.stack([shares, np.minimum(low, shares), np.maximum(high, shares)])
 
 
 def corrected_shares(counted: np.ndarray, errors: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration, prediction_sets, referrals, temper
-from pyvil.analysis.class_shares import corrected_shares, error_counts, expected_errors
+from pyvil.analysis.class_shares import corrected_shares, counted_shares, error_counts
 from pyvil.analysis.guarantees import share_interval
 from pyvil.analysis.metrics import (
     bootstrap_intervals,
@@ -289,12 +289,15 @@ class Prediction:
         counted = np.zeros((len(pooled), len(classes)), dtype=int)
         np.add.at(counted, (codes, self.raw_log_probs.argmax(-1).numpy()), 1)
         errors = self.calibration.errors if errors is None else errors
-        errors = expected_errors(self.exact_probs) if errors is None else np.asarray(errors)
+        if errors is None:
+            shares = counted_shares(counted, self.exact_probs)
+        else:
+            shares = corrected_shares(counted, np.asarray(errors))
         columns: dict[str, Any] = {"group": pooled.images["path"], "images": counted.sum(1)}
         # A patient with two labels has no one call.
         calls = pooled.to_frame()[["prediction", "confidence", *(f"p_{n}" for n in classes)]]
         columns |= dict(calls.mask(pd.Series(self._is_mixed(codes)), axis=0).items())
-        for index, ends in enumerate(corrected_shares(counted, errors).transpose(2, 0, 1)):
+        for index, ends in enumerate(shares.transpose(2, 0, 1)):
             columns[f"count_{classes[index]}"] = counted[:, index]
             columns |= {
                 f"share_{classes[index]}{e}": x for e, x in zip(["", "_low", "_high"], ends)

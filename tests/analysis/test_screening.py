@@ -154,6 +154,13 @@ def test_corrected_shares_beat_counting_and_their_intervals_hold():
     assert table["prediction"].isna().all()  # Each has several labels, and so no one call.
 
 
+def test_without_labels_the_shares_are_the_counts():
+    table = called(np.random.default_rng(0), np.arange(60) // 25, "a").to_group_frame().iloc[0]
+    for c in range(3):
+        assert table[f"share_{c}"] == table[f"count_{c}"] / 60
+        assert table[f"share_{c}_low"] < table[f"share_{c}"] < table[f"share_{c}_high"]
+
+
 def test_labels_of_patients_who_err_together_count_for_less():
     labels, groups = np.arange(200) % 2, np.repeat(list("abcdefghij"), 20)
     is_hard = np.isin(groups, ["a", "b", "c"])
