@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="how often to kill and resume training")
 
 
+def pytest_collection_modifyitems(items):
+    # The longest test goes first, or one core would finish it alone.
+    items.sort(key=lambda item: item.path.name != "test_tutorials.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["PYVIL_CACHE"] = str(tmp_path_factory.mktemp("cache"))

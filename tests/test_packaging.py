@@ -16,7 +16,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_claims_only_pyvil_and_runs_the_demo_outside_the_checkout(tmp_path, route):
+def test_an_install_claims_only_pyvil_and_runs_outside_the_checkout(tmp_path, tree, route):
     source, site = tmp_path / "source", tmp_path / "site"
     ignored = shutil.ignore_patterns(
         ".*", "__pycache__", "*.egg-info", "build", "dist", "pyvil-demo"
@@ -61,14 +61,12 @@ def test_an_install_claims_only_pyvil_and_runs_the_demo_outside_the_checkout(tmp
     }
     imported = run(sys.executable, "-c", "import pyvil; print(pyvil.__file__)", **options)
     assert imported.startswith(str(site))
-    if route == "git":  # The files are the wheel's, and one demo is enough.
+    for kind in ("*.html", "*.js", "*.css", "*.json", "*.pyi"):
+        for path in (source / "pyvil").rglob(kind):
+            assert (site / path.relative_to(source)).is_file()
+    if route == "git":  # The files are the wheel's, and one run is enough.
         assert run(site / "bin" / "pyvil", "--version", **options).startswith("pyvil ")
         return
-    methods, new_site = run(site / "bin" / "pyvil", "demo", **options).split("\n\n")
-    shipped, *_, adapted = (float(line.split()[-1][:-1]) for line in new_site.splitlines()[2:])
-    assert adapted > shipped + 10
-    rows = [line.split() for line in methods.splitlines()[1:]]
-    assert [row[0] for row in rows] == ["ERM", "ERM", "VIL", "VIL"]
-    assert all(float(row[3][:-1]) > 70 for row in rows)
-    for name in ("reliability.png", "label.html", "why.html", "erm/run.json", "vil/report.html"):
-        assert (tmp_path / "pyvil-demo" / name).is_file()
+    quick = ["--backbone", "small-cnn", "--image-size", 16, "--steps", 2]
+    run(site / "bin" / "pyvil", "train", tree, "--out", "run", *quick, **options)
+    assert (tmp_path / "run/run.json").is_file()

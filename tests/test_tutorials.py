@@ -50,7 +50,15 @@ def command(words, monkeypatch):
 
 def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_workers):
     monkeypatch.chdir(tmp_path)
-    assert cli("demo").status == 0
+    methods, new_site = cli("demo").out.split("\n\n")
+    shipped, *_, adapted = (float(line.split()[-1][:-1]) for line in new_site.splitlines()[2:])
+    assert adapted > shipped + 10
+    rows = [line.split() for line in methods.splitlines()[1:]]
+    assert [row[0] for row in rows] == ["ERM", "ERM", "VIL", "VIL"]
+    assert all(float(row[3][:-1]) > 70 for row in rows)
+    for name in ("reliability.png", "label.html", "why.html", "erm/run.json", "vil/report.html"):
+        assert Path("pyvil-demo", name).is_file()
+
     follow("README.md", monkeypatch)
     assert len(pd.read_csv("scores.csv")) == 599
     shutil.rmtree("local")

@@ -42,7 +42,7 @@ BACKBONES = [
     "timm/resnet50.a1_in1k",
     "timm/resnet18.a1_in1k",
 ]
-#: Of each site, when backbones are compared.
+#: Of each site, when backbones are compared, or when a site gives few images.
 SAMPLED = 40
 
 
@@ -70,6 +70,10 @@ def default(data, site, seed):
     picks = picks.merge(images.table[["path", "label"]])
     yield row("adapted, with labels", pyvil.adapt(run, hidden(images), picks).predictions)
 
+    few = images.sample(SAMPLED)
+    yield row("few images", run.predict(few))
+    yield row("few images, adapted", pyvil.adapt(run, hidden(few)).predictions)
+
     rng = np.random.default_rng(seed)
     for name in images.classes:
         is_major = (images.table["label"] == name).to_numpy()
@@ -91,9 +95,8 @@ def variant(name, data, site, seed):
 
 def backbone(name, data, site, seed):
     options = {"backbone": name, "views": 0}
-    run = pyvil.train(sampled := data.sample(SAMPLED), "discriminant", site, **options)
+    run = pyvil.train(data.sample(SAMPLED), "discriminant", site, **options)
     yield row(name, run.predictions[site])
-    yield row(f"{name}, adapted", pyvil.adapt(run, hidden(sampled[site])).predictions)
 
 
 def rare(rate, source, seed):

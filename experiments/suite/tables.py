@@ -91,6 +91,7 @@ def report(results):
     show("At an unseen site", scores(results, UNADAPTED, others))
     show("Adapted", scores(results, ADAPTED, others[:1]))
     show("Sites of 90% one class", scores(results, ["one class", "one class, adapted"], others[:1]))
+    show("Sites of 40 images", scores(results, ["few images", "few images, adapted"], others[:1]))
     show("Without pooling", scores(results, WITHOUT_POOLING, others[:1]))
     show("A rare class", rare_classes(results))
     show("Backbones", scores(results, sorted({v for v in results["variant"] if "/" in v})))

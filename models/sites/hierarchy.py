@@ -53,6 +53,8 @@ class SitePriors:
     site_trust: float = 2.5
     #: As evidence of a site's mix, its inferred labels are worth this many images.
     inferred_labels: float = 12.0
+    #: What a shift that is left wholly in place adds to the temperature.
+    leftover_doubt: float = 2.0
 
 
 def site_model(counts: Tensor, means: Tensor, priors: SitePriors, collapse: bool = False) -> None:

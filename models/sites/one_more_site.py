@@ -42,6 +42,8 @@ class SitePosterior(NamedTuple):
     shift_variance: float
     #: From 0, for a site like the sources or of few images, to 1.
     strength: float
+    #: What to divide the logits by, for the part of the shift that few images leave in place.
+    doubt: float
 
 
 def trust_model(opinions: Tensor, prior: Tensor, labels: Tensor, usual_trust: Tensor) -> None:
@@ -75,7 +77,8 @@ def infer_site(
     truth = one_hot(labels[given], len(class_mean)).float()
     neighbours = _Neighbours(embeddings, sources.summary, priors.effect_images)
     variance = _shift_variance(sources, embeddings)
-    strength = share(size, priors.shift_images) * share(variance, priors.alike)
+    unlike = share(variance, priors.alike)
+    strength = share(size, priors.shift_images) * unlike
     # The further the site lies from the sources, the less their votes say of its mix.
     counts = sources.mix + truth.sum(0) + votes.mean(0) / (variance + 0.02 + 1 / size)
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
@@ -107,7 +110,8 @@ def infer_site(
     weight, bias = neighbours.linear(trust[1] * own)
     bias += shares.log() - trust[0] * level
     effect = SiteEffect.of(weight, bias, shift=shift, scale=trust[0], offset=offset)
-    return SitePosterior(effect, offset_scale, shares, variance, strength)
+    doubt = 1 + priors.leftover_doubt * (unlike - strength)
+    return SitePosterior(effect, offset_scale, shares, variance, strength, doubt)
 
 
 def _shift_variance(sources: SiteModel, embeddings: Tensor) -> float:

@@ -179,7 +179,7 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
         guarantee = "cross-validation" if sample else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
     else:
-        calibration = fit.unlabelled_calibration(predictor, posterior.strength)
+        calibration = fit.unlabelled_calibration(predictor, posterior)
 
     predicted = after.raw_log_probs.argmax(1)
     shares = predicted.bincount(minlength=len(run.classes)) / len(site) if mix is None else mix

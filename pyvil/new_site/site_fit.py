@@ -83,14 +83,14 @@ class SiteFit:
         validated = Prediction.concatenate(parts).select(order)
         return replace(validated, images=validated.images.assign(role="cross-validated"))
 
-    def unlabelled_calibration(self, adapted: Predictor, strength: float) -> Calibration:
+    def unlabelled_calibration(self, adapted: Predictor, found: SitePosterior) -> Calibration:
         """The temperature at which a view of each image predicts that image's own class."""
         if not adapted.settings.views or adapted.learner.backbone.trained:
-            return Calibration(fitted_on="model")
+            return Calibration(found.doubt, "model")
         rows = np.flatnonzero(self.belongs)[:_MOST_VIEWED]
         shown = self.data.select(rows)
         views = view_embeddings(Feed(adapted.learner, shown, adapted.settings, "features"), shown)
         classes = adapted.read_out(self.embeddings[rows]).log_probs.argmax(1)
         temperature = fit_temperature(adapted.read_out(views).log_probs, classes)
         # At a site like the sources, their labels have already said how sure to be.
-        return Calibration(temperature**strength, "views")
+        return Calibration(found.doubt * temperature**found.strength, "views")

@@ -26,6 +26,8 @@ from pyvil.sweeps.layout import Layout
 
 _LONGEST_ARRAY = 1000  # Slurm's default limit
 _MOST_FAILED_POLLS = 48
+#: Variables that say how to reach the cluster, or are the user's own defaults.
+_SLURM_PROFILE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _RUN_STDIN = (
     "import pickle, sys; sys.path, job = pickle.load(sys.stdin.buffer); pickle.loads(job)()"
 )
@@ -186,11 +188,13 @@ class _Slurm:
     def submit(self, families: list[list[Piece]]) -> Iterable[_Task]:
         from submitit.helpers import clean_env
 
+        profile = {n: v for n, v in os.environ.items() if n.startswith(_SLURM_PROFILE)}
         for start in range(0, len(families), _LONGEST_ARRAY):
             chunk = families[start : start + _LONGEST_ARRAY]
             try:
                 # Inside an allocation, the launcher's own SLURM_ variables would bind the jobs.
                 with clean_env():
+                    os.environ.update(profile)
                     jobs = self.executor.map_array(self.worker, chunk)
             except self.refusal as error:
                 raise PyvilError(f"Slurm refused the jobs: {error}") from error

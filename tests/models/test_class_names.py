@@ -89,7 +89,7 @@ def test_the_prior_is_centred_on_the_trusted_text_and_outlives_the_text_tower(
         )
     shutil.rmtree(copy)
     run, ((logits, labels),) = pyvil.load(tmp_path / "run"), seen
-    assert len(labels) == sum(run.record.ledger.uses(pyvil.load_data(tree)) != "")
+    assert len(labels) == sum(run.record.ledger.uses(pyvil.load_data(tree)) == "training")
     assert not any("text" in name for name in run.model.state_dict())
 
     data = pyvil.load_data(tree)

@@ -99,7 +99,7 @@ def test_the_report_is_one_offline_file_that_opens_with_the_verdict_and_keeps_na
     run, root = hostile
     page = Page(pyvil.report(run.path))
     verdict = f"{run.predictions['<img src=x>'].metrics()['accuracy']:.1%} accurate on <img src=x>"
-    assert page.text.index(verdict) < page.text.index("By domain") < page.text.index("Settings")
+    assert page.text.index(verdict) < page.text.index("By site") < page.text.index("Settings")
     links = [
         value
         for _, attributes in page.tags

@@ -63,6 +63,12 @@ def test_adapting_without_labels_helps_and_leaves_the_run_alone(run, data):
     torch.testing.assert_close(local.predict(data["d"].select([7])).probs[0], together[7])
 
 
+def test_few_images_leave_some_of_the_shift_and_so_more_doubt(run, data):
+    site = data[run.holdout[0]]
+    few, many = (pyvil.adapt(run, hidden(site.sample(size))) for size in (20, len(site)))
+    assert few.calibration.temperature > 1.5 * many.calibration.temperature
+
+
 def test_labels_that_adapted_a_run_are_never_scored_again(adapted, data):
     score, verdict = adapted.adaptation.score, pyvil.check(adapted, data["d"], min_accuracy=0.85)
     assert len(adapted.predictions) == len(adapted.score(data["d"])) == verdict.labels == SIZE - 90
