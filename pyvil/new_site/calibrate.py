@@ -111,9 +111,7 @@ def calibrate(
 
     say(f"Calibrating on {len(evidence):,} {_SOURCES[on]}")
     calibration = (
-        Calibration(run.calibration.temperature, "model")
-        if keeps_temperature
-        else fitted_temperature(evidence, on)
+        Calibration(fitted_on="model") if keeps_temperature else fitted_temperature(evidence, on)
     )
     calibration = promises.fit(evidence, calibration, "sample" if on == "site" else "none")
     warn_of_lost_safeguards(before, calibration, "the new run")

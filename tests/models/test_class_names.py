@@ -89,11 +89,12 @@ def test_the_prior_is_centred_on_the_trusted_text_and_outlives_the_text_tower(
         )
     shutil.rmtree(copy)
     run, ((logits, labels),) = pyvil.load(tmp_path / "run"), seen
-    assert len(labels) == sum(run.record.ledger.uses(pyvil.load_data(tree)) == "training")
+    data = pyvil.load_data(tree)
+    trained = data.select(run.record.ledger.uses(data) == "training")
+    assert len(labels) == len(trained)
     assert not any("text" in name for name in run.model.state_dict())
 
-    data = pyvil.load_data(tree)
-    z, layer = run.embed(data.select(run.provenance.was_fitted(data))), run.model.classifier
+    z, layer = run.embed(trained), run.model.classifier
     at_prior = z @ layer.weight_prior_loc.T + layer.bias_prior_loc
     expected = (0.5 * logits).log_softmax(1).sort(0).values
     torch.testing.assert_close(at_prior.log_softmax(1).sort(0).values, expected, atol=1e-3, rtol=0)

@@ -98,7 +98,8 @@ def test_the_report_is_one_offline_file_that_opens_with_the_verdict_and_keeps_na
 ):
     run, root = hostile
     page = Page(pyvil.report(run.path))
-    verdict = f"{run.predictions['<img src=x>'].metrics()['accuracy']:.1%} accurate on <img src=x>"
+    verdict = f"{run.predictions['<img src=x>'].metrics()['accuracy']:.1%} accurate (95% interval"
+    assert "accurate on <img src=x>" in page.text
     assert page.text.index(verdict) < page.text.index("By site") < page.text.index("Settings")
     links = [
         value
