@@ -107,7 +107,7 @@ def test_the_report_is_one_offline_file_that_opens_with_the_verdict_and_keeps_na
         for key, value in attributes.items()
         if key in ("src", "href")
     ]
-    assert len(links) == 17
+    assert len(links) == 21
     assert all(link.startswith("data:") for link in links)
     assert "script" not in dict(page.tags)
     for shown in (run, run.predictions, pyvil.load_data(root)):
