@@ -207,20 +207,20 @@ def test_slurm_gives_the_local_table_even_after_a_pre_emption(finished, tree, tm
     def pre_empt():
         wait_for(lambda: any(tmp_path.glob("logs/erm-art-seed0-*.log")))
         job = min(tmp_path.glob("logs/submitit/*_0_log.out")).name.removesuffix("_0_log.out")
-        subprocess.run(["scancel", "--signal=USR2", job], check=True)
+        # The job requeues itself at once, and scancel would retry it for minutes.
+        subprocess.run(["timeout", "4", "scancel", "--signal=USR2", job])
         # Slurm holds a requeued job back for two minutes unless told otherwise.
         state = ["squeue", "--noheader", "--format=%r", "--job", job]
-        wait_for(
-            lambda: "BeginTime" in subprocess.run(state, capture_output=True, text=True).stdout
-        )
-        subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
+        while not ended.wait(1):
+            if "BeginTime" in subprocess.run(state, capture_output=True, text=True).stdout:
+                subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
 
-    thread = threading.Thread(target=pre_empt)
+    ended, thread = threading.Event(), threading.Thread(target=pre_empt, daemon=True)
     thread.start()
     sweep = pyvil.sweep(
         tree, tmp_path, **OPTIONS, cluster="slurm", partition="debug", time=30, memory=2
     )
-    thread.join()
+    ended.set()
     assert sweep.table("csv") == finished.table("csv")
     assert any("Requeued" in log.read_text() for log in tmp_path.glob("logs/submitit/*.out"))
     assert "--array=0-3" in next(tmp_path.glob("logs/submitit/*submission.sh")).read_text()
