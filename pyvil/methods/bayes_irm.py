@@ -13,7 +13,7 @@ from pyvil.settings import setting
 
 
 class BayesIRMSettings(DelayedSettings):
-    birm_weight: float = setting(100.0, "λ: weight of the expected squared slopes", ge=0)
+    birm_weight: float = setting(1.0, "λ: weight of the expected squared slopes", ge=0)
     birm_scale: float = setting(0.1, "σ of the posterior of the logits' multiplier", ge=0)
     birm_draws: int = setting(10, "draws of that multiplier per step", ge=1, le=1000)
 

@@ -15,7 +15,7 @@ from pyvil.settings import setting
 
 
 class CADSettings(FeatureSettings):
-    cad_weight: float = setting(0.1, "λ: weight of the domain bottleneck", ge=0)
+    cad_weight: float = setting(0.01, "λ: weight of the domain bottleneck", ge=0)
     cad_temperature: float = setting(0.1, "τ of the similarity between two images", gt=0)
 
 

@@ -13,7 +13,7 @@ from pyvil.settings import setting
 
 
 class FishrSettings(DelayedSettings):
-    fishr_weight: float = setting(1000.0, "λ: weight of the gaps between gradient variances", ge=0)
+    fishr_weight: float = setting(100.0, "λ: weight of the gaps between gradient variances", ge=0)
     fishr_decay: float = setting(0.95, "γ of the variances' moving average", ge=0, lt=1)
 
 

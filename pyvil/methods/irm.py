@@ -13,7 +13,7 @@ from pyvil.settings import setting
 
 
 class IRMSettings(DelayedSettings):
-    irm_weight: float = setting(100.0, "λ: weight of the squared slopes of the risks", ge=0)
+    irm_weight: float = setting(1.0, "λ: weight of the squared slopes of the risks", ge=0)
 
 
 class IRM(Delayed, name="irm"):

@@ -16,7 +16,7 @@ _GAMMAS = [10.0**power for power in range(-3, 4)]
 
 
 class MMDSettings(FeatureSettings):
-    mmd_weight: float = setting(1.0, "weight of the squared MMD between domains", ge=0)
+    mmd_weight: float = setting(0.1, "weight of the squared MMD between domains", ge=0)
 
 
 class MMD(Method, name="mmd"):

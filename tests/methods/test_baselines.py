@@ -210,12 +210,17 @@ def test_a_delayed_penalty_sets_in_with_a_fresh_optimiser():
     assert {state["step"].item() for state in method.optimizers[0].state.values()} == {7}
 
 
+@pytest.mark.parametrize("name", ["irm", "bayes-irm", "vrex", "mmd", "fishr", "cad"])
+def test_a_default_penalty_lets_a_network_learn_from_scratch(name, tree):
+    history = pyvil.train(tree, name, "sketch", **TINY).history
+    assert history["val_accuracy"].iloc[-1] > 0.9
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_each_learns_with_a_missing_class_starts_ptg_and_resumes(name, tmp_path, monkeypatch):
     data = feature_data()
     data = data.select((data.table["domain"] != "a") | (data.table["label"] != "0"))
     options = FAST | {"method": f"{name}+ptg", "holdout": "d", "refine_steps": 2}
-    options |= {"irm": {"irm_weight": 1}, "bayes-irm": {"birm_weight": 1}}.get(name, {})
     unbroken, save = pyvil.train(data, **options), Checkpoint.save
     assert unbroken.predictions["d"].metrics()["accuracy"] > 0.6
 
