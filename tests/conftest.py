@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from typing import NamedTuple
@@ -6,11 +7,13 @@ from typing import NamedTuple
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+# Torch and its kin hold a million objects, which the collector would scan again and again.
+gc.set_threshold(100_000)
 
 import matplotlib.pyplot as plt
 import pyro
 import pytest
-from helpers import TINY, write_tree
+from helpers import TINY, train_in_this_process, write_tree
 from hypothesis import settings
 
 import pyvil
@@ -25,8 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    # The longest test goes first, or one core would finish it alone.
-    items.sort(key=lambda item: item.path.name != "test_tutorials.py")
+    # The longest tests go first, or one core would finish them alone.
+    items.sort(key=lambda item: item.path.name not in ("test_tutorials.py", "test_experiments.py"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,8 +53,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def inline_workers(monkeypatch):
-    """A sweep's runs train in this process, which spares starting another."""
-    monkeypatch.setattr("pyvil.sweeps.launch.execute", lambda runs, worker, *_: worker(runs))
+    train_in_this_process(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -113,6 +113,11 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=0)
 
 
+def train_in_this_process(monkeypatch):
+    """Spare a sweep the starting of workers."""
+    monkeypatch.setattr("pyvil.sweeps.launch.execute", lambda runs, worker, *_: worker(runs))
+
+
 def start(*arguments):
     command = [*PYVIL, *map(str, arguments)]
     # A shell starts background jobs, such as these tests may be, with Ctrl-C ignored.

@@ -63,6 +63,8 @@ def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_w
     assert len(pd.read_csv("scores.csv")) == 599
     shutil.rmtree("local")
 
+    # The tutorial trains what the demo has. pyvil would refuse this folder for any other run.
+    shutil.copytree("vil", "run")
     monkeypatch.chdir(tmp_path)
     follow("docs/tutorials/ship-to-a-new-site.md", monkeypatch)
     before, after = (

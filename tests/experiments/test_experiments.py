@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import ROOT, TINY, feature_data
 from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
 
 import pyvil
 from pyvil.data.benchmarks.rotated import at_source_angles, rotated_domains
@@ -31,16 +32,18 @@ def test_the_stock_svi_scripts_learn(monkeypatch, script, options):
     assert importlib.import_module(script).main(steps=150, **options) > 0.6
 
 
-@pytest.mark.parametrize(
-    "path", sorted(EXPERIMENTS.glob("notebooks/*.ipynb")), ids=lambda path: path.stem
-)
-def test_the_notebooks_run_and_draw(path, tmp_path, monkeypatch):
+def test_the_notebooks_run_and_draw(tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
-    notebook = NotebookClient(
-        nbformat.read(path, 4), resources={"metadata": {"path": tmp_path}}
-    ).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+    notebooks = [nbformat.read(path, 4) for path in sorted(EXPERIMENTS.glob("notebooks/*.ipynb"))]
+    # They share a kernel, which is slow to start, but no variable.
+    cells = [cell for each in notebooks for cell in (new_code_cell("%reset -f"), *each.cells)]
+    together = new_notebook(cells=cells)
+    NotebookClient(together, resources={"metadata": {"path": tmp_path}}).execute()
+    figures = []
+    for cell in together.cells:
+        figures += [0] * (cell.source == "%reset -f")
+        figures[-1] += sum("image/png" in out.get("data", {}) for out in cell.get("outputs", []))
+    assert len(figures) == 4 and min(figures) >= 2
 
 
 @pytest.mark.filterwarnings("ignore:.*chance")
@@ -102,6 +105,22 @@ def test_figure_3_and_the_table_across_data_sets_show_the_sweeps_figures(tmp_pat
     assert (
         script("papers/across").table({"A": sweep, "B": sweep}).count(f"{first.iloc[1]:.1f}") >= 3
     )
+
+
+@pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+def test_a_paired_interval_is_that_of_the_images_differences(tmp_path, inline_workers):
+    variants = {"brief": {"method": "erm", "steps": 1}, "long": {"method": "erm", "steps": 30}}
+    options = {"seeds": 1, "holdouts": ["c", "d"], "temperature": "none"}
+    sweep = pyvil.sweep(feature_data(300), tmp_path, variants=variants, **options)
+    right = {"brief": [], "long": []}
+    for job in sweep.jobs:
+        prediction = pyvil.load(sweep.runs[job.run]).predictions[job.holdout[0]]
+        right[job.variant] += (prediction.probs.argmax(1) == prediction.labels).tolist()
+    gains = 100 * (np.float64(right["long"]) - right["brief"])
+    *_, first, control, _ = script("papers/paired").table(sweep, {"long": "brief"}).split("|")
+    mean, half_width = map(float, control.split("±"))
+    assert first == control and mean == pytest.approx(gains.mean(), abs=0.05) and mean > 5
+    assert half_width == pytest.approx(1.96 * gains.std() / len(gains) ** 0.5, rel=0.1)
 
 
 def test_the_gpu_check_reports_a_failure_and_goes_on(tree, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import ROOT, TINY, assert_same_weights, feature_data, flags, start, wait_for
+from helpers import ROOT, TINY, assert_same_weights, feature_data, flags, start, train_in_this_process, wait_for
 
 import pyvil
 
@@ -24,7 +24,9 @@ OPTIONS = TINY | {
 
 @pytest.fixture(scope="module")
 def finished(tree, tmp_path_factory):
-    return pyvil.sweep(tree, tmp_path_factory.mktemp("sweep"), **OPTIONS, workers=1)
+    with pytest.MonkeyPatch.context() as patch:
+        train_in_this_process(patch)
+        return pyvil.sweep(tree, tmp_path_factory.mktemp("sweep"), **OPTIONS, workers=1)
 
 
 def planned(**options):
