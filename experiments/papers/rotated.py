@@ -39,6 +39,10 @@ def accuracies(sweep, data):
 
 
 def table(rows):
+    """Means and standard errors over seeds. The gain is over the first row, seed by seed."""
+    first = rows[rows["variant"] == rows["variant"].iloc[0]].set_index("seed")
+    baseline = rows["seed"].map(first["out-of-distribution"])
+    rows = rows.assign(gain=rows["out-of-distribution"] - baseline)
     columns = rows.columns[2:]
     lines = [f"| | {' | '.join(columns)} |", f"|---|{'--:|' * len(columns)}"]
     for variant, seeds in rows.groupby("variant", sort=False):

@@ -9,7 +9,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import ROOT, TINY, assert_same_weights, feature_data, flags, start, train_in_this_process, wait_for
+from helpers import (
+    ROOT,
+    TINY,
+    assert_same_weights,
+    feature_data,
+    flags,
+    start,
+    train_in_this_process,
+    wait_for,
+)
 
 import pyvil
 
