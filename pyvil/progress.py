@@ -48,7 +48,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
     def advance(amount: int) -> None:
         nonlocal fresh, logged
         fresh += amount
-        if fresh and (now := time.monotonic()) - logged > _LOG_SECONDS:
+        if amount and (now := time.monotonic()) - logged > _LOG_SECONDS:
             left = timedelta(seconds=round((now - started) * (total - done - fresh) / fresh))
             say(f"{title}: {done + fresh}/{total}, {left} left")
             logged = now

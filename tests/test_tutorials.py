@@ -81,7 +81,10 @@ def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_w
     assert scores["accuracy"].min() > 0.5
 
 
-def test_write_your_own_svi(monkeypatch):
+@pytest.mark.filterwarnings("error:.*not registered in the param store")
+def test_write_your_own_svi(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     found = follow("docs/tutorials/write-your-own-svi.md", monkeypatch)
     assert {"classifier_invariance", "features_invariance"} <= set(found["trace"].nodes)
-    assert found["accuracy"] > 0.6 and found["after"] > found["before"]
+    assert min(found["accuracy"](found[name]) for name in ("guide", "merged")) > 0.7
+    assert found["after"] > found["before"] and Path("reliability.png").is_file()

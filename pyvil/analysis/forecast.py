@@ -57,7 +57,7 @@ class Forecast:
             f"Sources that were left out in turn scored {min(values):.0%} to {max(values):.0%}."
         )
         if self.basis == "fine-tuned":
-            return f"{scores} Expect less at a new site: the backbone was trained on every source."
+            return f"{scores} Expect less at a new site, since the backbone did train on them."
         if self.coverage is None:
             return f"{scores} A new site may fall outside that range."
         return (

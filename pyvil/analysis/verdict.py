@@ -169,7 +169,9 @@ def _on_accuracy(sample: Prediction, least: float, more: str) -> list[_Finding]:
 
     rows = {name: labels == name for name in sample.classes if (labels == name).any()}
     weak = {
-        f"{n} ({correct[r].mean():.0%})": r for n, r in rows.items() if correct[r].mean() < _HALF
+        f"'{n}' ({correct[r].mean():.0%} found)": r
+        for n, r in rows.items()
+        if correct[r].mean() < _HALF
     }
     missed = [name for name, r in weak.items() if recall(r)[1] < _HALF]
     commonest = sample.images["label"].mode()[0]
@@ -191,7 +193,7 @@ def _on_accuracy(sample: Prediction, least: float, more: str) -> list[_Finding]:
     findings = [(reason, "not-ready") for reason, holds in faults.items() if holds]
     findings += [(reason, "unproven") for reason, holds in doubts.items() if holds]
     return findings or [
-        (f"That is above {bar}, and above the {baseline:.0%} of guessing.", "ready")
+        (f"That is above {bar}, and above the {baseline:.0%} of the commonest class.", "ready")
     ]
 
 

@@ -143,6 +143,8 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
             domains = run.evaluate()["domains"]
             print()
             print_metrics(domains)
+        if run.path:
+            say(f"Saved in {run.path}")
 
     return action
 

@@ -1,5 +1,6 @@
 """One HTML file on which someone labels a site's images, offline."""
 
+import string
 from pathlib import PurePath
 from typing import Any
 
@@ -47,10 +48,20 @@ def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
         "labels": list(map(spreadsheet_text, run.classes)),
         "images": [row | {"uri": uri} for row, uri in zip(rows, _pictures(shown))],
     }
-    keys = [*_KEYS, *[""] * len(run.classes)]
+    keys, unsure = _keys(run.classes)
     classes = [(name, key, examples.get(name, [])) for name, key in zip(run.classes, keys)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
-    return environment.get_template("labelling.html").render(content=content, classes=classes)
+    template = environment.get_template("labelling.html")
+    return template.render(content=content, classes=classes, unsure_key=unsure)
+
+
+def _keys(classes: list[str]) -> tuple[list[str], str]:
+    """The key of each class, and that of "can't tell". A digit never gives another digit."""
+    digits = set(string.digits)
+    if digits.isdisjoint(classes):
+        return [*_KEYS, *[""] * len(classes)], "0"
+    letters = (key for key in _KEYS if key not in digits | {"x"})
+    return [name if name in digits else next(letters, "") for name in classes], "x"
 
 
 def _names(data: Data, classes: list[str]) -> list[str]:

@@ -111,7 +111,9 @@ class Card:
         if focus is None:
             return
         counts = focus.images["label"].value_counts()
-        if few := [f"{n} ({counts.get(n, 0)})" for n in run.classes if counts.get(n, 0) < _FEW]:
+        if few := [
+            f"'{n}' ({counts.get(n, 0)} labels)" for n in run.classes if counts.get(n, 0) < _FEW
+        ]:
             yield f"Few labels show how it does on {', '.join(few)}."
         if unknown := int((focus.labels < 0).sum()):
             yield f"{unknown} images are of classes that no source has. They count as errors."

@@ -1,5 +1,9 @@
 """The report of a sweep."""
 
+from typing import Any
+
+import scipy
+
 from pyvil import plots
 from pyvil.reports.page import figure, render
 from pyvil.sweeps.results import Sweep
@@ -22,5 +26,12 @@ def sweep_page(sweep: Sweep) -> str:
         summary=summary,
         selection=LABELS[summary.selection],
         ranked=ranked,
+        is_clear=_is_clear,
         curves=[figure(name, caption, plots.sensitivity, sweep, name) for name in varied],
     )
+
+
+def _is_clear(best: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Few seeds show their own spread poorly, so two standard errors are not enough."""
+    first, other = ((row["mean"], row["se"] * row["n"] ** 0.5, row["n"]) for row in (best, second))
+    return scipy.stats.ttest_ind_from_stats(*first, *other, equal_var=False).pvalue < 0.05

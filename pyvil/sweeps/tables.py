@@ -103,8 +103,9 @@ def latex(tables: Sequence[tuple[str, list[list[str]]]], notes: Sequence[str]) -
     for title, (header, *rows) in tables:
         # The braces keep a name such as [a] or *b from being read as an argument of \\.
         body = ["{}" + " & ".join(map(_latex_text, row)) + r" \\" for row in [header, *rows]]
-        lines += [r"\begin{table}[ht]", r"\centering\small"]
-        lines += [rf"\caption{{{_latex_text(' '.join([f'{title}.', *notes]))}}}"]
+        lines += [r"\begin{table}[ht]", r"\centering"]
+        lines += [rf"\caption{{{_latex_text(' '.join([f'{title}.', *notes]))}}}", r"\smallskip"]
+        lines += [_size_to_fit([header, *rows]) + r"\setlength{\tabcolsep}{3pt}"]
         lines += [
             rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
             r"\hline",
@@ -113,6 +114,13 @@ def latex(tables: Sequence[tuple[str, list[list[str]]]], notes: Sequence[str]) -
         ]
         lines += [*body[1:], r"\hline", r"\end{tabular}", r"\end{table}", ""]
     return "\n".join(lines)
+
+
+def _size_to_fit(rows: list[list[str]]) -> str:
+    """The largest type in which the table fits the line of a plain article."""
+    characters = sum(max(map(len, column)) + 1 for column in zip(*rows))
+    sizes = {r"\small": 76, r"\footnotesize": 82, r"\scriptsize": 88}
+    return next((size for size, most in sizes.items() if characters <= most), r"\tiny")
 
 
 _GREEK = {char: unicodedata.name(char).split()[-1].lower() for char in "αβγδεμπρσφψ"} | {

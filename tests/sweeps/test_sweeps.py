@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -102,6 +103,17 @@ def test_tables_and_flags(finished, tmp_path, cli):
     assert "1 of 12 runs are missing" in printed
     assert "1 of 12 runs were made from other data" in printed
     assert "(n=1)" in printed
+
+
+@pytest.mark.parametrize(("seeds", "says"), [(2, "may be noise"), (5, "beyond the noise")])
+def test_the_report_wants_more_than_two_standard_errors_of_few_seeds(
+    finished, tmp_path, monkeypatch, seeds, says
+):
+    summary = finished.summary()
+    means = summary.statistics["method"].map({"erm": 0.74}).fillna(0.7)
+    invented = replace(summary, statistics=summary.statistics.assign(mean=means, se=0.01, n=seeds))
+    monkeypatch.setattr(pyvil.Sweep, "summary", lambda _: invented)
+    assert says in pyvil.report(finished, tmp_path / "report.html").read_text()
 
 
 def test_other_settings_or_data_on_a_used_folder_are_refused(finished, tree, own_tree):

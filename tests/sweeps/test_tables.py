@@ -107,6 +107,20 @@ def test_latex_compiles_whatever_the_names(tmp_path):
     assert result.returncode == 0, result.stdout[-800:]
 
 
+@pytest.mark.parametrize("domains", [["0", "90"], ["art_painting", "cartoon", "photo", "sketch"]])
+def test_latex_fits_the_page(tmp_path, domains):
+    if not shutil.which("pdflatex"):
+        pytest.skip("pdflatex is not installed")
+    header = ["Method", *domains, "Average", "Worst", "vs erm", "n"]
+    cells = ["erm+ptg-lite", *["88.8 ± 1.0"] * (len(domains) + 2), "+2.8 ± 0.4", "3"]
+    table = tables.latex([("Accuracy", [header, cells])], [])
+    (tmp_path / "t.tex").write_text(
+        rf"\documentclass{{article}}\begin{{document}}{table}\end{{document}}"
+    )
+    log = subprocess.check_output(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, text=True)
+    assert "Overfull" not in log
+
+
 def test_markdown_keeps_names_as_text():
     from markdown_it import MarkdownIt
 

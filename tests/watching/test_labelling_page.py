@@ -83,6 +83,20 @@ def test_one_round_of_labels_adapts_and_proves_on_another_machine(
     assert "another run" not in result.err
 
 
+def test_a_class_that_is_a_digit_has_that_key(browser, tmp_path):
+    sources = write_tree(tmp_path / "sources", domains="ab", classes=("0", "1", "other"), count=4)
+    run = pyvil.train(sources / "a", "erm", **TINY | {"steps": 2})
+    pyvil.suggest(run, list(sources.glob("b/*/*")), images=4, out=tmp_path / "page.html")
+    page = browser.new_context(offline=True).new_page()
+    page.goto((tmp_path / "page.html").as_uri())
+    for key in "10ax":
+        page.keyboard.press(key)
+    with page.expect_download() as download:
+        page.keyboard.press("s")
+    table = pd.read_csv(download.value.path(), dtype=str, keep_default_na=False)
+    assert list(table["label"]) == ["1", "0", "other", ""]
+
+
 def test_the_saved_labels_are_those_given_and_stay_text(lab, saved):
     table = pd.read_csv(saved, keep_default_na=False, encoding="utf-8-sig")
     assert not table.map(lambda cell: cell.startswith("=")).any(axis=None)
