@@ -157,7 +157,7 @@ def describe_calibration(c: Calibration) -> list[str]:
     caveats = {
         "sample": f"This holds{sure} if the labelled images are a random sample of the site.",
         "cross-validation": "This rests on cross-validation, and so holds only approximately.",
-        "none": "None of this is guaranteed until `pyvil calibrate` has had random labels of the site.",
+        "none": "None of this is guaranteed until it is calibrated on random labels of the site.",
     }
     return [*lines, caveats[c.guarantee]]
 

@@ -168,11 +168,8 @@ def _on_accuracy(sample: Prediction, least: float, more: str) -> list[_Finding]:
         return share_interval(correct[rows], sample.groups[rows])
 
     rows = {name: labels == name for name in sample.classes if (labels == name).any()}
-    weak = {
-        f"'{n}' ({correct[r].mean():.0%} found)": r
-        for n, r in rows.items()
-        if correct[r].mean() < _HALF
-    }
+    found = {name: correct[r].mean() for name, r in rows.items()}
+    weak = {f"'{n}' ({found[n]:.0%} found)": r for n, r in rows.items() if found[n] < _HALF}
     missed = [name for name, r in weak.items() if recall(r)[1] < _HALF]
     commonest = sample.images["label"].mode()[0]
     rarer = labels != commonest

@@ -110,11 +110,9 @@ class Card:
         )
         if focus is None:
             return
-        counts = focus.images["label"].value_counts()
-        if few := [
-            f"'{n}' ({counts.get(n, 0)} labels)" for n in run.classes if counts.get(n, 0) < _FEW
-        ]:
-            yield f"Few labels show how it does on {', '.join(few)}."
+        counts = focus.images["label"].value_counts().reindex(run.classes, fill_value=0)
+        if few := [f"'{name}' has {count}" for name, count in counts[counts < _FEW].items()]:
+            yield f"Some classes have too few labels to judge them: {', '.join(few)}."
         if unknown := int((focus.labels < 0).sum()):
             yield f"{unknown} images are of classes that no source has. They count as errors."
         rate = ""
