@@ -123,6 +123,16 @@ def test_a_paired_interval_is_that_of_the_images_differences(tmp_path, inline_wo
     assert half_width == pytest.approx(1.96 * gains.std() / len(gains) ** 0.5, rel=0.1)
 
 
+@pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+def test_larger_steps_of_ptg_are_set_against_controls_of_the_same_rate(tmp_path, inline_workers):
+    data, options = feature_data(), {"seeds": 1, "holdouts": ["d"], "temperature": "none"}
+    options |= {"methods": "erm,erm-bayesian", "steps": 5, "bayesian_steps": 1}
+    sweep = pyvil.sweep(data, tmp_path / "sweep", **options)
+    _, *rows = script("papers/ptg_steps").lines(sweep, data, "d")
+    assert ["±" in row for row in rows] == [False, True, False, True, True]
+    assert [pyvil.load(run).config["alpha"] for run in tmp_path.glob("*-steps/d-*")] == [0.5] * 5
+
+
 def test_the_gpu_check_reports_a_failure_and_goes_on(tree, tmp_path, monkeypatch):
     def run(command, **_):
         return SimpleNamespace(returncode=int("pytest" in command), stdout="said", stderr="why")
