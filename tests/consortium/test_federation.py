@@ -26,6 +26,7 @@ def in_one_process(root, out, rounds=2):
     return pyvil.federate([root / s for s in SITES], out, rounds=rounds, flower=False, **SETTINGS)
 
 
+@pytest.mark.slow
 def test_a_flower_deployment_survives_a_killed_site_and_agrees_with_one_process(tmp_path):
     # Not below tmp_path, which only its owner may enter.
     with tempfile.TemporaryDirectory() as scratch, LocalDeployment(Path(scratch)) as deployment:

@@ -32,6 +32,7 @@ def test_the_stock_svi_scripts_learn(monkeypatch, script, options):
     assert importlib.import_module(script).main(steps=150, **options) > 0.6
 
 
+@pytest.mark.slow
 def test_the_notebooks_run_and_draw(tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebooks = [nbformat.read(path, 4) for path in sorted(EXPERIMENTS.glob("notebooks/*.ipynb"))]
