@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("it takes over a minute: pass --slow")
+        pytest.skip("it is slow: pass --slow")
 
 
 def pytest_collection_modifyitems(items):

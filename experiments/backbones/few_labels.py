@@ -1,7 +1,6 @@
 """Preset best on very few labels: with class names, with meaningless names, and with no prior.
 
 python experiments/backbones/few_labels.py DATA --out FILE.csv [--seeds N] [--images N]
-    [--per-domain N]
 """
 
 import argparse
@@ -41,10 +40,9 @@ if __name__ == "__main__":
     parser.add_argument("--out", required=True, help="a CSV with a row per run")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--images", type=int, default=2, help="per class, over all the sources")
-    parser.add_argument("--per-domain", type=int, default=70, help="images to keep of each domain")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
-    data, rows = pyvil.load_data(arguments.data).sample(arguments.per_domain), []
+    data, rows = pyvil.load_data(arguments.data), []
     for seed, domain in itertools.product(range(arguments.seeds), data.domains):
         is_held_out = data.table["domain"] == domain
         labelled = (

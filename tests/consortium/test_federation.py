@@ -19,7 +19,7 @@ from pyvil.guides import aggregate
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 SETTINGS = {"backbone": "small-cnn", "image_size": 16, "refine_scope": "all", "batch_size": 12}
-SITES = ("art", "photo")
+SITES = ("art", "photo", "print")
 
 
 def in_one_process(root, out, rounds=2):

@@ -12,7 +12,6 @@ import pytest
 import torch
 from helpers import ROOT, TINY, feature_data
 from nbclient import NotebookClient
-from nbformat.v4 import new_code_cell, new_notebook
 
 import pyvil
 from pyvil.data.benchmarks.rotated import at_source_angles, rotated_domains
@@ -33,18 +32,16 @@ def test_the_stock_svi_scripts_learn(monkeypatch, script, options):
 
 
 @pytest.mark.slow
-def test_the_notebooks_run_and_draw(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "path", sorted(EXPERIMENTS.glob("notebooks/*.ipynb")), ids=lambda path: path.stem
+)
+def test_the_notebooks_run_and_draw(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
-    notebooks = [nbformat.read(path, 4) for path in sorted(EXPERIMENTS.glob("notebooks/*.ipynb"))]
-    # They share a kernel, which is slow to start, but no variable.
-    cells = [cell for each in notebooks for cell in (new_code_cell("%reset -f"), *each.cells)]
-    together = new_notebook(cells=cells)
-    NotebookClient(together, resources={"metadata": {"path": tmp_path}}).execute()
-    figures = []
-    for cell in together.cells:
-        figures += [0] * (cell.source == "%reset -f")
-        figures[-1] += sum("image/png" in out.get("data", {}) for out in cell.get("outputs", []))
-    assert len(figures) == 4 and min(figures) >= 2
+    notebook = NotebookClient(
+        nbformat.read(path, 4), resources={"metadata": {"path": tmp_path}}
+    ).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
 
 
 @pytest.mark.filterwarnings("ignore:.*chance")
