@@ -37,6 +37,9 @@ from .progress import quiet as quiet
 from .reports import report as report
 from .runs.ensembles import Ensemble as Ensemble
 from .runs.ensembles import ensemble as ensemble
+from .runs.keys import export_key as export_key
+from .runs.keys import import_key as import_key
+from .runs.keys import key_folder as key_folder
 from .runs.onnx_export import export as export
 from .runs.run import Run as Run
 from .runs.storage import load as load

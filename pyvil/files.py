@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -47,6 +48,14 @@ def write_from(path: Path, offset: int, content: bytes) -> None:
             os.fsync(file.fileno())
     except OSError as error:  # A full disk names no file by itself.
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def create_secret(path: Path, content: bytes) -> None:
+    """A file that only its owner can read. Of several processes that make it, the first wins."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent) as scratch, suppress(FileExistsError):
+        write_from(Path(scratch.name), 0, content)
+        path.hardlink_to(scratch.name)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -129,9 +138,8 @@ def is_untouched_output(path: Path) -> bool:
     content = path.read_bytes()
     if path.suffix.lower() != ".html":
         return path.stat().st_mtime_ns % 10**9 == 1000 * _seal(content)
-    if sealed := re.search(rb"<!-- ([0-9]{6}) -->\s*", content):
-        return sealed.end() == len(content) and int(sealed[1]) == _seal(content[: sealed.start()])
-    return b"<footer>Written by pyvil" in content  # The pages of format 2 had no seal.
+    sealed = re.search(rb"<!-- ([0-9]{6}) -->\s*\Z", content)
+    return sealed is not None and int(sealed[1]) == _seal(content[: sealed.start()])
 
 
 def _seal(content: bytes) -> int:

@@ -41,6 +41,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["PYVIL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["PYVIL_KEYS"] = str(tmp_path_factory.mktemp("keys"))
 
 
 @pytest.fixture(autouse=True)

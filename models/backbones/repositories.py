@@ -46,16 +46,22 @@ class Repository:
         """The file, downloaded if need be; ``None`` if the repository has no such file."""
         if self.revision is None:
             return path if (path := Path(self.name, name)).is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
         cached = try_to_load_from_cache(self.name, name, revision=self.revision)
         if cached is not None:  # The cache also remembers which files do not exist.
             return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
-        # Offline, a snapshot does not say which files the repository lacks, and is taken as whole.
-        except (errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
+        except errors.RemoteEntryNotFoundError:
             return None
+        except errors.LocalEntryNotFoundError as error:
+            if is_offline_mode():  # The user vouches that the snapshot is whole.
+                return None
+            raise OSError(
+                f"the hub did not say whether it has {name}, which may say how to prepare images. "
+                "Try again later. If all its files are in the cache, set HF_HUB_OFFLINE=1."
+            ) from error
 
     @property
     def folder(self) -> Path:

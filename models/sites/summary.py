@@ -84,18 +84,32 @@ class Summary:
         return replace(kept, scatter=self.scatter * (kept.freedom / max(self.freedom, 1)))
 
     def shares_images_with(self, other: "Summary", chance: float = 1e-4) -> bool:
-        """Whether the other's one site has class means too near some site's for two samples."""
-        if not (noise := other.within.trace()):
-            return False
-        both = (self.counts > 0) & (other.counts > 0)
+        """Whether the other's one site has class means too near these for two samples.
+
+        It may be one site's images, or those of several. Across the directions in which the sites
+        differ, any pool of them has the means of all.
+        """
+        is_filled = self.counts > 0
+        pooled = Summary.total(replace(self.of_sites([name]), sites=("",)) for name in self.sites)
+        _, sizes, axes = torch.linalg.svd((self.means - pooled.means)[is_filled])
+        across = axes[int((sizes > 1e-5 * sizes[0]).sum()) :].T
+        everything = torch.eye(len(axes))
+        p = min(self._nearness(other, everything), pooled._nearness(other, across))
+        return p < chance
+
+    def _nearness(self, other: "Summary", axes: Tensor) -> float:
+        """The least chance, over the sites, that two samples lie as near along these axes."""
+        within, both = axes.T @ other.within @ axes, (self.counts > 0) & (other.counts > 0)
+        if (noise := within.trace()) <= 1e-6 * other.within.trace():
+            return 1.0
         expected = noise * (1 / self.counts + 1 / other.counts)
-        ratios = ((self.means - other.means).square().sum(-1) / expected).where(both, 0).sum(1)
+        squares = ((self.means - other.means) @ axes).square().sum(-1)
+        ratios, cells = (squares / expected).where(both, 0).sum(1), both.sum(1)
         # Satterthwaite's degrees of freedom. A small sample understates them, which is safe.
-        freedom = (noise**2 / other.within.square().sum()).double()
-        cells = both.sum(1)
+        freedom = (noise**2 / within.square().sum()).double()
         # The other's noise is itself an estimate, which makes this an F test.
         p = scipy.stats.f.cdf(ratios / cells, freedom * cells, freedom * other.freedom)
-        return bool((p < chance).any())
+        return float(p[cells.numpy() > 0].min(initial=1.0))
 
     @property
     def freedom(self) -> int:

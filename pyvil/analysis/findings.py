@@ -1,9 +1,7 @@
-"""What a run has found out about its sources and about a site, as values that JSON can hold."""
+"""What a run has found out about a site, as values that JSON can hold."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from pyvil.analysis.forecast import Forecast
 from pyvil.errors import listing
 
 
@@ -59,16 +57,3 @@ class Adaptation:
         elif not self.labels:
             lines.append("Without labels its accuracy at the site is unknown.")
         return "\n".join(lines)
-
-
-@dataclass(frozen=True)
-class Findings:
-    forecast: Forecast | None = None
-    #: Rows of :attr:`pyvil.Run.doubtful_labels`, with a digest in place of each path.
-    doubts: list[dict[str, Any]] = field(default_factory=list)
-    adaptation: Adaptation | None = None
-
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Findings":
-        kinds = {"forecast": Forecast, "adaptation": Adaptation}
-        return cls(**values | {n: kind(**values[n]) for n, kind in kinds.items() if values.get(n)})

@@ -20,6 +20,7 @@ def classification_metrics(probs: Any, labels: Any) -> dict[str, Any]:
     probs, labels = check_probabilities(probs, labels)
     confidence, correct = probs.max(1), probs.argmax(1) == labels
     nll, brier = proper_scores(probs, labels)
+    sureness = rank_scores(probs, np.log(probs.clip(min=np.finfo(float).tiny))).max(1)
     return {
         "n": len(labels),
         "accuracy": float(correct.mean()),
@@ -28,11 +29,21 @@ def classification_metrics(probs: Any, labels: Any) -> dict[str, Any]:
         "brier": float(brier.mean()),
         "ece": calibration_error(confidence, correct),
         "ece_equal_mass": calibration_error(confidence, correct, equal_mass=True),
-        "aurc": float(risk_coverage(confidence, correct)[1].mean()),
-        "error_auroc": _auroc(-confidence, ~correct),
+        "aurc": float(risk_coverage(sureness, correct)[1].mean()),
+        "error_auroc": _auroc(-sureness, ~correct),
         "entropy": float(scipy.special.entr(probs).sum(1).mean()),
         "unknown_class": int((labels < 0).sum()),
     }
+
+
+def rank_scores(probs: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """What ranks images for each class: its probability, or its log-odds where that saturates."""
+    before = np.logaddexp.accumulate(logits, axis=1)
+    after = np.logaddexp.accumulate(logits[:, ::-1], axis=1)[:, ::-1]
+    nothing = np.full((len(logits), 1), -np.inf)
+    others = np.logaddexp(np.hstack([nothing, before[:, :-1]]), np.hstack([after[:, 1:], nothing]))
+    # Those log-odds lie above 1 or below 0, so the two scales keep one order.
+    return np.where((probs > 1 - 1e-6) | (probs < 1e-300), logits - others, probs)
 
 
 def bootstrap_intervals(

@@ -63,7 +63,7 @@ class Comparison:
         found = {
             "accuracy": _of_means([each.argmax(1) == labels for each in probs], groups, unseen=1),
             "nll": _of_means(nll, groups[known]),
-            "auroc": _of_aurocs(probs, labels, groups),
+            "auroc": _of_aurocs([first.rank_scores, second.rank_scores[:, order]], labels, groups),
         }
         count = int(groups.max()) + 1
         better, sentence = _judge(found, names, count)
@@ -97,18 +97,18 @@ def _of_means(values: list[np.ndarray], groups: np.ndarray, unseen: float = 0) -
     return _difference(means, np.square(totals).sum() + 2 * furthest**2, freedom)
 
 
-def _of_aurocs(probs: list[np.ndarray], labels: np.ndarray, groups: np.ndarray) -> _Difference:
+def _of_aurocs(scores: list[np.ndarray], labels: np.ndarray, groups: np.ndarray) -> _Difference:
     """DeLong's variance, summed within groups (Obuchowski, 1997), with Welch's degrees of freedom.
 
     With more than two classes it is that of the mean over classes, each against the rest.
     """
-    present = [c for c in range(probs[0].shape[1]) if 0 < (labels == c).sum() < len(labels)]
+    present = [c for c in range(scores[0].shape[1]) if 0 < (labels == c).sum() < len(labels)]
     if not present:
         return dict.fromkeys(_KEYS)
     areas, influence = np.zeros(2), np.zeros(len(labels))
     for index in present:
         is_positive = labels == index
-        first, second = (Ranking.of(p[:, index], is_positive).placements() for p in probs)
+        first, second = (Ranking.of(s[:, index], is_positive).placements() for s in scores)
         own = np.array([first[is_positive].mean(), second[is_positive].mean()])
         side = np.where(is_positive, is_positive.sum(), (~is_positive).sum())
         influence += (second - first - (own[1] - own[0])) / side / len(present)

@@ -21,6 +21,7 @@ from pyvil.analysis.metrics import (
     classification_metrics,
     group_codes,
     mean_recall,
+    rank_scores,
 )
 from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint, screening_metrics
 from pyvil.analysis.subgroups import column_of, other_columns, subgroups
@@ -91,6 +92,12 @@ class Prediction:
     def exact_probs(self) -> np.ndarray:
         """The same in double precision, in which metrics are computed."""
         return self._exact[0].numpy()
+
+    @cached_property
+    def rank_scores(self) -> np.ndarray:
+        """``[images, classes]``: in the order of the probabilities, even where they round to 1."""
+        logits = self.raw_log_probs.double().numpy() / self.calibration.temperature
+        return rank_scores(self.exact_probs, logits)
 
     @property
     def confidence(self) -> Tensor:
@@ -176,6 +183,17 @@ class Prediction:
         probability of ``threshold``. That concerns ``positive`` alone, if it is named. If the run
         flags a class, its own threshold is the default.
         """
+        return self.select(self.content_order())._metrics(intervals, positive, threshold)
+
+    def content_order(self) -> np.ndarray:
+        """Whatever is drawn at random goes by this order of the rows, and not by their table's."""
+        if "digest" not in self.images:
+            return np.arange(len(self))
+        return np.lexsort([self.images[name].to_numpy(str) for name in ("label", "digest")])
+
+    def _metrics(
+        self, intervals: bool, positive: str | None, threshold: float | None
+    ) -> dict[str, Any]:
         labels, correct = self.labels, self.correct
         metrics = classification_metrics(self._exact[0], labels)
         # By name, so that each unknown class counts.
@@ -197,7 +215,7 @@ class Prediction:
         point, probs = OperatingPoint(positive, threshold), self.exact_probs
         point, groups = point.or_flag_of(self.calibration), self.groups if intervals else None
         calls = point.calls(probs, self.classes)
-        metrics |= screening_metrics(probs, labels.numpy(), calls, self.classes, groups)
+        metrics |= screening_metrics(self.rank_scores, labels.numpy(), calls, self.classes, groups)
         metrics |= vars(point)
         if intervals:
             metrics["intervals"] |= bootstrap_intervals(probs, labels, groups=groups)
@@ -406,6 +424,8 @@ class Prediction:
             return cells.first().where(cells.nunique() == 1, "").astype(object)
 
         images = agreed(self.images[COLUMNS].assign(group=groups))
+        if "digest" in self.images:
+            images["digest"] = self.images["digest"].groupby(codes).min()
         images["path"] = images["group"].where(images["group"] != "", images["path"])
         if len((others := other_columns(self.images)).columns):
             images["others"] = [tuple(row.items()) for row in agreed(others).to_dict("records")]

@@ -56,10 +56,13 @@ class Promises:
         evidence = evidence.with_calibration(calibration)
         sample = evidence.select(guarantees.one_per_group(evidence.groups))
         unit = "images" if len(sample) == len(evidence) else "patients or groups"
+        can_cover = self._can_cover(evidence, sample)
+        covered = sample if can_cover else sample.select(sample.labels >= 0)
+        guarantee = guarantee if can_cover else "none"
         calibration = replace(
             calibration,
-            coverage=self.coverage,
-            set_threshold=conformal_threshold(sample._exact[0], sample.labels, self.coverage),
+            coverage=self.coverage if can_cover else None,
+            set_threshold=conformal_threshold(covered.exact_probs, covered.labels, self.coverage),
             class_thresholds=self._class_thresholds(evidence) if self.per_class else None,
             novelty_threshold=NOVEL,
             confidence=self.confidence,
@@ -75,6 +78,19 @@ class Promises:
         if guarantee != "none":
             calibration = replace(calibration, errors=evidence.error_counts().tolist())
         return calibration if self.positive is None else self._screen(evidence, calibration, unit)
+
+    def _can_cover(self, evidence: Prediction, sample: Prediction) -> bool:
+        """No set holds a class that the run lacks, so its images must be rarer than the misses."""
+        lacking = sorted(set(evidence.images["label"]) - set(evidence.classes))
+        misses = math.floor((len(sample) + 1) * (1 - self.coverage) + 1e-9)
+        if not lacking or (not self.per_class and (sample.labels < 0).sum() < misses):
+            return True
+        share = (evidence.labels < 0).double().mean()
+        warn(
+            f"{share:.0%} of the labels are {listing(lacking)}, which the run lacks. No sets can "
+            f"hold {_percent(self.coverage)} of the true classes, so nothing is promised."
+        )
+        return False
 
     def _referral(self, sample: Prediction, unit: str) -> dict[str, Any]:
         # The limit concerns the images that are kept, and novel ones never are.
@@ -149,10 +165,10 @@ def describe_calibration(c: Calibration) -> list[str]:
         return []
     lines = _describe_referral(c) + (_describe_flag(c) if c.positive is not None else [])
     each = ", for every class" if c.class_thresholds else ""
-    lines.append(
-        "Each image gets a short list of possible classes, which holds the true one at least "
-        f"{_percent(c.coverage)} of the time{each}."
-    )
+    holds = f"holds the true one at least {_percent(c.coverage)} of the time{each}"
+    if c.coverage is None:
+        holds = "often lacks the true one, since the site has a class that the run does not know"
+    lines.append(f"Each image gets a short list of possible classes, which {holds}.")
     sure = f", with {_percent(c.confidence)} confidence," if c.confidence else ""
     caveats = {
         "sample": f"This holds{sure} if the labelled images are a random sample of the site.",

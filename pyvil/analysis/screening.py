@@ -79,7 +79,7 @@ class OperatingPoint:
 
 
 def screening_metrics(
-    probs: np.ndarray,
+    scores: np.ndarray,
     labels: np.ndarray,
     calls: np.ndarray,
     classes: Sequence[str],
@@ -87,6 +87,7 @@ def screening_metrics(
 ) -> dict[str, Any]:
     """``classes`` has each one's figures; ``auroc`` and ``auprc`` average those that are defined.
 
+    :param scores: what ranks the images for each class.
     :param groups: if given, 95% ``intervals`` that allow for them are added at both levels.
     """
     codes = None if groups is None else group_codes(groups)
@@ -97,7 +98,7 @@ def screening_metrics(
         row |= dict.fromkeys(AREAS)
         draws = None
         if 0 < row["n"] < len(labels):
-            ranking = Ranking.of(probs[:, index], is_positive)
+            ranking = Ranking.of(scores[:, index], is_positive)
             row |= dict(zip(AREAS, ranking.areas().tolist()))
             if codes is not None and codes.any():
                 bounds.append(draws := ranking.bounds(codes))

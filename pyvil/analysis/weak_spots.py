@@ -66,6 +66,8 @@ class WeakSpot:
 
 def find_weak_spots(sample: Prediction, embeddings: Tensor) -> list[WeakSpot]:
     """In labelled images of one site, the surest first. Most sites have none."""
+    order = sample.content_order()
+    sample, embeddings = sample.select(order), embeddings[order]
     # A patient's images err together, so only one of each is evidence.
     tested = np.random.default_rng(0).permutation(one_per_group(sample.groups))[:_MOST_TESTED]
     wrong, classes = ~sample.correct.numpy(), pd.factorize(sample.images["label"])[0]

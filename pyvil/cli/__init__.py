@@ -40,6 +40,7 @@ _COMMANDS = {
     "federate": ("consortium", "Exchange summaries and PTG's rounds between sites, with Flower"),
     "extract": ("consortium", "Fill the feature cache in shards, on many cores, GPUs or Slurm"),
     "download": ("data", "Fetch and lay out a benchmark"),
+    "key": ("data", "Take the key to your runs' patients to another machine"),
     "cache": ("data", "Show or clear the cache of features and decoded images"),
 }
 #: How a message shows an argument: in backticks, with an underscore, or as "seed is ...".

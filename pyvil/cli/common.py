@@ -35,6 +35,7 @@ def add_columns(parser: Parser) -> None:
         (["--split-column"], "holds train, val or test"),
     ]:
         group.add_argument(*flags, metavar="NAME", help=f"the column that {text}")
+    group.add_argument("--feature-columns", metavar="A,B*", help="the columns that are features")
     group.add_argument("--image-folder", metavar="DIR", help="where its images lie, at any depth")
 
 
@@ -167,3 +168,12 @@ def add_requirements(parser: Parser) -> None:
     add_operating_point(parser)
     add_subgroups(parser)
     add_by_group(parser)
+    add_new_patients(parser)
+
+
+def add_new_patients(parser: Parser) -> None:
+    parser.add_argument(
+        "--new-patients",
+        action="store_true",
+        help="vouch that the run has met none of these patients, where it lacks the key to check",
+    )

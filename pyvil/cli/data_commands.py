@@ -124,3 +124,22 @@ def cache(parser: Parser, argv: list[str]) -> Action:
         print_table([(kind, f"{size / 1e6:,.1f} MB") for kind, size in cache_sizes().items()])
 
     return action
+
+
+def key(parser: Parser, argv: list[str]) -> Action:
+    parser.add_argument("--export", dest="to", metavar="FILE", help="write your key to a new file")
+    parser.add_argument("--import", dest="source", metavar="FILE", help="add the key in that file")
+    parser.epilog = (
+        "Prints where the key now is. PYVIL_KEYS names another folder for the keys. Whoever has a "
+        "run and its key can test whether it has used a patient, so keep the two apart."
+    )
+
+    def action(to: str | None = None, source: str | None = None) -> None:
+        if source is not None:
+            print(pyvil.import_key(source))
+        if to is not None:
+            print(pyvil.export_key(to))
+        if source is None and to is None:
+            print(pyvil.key_folder())
+
+    return action

@@ -14,6 +14,7 @@ from pyvil.cli.common import (
     add_by_group,
     add_columns,
     add_data,
+    add_new_patients,
     add_operating_point,
     add_out,
     add_requirements,
@@ -126,6 +127,7 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--images", metavar="N", type=int, help="use only N of the site's images")
     parser.add_argument("--seed", metavar="N", type=int, help="which ones (default: 0)")
     add_promises(parser)
+    add_new_patients(parser)
 
     def action(**arguments: Any) -> None:
         from pyvil.analysis.safeguards import describe_calibration

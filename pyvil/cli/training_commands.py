@@ -91,6 +91,6 @@ def _show(run: "pyvil.Run") -> None:
         print("The run has been fitted to every image, so none is left to score it on.")
     if run.forecast:
         print(f"\nForecast for a new site. {run.forecast}")
-    if count := len(run.record.findings.doubts):
+    if count := len(run.record.chain.latest("doubts") or ()):
         say(f"{count} source labels look doubtful: `pyvil report` lists them.")
     say(f"Saved in {run.path}")

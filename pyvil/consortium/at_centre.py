@@ -26,6 +26,7 @@ from pyvil.methods.learner import Task
 from pyvil.methods.ptg import PTG
 from pyvil.models.sites import SiteModel
 from pyvil.progress import say
+from pyvil.runs.chain import Chain
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.run import Run
 from pyvil.runs.storage import load, store
@@ -73,13 +74,14 @@ def coordinate(
     say(f"Combined the summaries of {listing(start.sources)}")
     if not rounds:
         return store(start, folder)
-    config = _with_rounds(start.record.request.config, rounds, settings)
-    identity = replace(start.record.request, config=config)
-    with folder.claimed(identity) as is_finished:
+    config = _with_rounds(start.record.config, rounds, settings)
+    # The rounds are part of combining: nobody holds the run that they start from.
+    chain = Chain((replace(start.record.chain.steps[0], config=config),))
+    with folder.claimed(chain) as is_finished:
         if not is_finished:
-            checkpoint = folder.work / fingerprint(identity.to_json()) / CHECKPOINT
+            checkpoint = folder.work / fingerprint(chain.to_json()) / CHECKPOINT
             run = _refined(exchange, start, config, checkpoint, settings.get("backbone"))
-            folder.publish(run.predictor, replace(run.record, request=identity))
+            folder.publish(run.predictor, replace(run.record, chain=chain))
     return load(out)
 
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import torch
 from torch import nn
 
 from pyvil.analysis.calibration import Calibration
-from pyvil.analysis.findings import Findings
 from pyvil.analysis.safeguards import warn_of_lost_safeguards
 from pyvil.consortium.summarize import backbone_identity, header_for
 from pyvil.consortium.summary_file import SiteSummary
@@ -25,9 +25,10 @@ from pyvil.fitting.closed_form import fit_closed_form, simulated_forecast
 from pyvil.fitting.partition import refuse_confounding
 from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models.sites import Summary
-from pyvil.runs.ledger import Ledger
+from pyvil.runs.chain import Chain, Step
+from pyvil.runs.ledger import TRAINING, Entry
 from pyvil.runs.predictor import Predictor
-from pyvil.runs.record import Provenance, Record, Request
+from pyvil.runs.record import Provenance, Record
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run, folder_for, store
 from pyvil.training.config import Config
@@ -84,26 +85,22 @@ def combine(
         for site, row, means in zip(total.sites, total.counts, total.means)
     }
     noise = tensor_digest({"images": total.scatter, "views": total.view_scatter})
-    ledger = Ledger.merged(
-        [run.record.ledger.of_sources() for run in runs],
-        # Only the first run's pseudonyms carry over, so any other's sites go by their names.
-        [
-            site
-            for part in opened
-            if part not in runs[:1]
-            for site in (part.sources if isinstance(part, Run) else part.header.sites)
-        ],
-        [digest for part in summaries for digest in part.header.folders],
-        fingerprint(prints),
-    )
-    record = Record(
-        Request(config, {"holdout": [], "data": prints, "noise": noise}),
-        predictor.learner.digest(),
-        Provenance(list(total.sites), [], prints, None, counts.to_dict("index")),
-        ledger,
-        findings=Findings(simulated_forecast(predictor.sources.model)),
-    )
+    forecast, images = simulated_forecast(predictor.sources.model), int(total.counts.sum())
+    found = {"forecast": forecast and asdict(forecast), "images": images, "labels": images}
+    step = Step("combine", {}, {"data": prints, "noise": noise}, config, found, _used(opened))
+    provenance = Provenance(list(total.sites), [], prints, None, counts.to_dict("index"))
+    record = Record(Chain((step,)), predictor.learner.digest(), provenance)
     return store(Run(predictor, record), folder)
+
+
+def _used(parts: Sequence[SiteSummary | Run]) -> tuple[Entry, ...]:
+    """All the runs' source images are now trained on, as are those of the summaries."""
+    headers = [part.header for part in parts if isinstance(part, SiteSummary)]
+    sites = sorted({site for header in headers for site in header.sites})
+    filters = sorted(header.pictures for header in headers if header.pictures)
+    ledgers = [part.record.ledger.of_sources() for part in parts if isinstance(part, Run)]
+    earlier = [replace(entry, use=TRAINING) for ledger in ledgers for entry in ledger.entries]
+    return *earlier, Entry(TRAINING, summarised=sites, filters=filters)
 
 
 def _open(part: Any, device: str) -> SiteSummary | Run:
@@ -118,8 +115,8 @@ def _of_run(run: Run) -> SiteSummary:
     """What the run keeps of its sources, back in the units of its backbone."""
     name, predictor, standardize = str(run.path or "a run"), run.predictor, run.model.standardize
     if predictor.sources is None:
-        raise PyvilError(f"{name} is too old to keep a summary of its sources. Summarize those.")
-    if run.record.request.config.trains_backbone or standardize.read is not None:
+        raise PyvilError(f"{name} keeps no summary of its sources. Summarize those.")
+    if run.record.config.trains_backbone or standardize.read is not None:
         raise PyvilError(
             f"{name} has changed its features in training, so no further site's summary fits them. "
             "Summarize its sources, and combine those."

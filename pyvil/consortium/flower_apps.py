@@ -2,6 +2,7 @@
 
 import json
 import time
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,18 +29,19 @@ def tell_name(message: Message, context: Context) -> Message:
 @client.train()
 def do_work(message: Message, context: Context) -> Message:
     """The node's own config says where its images are. No message can name a path to read."""
-    from pyvil.consortium.at_site import answer
-
     own: dict[str, Any] = context.node_config
     options = own.get("device", "auto"), own.get("skip-small-classes", False)
     try:
-        return _reply(
-            message, reply=answer(_content(message)["request"], own["data"], own["site"], *options)
-        )
-    except (KeyError, OSError, PyvilError) as error:
-        # The cause may name files, so it stays in the site's own log.
+        from pyvil.consortium.at_site import answer
+
+        reply = answer(_content(message)["request"], own["data"], own["site"], *options)
+    except Exception as error:
+        # Flower would send its text to the centre. That may name files, so it stays in this log.
         print(f"{PREFIX}error: {error}", flush=True)
+        if not isinstance(error, OSError | PyvilError):
+            traceback.print_exc()
         return _reply(message, refused=True)
+    return _reply(message, reply=reply)
 
 
 @server.main()

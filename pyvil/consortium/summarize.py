@@ -18,7 +18,7 @@ from pyvil.data.loading import is_table, load_data, load_site
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import check_output, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
-from pyvil.runs.ledger import folder_digests
+from pyvil.runs.picture_filter import filter_of
 from pyvil.settings import FEATURE_SETTINGS, Settings
 from pyvil.training.networks import new_learner, set_precision
 from pyvil.training.options import gather_options, refuse_ignored, refuse_other_settings, resolve
@@ -65,7 +65,8 @@ def summarize(
     learner = new_learner(chain, module, data)
     set_precision(learner, chain.settings.precision, "extract")
     header = header_for(learner, chain.settings, reading, data.domains, data.classes)
-    header = header.model_copy(update={"folders": sorted(folder_digests(data))})
+    marks = {"folders": _folder_digests(data), "pictures": filter_of(data.pictures.tolist())}
+    header = header.model_copy(update=marks)
     summary = SiteSummary(header, summary_by_site(learner, data, chain.settings, data.classes))
     if out is not None:
         summary.save(out)
@@ -128,6 +129,12 @@ def read_own_data(data: Data, settings: Settings, skip_small: bool) -> tuple[Dat
     if is_small.any():
         warn(f"{fault}, which is left out")
     return data.select(~is_small), reading
+
+
+def _folder_digests(data: Data) -> list[str]:
+    """One digest of all the pictures of each class at each site."""
+    cells = data.table.groupby(["domain", "label"])["example"]
+    return sorted(fingerprint(sorted({each.picture for each in cell})) for _, cell in cells)
 
 
 def _effective_count(names: pd.Series) -> int:

@@ -18,6 +18,7 @@ from pyvil.errors import PyvilError, explain
 from pyvil.files import fingerprint, write_output
 from pyvil.methods.learner import tensor_digest
 from pyvil.models.sites import Summary
+from pyvil.runs.picture_filter import in_filter
 
 FORMAT_VERSION = 1
 MOST_BYTES, _MOST_HEADER_BYTES = 2**28, 2**20
@@ -37,8 +38,10 @@ class SummaryHeader(BaseModel, frozen=True):
     #: A digest of the backbone's weights, pooling and normalisation.
     backbone: str
     reading: dict[str, JsonValue]
-    #: One digest for all the pictures of each class at each site, so that a run knows that folder.
+    #: One digest for all the pictures of each class at each site, so that none is counted twice.
     folders: list[str]
+    #: A filter of all the pictures, so that a run never scores one. It has a checksum of its own.
+    pictures: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,6 +96,8 @@ class SiteSummary:
             if stored["checksum"] != _checksum(header.model_dump(), tensors):
                 raise PyvilError("it has changed since it was written")
             Reading.from_dict(header.reading)
+            if header.pictures:
+                in_filter(header.pictures, [])
         except (KeyError, SafetensorError, TypeError, ValueError) as error:
             reason = explain(error) if isinstance(error, ValidationError) else str(error)
             reason = f"it has no {error}" if isinstance(error, KeyError) else reason
@@ -116,7 +121,7 @@ class SiteSummary:
             f"- one {width:,} × {width:,} matrix of how images vary around those means;",
             *[f"- another of how {views:,} altered copies differ from their images;"] * bool(views),
             *["- the names of the features;"] * bool(header.reading.get("columns")),
-            "- a checksum of each class's images as a whole, and of the backbone.",
+            "- checksums of the images as a whole, and of the backbone.",
             "It holds no image, file name or patient id, and no row for any image. Even so,",
             "whoever has one of your images can test whether it was among these.",
         ]
@@ -162,4 +167,5 @@ def _statistics(header: SummaryHeader, tensors: dict[str, Tensor]) -> Summary:
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
-    return fingerprint(header, tensor_digest(tensors))
+    covered = {name: value for name, value in header.items() if name != "pictures"}
+    return fingerprint(covered, tensor_digest(tensors))

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pyvil.data.cache import RowStore
+from pyvil.data.copies import BITS
 from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import Example, ImageFile
 from pyvil.data.fitted_reading import Reading
@@ -22,6 +23,8 @@ from pyvil.data.loading import load_data
 from pyvil.data.pixel_batches import map_batches
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.progress import progress, quiet
+
+_MARK_BYTES = 16 + BITS // 8
 
 
 @dataclass(frozen=True)
@@ -101,15 +104,15 @@ def prepare(
 def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Problem]]:
     """Decode each image that is not known to be readable, and set the failures apart.
 
-    The others learn their ``picture``, which the cache remembers.
+    The others learn their ``marks``, which the cache remembers.
     """
-    store = RowStore("readable", "pictures", (16,), np.uint8)
+    store = RowStore("readable", "marks", (_MARK_BYTES,), np.uint8)
     known = store.read_all() if use_cache else {}
 
     def fault(example: Example) -> str:
         try:
             is_known = use_cache and example.key in known
-            example.picture = known[example.key].tobytes().hex() if is_known else example.picture
+            example.marks = _unpacked(known[example.key]) if is_known else example.marks
         except UnreadableImage as error:
             return error.reason
         return ""
@@ -125,9 +128,9 @@ def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Prob
             faults.update(zip(doubtful[start : start + 256], batch))
             advance(len(batch))
     if use_cache and (sound := [e for e in doubtful if not faults[e] and e.key not in known]):
-        pictures = np.array([list(bytes.fromhex(example.picture)) for example in sound])
+        marks = np.array([_packed(*example.marks) for example in sound])
         with suppress(PermissionError), quiet():  # Only a shortcut for next time.
-            store.fill([example.key for example in sound], lambda missing: [pictures[missing]])
+            store.fill([example.key for example in sound], lambda missing: [marks[missing]])
     reasons = [faults.get(example) for example in data.examples]
     problems = [
         Problem(path, f"unreadable: {reason}")
@@ -135,6 +138,15 @@ def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Prob
         if reason
     ]
     return data.select(np.array([not reason for reason in reasons], dtype=bool)), problems
+
+
+def _packed(picture: str, look: str) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(picture + look).ljust(_MARK_BYTES, b"\0"), np.uint8)
+
+
+def _unpacked(row: np.ndarray) -> tuple[str, str]:
+    picture, look = row[:16], row[16:]
+    return picture.tobytes().hex(), look.tobytes().hex() if look.any() else ""
 
 
 def require_readable(data: Data, skip: bool) -> Data:
@@ -167,14 +179,14 @@ def gaps(data: Data) -> Iterator[Problem]:
 
 
 def repeats(data: Data) -> Iterator[Problem]:
-    """Files with the pixels of an earlier one: a leak if that is in another domain."""
-    first: dict[str, Any] = {}
-    for row in data.table.itertuples():
-        other = first.setdefault(row.example.picture, row)
+    """Files that show the picture of an earlier one: a leak if that is in another domain."""
+    rows = data.rows
+    for row, other in zip(rows, (rows[first] for first in data.originals())):
         if other is not row:
             kind = "duplicate" if other.domain == row.domain else "leak between domains"
+            how = "same content as" if other.example.picture == row.example.picture else "a copy of"
             labels = "" if other.label == row.label else f", labelled '{other.label}' there"
-            yield Problem(row.path, f"{kind}: same content as {other.path}{labels}")
+            yield Problem(row.path, f"{kind}: {how} {other.path}{labels}")
 
 
 def shared_groups(data: Data) -> Iterator[Problem]:

@@ -51,8 +51,7 @@ def clear_cache() -> None:
 
 
 def _stores(kind: str) -> list[Path]:
-    patterns = [FINGERPRINT, "1"] if kind == "readable" else [FINGERPRINT]  # as release 0.1 had it
-    folders = [folder for name in patterns for folder in (cache_folder() / kind).glob(name)]
+    folders = (cache_folder() / kind).glob(FINGERPRINT)
     return [folder for folder in folders if all((folder / name).is_file() for name in _FILES)]
 
 

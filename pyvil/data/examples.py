@@ -4,16 +4,21 @@ import copy
 import hashlib
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
+from pyvil.data.copies import look_of
 from pyvil.data.decoding.band_arrays import Raster, from_array, guess_axes
-from pyvil.data.decoding.formats import from_pillow, is_plain
+from pyvil.data.decoding.dicom_files import patient_of
+from pyvil.data.decoding.formats import from_pillow, is_dicom, is_plain
 from pyvil.data.decoding.pillow_files import UnreadableImage, as_viewed, blamed_on, is_deep
 from pyvil.data.decoding.rendering import UNFITTED, Rendering
 from pyvil.errors import PyvilError, listing
@@ -62,21 +67,38 @@ class Example(ABC):
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property
+    def marks(self) -> tuple[str, str]:
+        """:attr:`picture` and :attr:`look`, from one decoding."""
+        content = self.content()
+        return _array_digest(content), "" if self.is_features else look_of(content)
+
+    @property
     def picture(self) -> str:
         """32 hex digits that identify ``content()``, in whatever file or format it is saved."""
-        return _array_digest(self.content())
+        return self.marks[0]
 
-    def under(self, rendering: Rendering) -> "Example":
-        """A copy that is read in another way."""
+    @property
+    def look(self) -> str:
+        """A perceptual hash, by which a resized or compressed copy is known."""
+        return self.marks[1]
+
+    def patient(self) -> tuple[str, str]:
+        """The id and its issuer, if the file holds them."""
+        return "", ""
+
+    def under(self, rendering: Rendering, others: Iterable[tuple[str, str]] = ()) -> "Example":
+        """A copy that is read in another way. That may take features from its row's ``others``."""
         if self.is_features:
             given, wanted = self.columns, rendering.columns
             if not given or not wanted or given == wanted:
                 return self
-            return InMemory(self.content()[_positions(given, wanted)], wanted)
+            more = {name: text for name, text in others if name in wanted and name not in given}
+            values = np.r_[self.content(), pd.to_numeric(list(more.values()), errors="coerce")]
+            return InMemory(values[_positions((*given, *more), wanted)], wanted)
         if rendering == self.rendering:
             return self
         other = copy.copy(self)
-        vars(other).pop("picture", None)
+        vars(other).pop("marks", None)
         other.rendering = rendering
         return other
 
@@ -88,11 +110,17 @@ class ImageFile(Example):
         self.path = path
 
     def decoded(self) -> Image.Image | Raster:
-        return self.rendering.decode(self.path)
+        with self._as_file() as path:
+            return self.rendering.decode(path)
+
+    def patient(self) -> tuple[str, str]:
+        with self._as_file() as path:
+            return patient_of(path) if is_dicom(path) else ("", "")
 
     @cached_property
     def is_plain(self) -> bool:
-        return is_plain(self.path)
+        with self._as_file() as path:
+            return is_plain(path)
 
     @cached_property
     def digest(self) -> str:
@@ -101,16 +129,34 @@ class ImageFile(Example):
         except OSError as error:
             raise UnreadableImage(self.path, error.strerror or str(error)) from error
 
+    @contextmanager
+    def _as_file(self) -> Iterator[str]:
+        yield self.path
+
 
 class ImageBytes(ImageFile):
-    """The content of a file, such as an upload. The decoders read files, so it is put in one."""
+    """The content of a file, such as an upload. It is held in memory."""
 
     def __init__(self, content: bytes | bytearray) -> None:
-        # Deleted when the last copy of this example is.
-        self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self._file.write(content)
-        self._file.flush()
-        super().__init__(self._file.name)
+        super().__init__("the upload")
+        self._content = bytes(content)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self._content).hexdigest()[:32]
+
+    @contextmanager
+    def _as_file(self) -> Iterator[str]:
+        """The decoders read files. This one is gone as soon as they have."""
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(self._content)
+            file.flush()
+            try:
+                with blamed_on(file.name):
+                    yield file.name
+            except UnreadableImage as error:
+                reason = error.reason.replace(file.name, self.path)
+                raise UnreadableImage(self.path, reason) from error
 
 
 class InMemory(Example):

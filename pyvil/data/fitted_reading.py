@@ -62,7 +62,8 @@ class Reading(Rendering):
 
     def apply(self, data: Data) -> Data:
         """The same data, read in this way in place of any other."""
-        return data.with_examples([example.under(self) for example in data.examples])
+        rows = zip(data.examples, data.table["others"])
+        return data.with_examples([example.under(self, others) for example, others in rows])
 
     def outliers(self, data: Data) -> list[Problem]:
         """The domains that this mapping clips, flattens or passes by, judged from a sample."""
@@ -108,8 +109,7 @@ class Reading(Rendering):
     def from_dict(cls, stored: Mapping[str, Any] | None) -> "Reading":
         """The inverse of :meth:`to_dict`. Nothing stored gives ``Reading()``."""
         try:
-            # Format 2 also said which decoder to use, of which there is now one.
-            reading = cls(**{n: value for n, value in (stored or {}).items() if n != "legacy"})
+            reading = cls(**stored or {})
         except (AttributeError, TypeError) as error:
             raise PyvilError(f"the stored reading of images is damaged: {error}") from error
         return replace(

@@ -26,7 +26,7 @@ from pyvil.data.indexing.index import Data, Row
 from pyvil.data.indexing.label_files import ElsewhereImage, with_images, with_patients
 from pyvil.data.indexing.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.indexing.merging import merge_site
-from pyvil.data.indexing.patients import group_by_patient
+from pyvil.data.indexing.patients import with_settled_groups
 from pyvil.data.indexing.table_files import WORKBOOKS
 from pyvil.errors import PyvilError, listing
 
@@ -75,19 +75,19 @@ def load_data(
     elif isinstance(source, Data):
         return source
     elif isinstance(source, str | os.PathLike):
-        return group_by_patient(_from_disk(os.fspath(source), splits, named))
+        return with_settled_groups(_from_disk(os.fspath(source), splits, named))
     elif isinstance(source, pd.DataFrame):
-        return group_by_patient(Data.from_rows(_table_rows(source, _LABELLED, named)))
+        return with_settled_groups(Data.from_rows(_table_rows(source, _LABELLED, named)))
     elif isinstance(source, Mapping):
         rows = [row for item in source.items() for row in _domain_rows(*item)]
-        return group_by_patient(Data.from_rows(rows))
+        return with_settled_groups(Data.from_rows(rows))
     if labels is None or domains is None:
         raise PyvilError(
             f"cannot load a {type(source).__name__} alone: give labels= and domains= too, "
             "or pass a folder, a CSV file, a DataFrame or a dict of datasets"
         )
     given = {"label": labels, "domain": domains, "group": groups}
-    return group_by_patient(Data.from_rows(array_rows(source, given, _LABELLED)))
+    return with_settled_groups(Data.from_rows(array_rows(source, given, _LABELLED)))
 
 
 def load_inputs(source: Any, *, vectors: bool = True, **columns: Any) -> Data:
@@ -161,7 +161,7 @@ def is_table(source: Any) -> bool:
 
 
 def _as_site(rows: Sequence[Row], classes: _Classes) -> Data:
-    return with_patients(group_by_patient(merge_site(rows, classes), for_scoring=True))
+    return with_patients(with_settled_groups(merge_site(rows, classes), for_scoring=True))
 
 
 def _from_disk(source: str, splits: str | os.PathLike[str] | None, named: Columns) -> Data:

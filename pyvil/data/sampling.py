@@ -18,6 +18,11 @@ class Sampler:
         weights = self.counts > 0 if balance_classes else self.counts
         self._class_prior = weights / weights.sum(1, keepdims=True)
 
+    def chances(self, domains: np.ndarray) -> np.ndarray:
+        """Of each example, given its domain, to be the one that a draw gives."""
+        cells = domains, self.labels
+        return self._class_prior[cells] / self.counts[cells] / len(self.counts)
+
     def by_domain(self, rng: np.random.Generator, size: int) -> np.ndarray:
         """As many from each domain as from any other, give or take one."""
         domains = np.resize(rng.permutation(len(self.counts)), size)

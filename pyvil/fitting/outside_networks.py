@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -24,14 +23,18 @@ from pyvil.models import Backbone, Classifier, Objective, SmallCNN
 from pyvil.models.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from pyvil.models.bayesian import make_bayesian, make_point, weight_sites
 from pyvil.models.layers import Dense
+from pyvil.runs.chain import Chain, Step
 from pyvil.runs.predictor import Predictor
-from pyvil.runs.record import Record, Request
+from pyvil.runs.record import Record
 from pyvil.runs.run import Run
 from pyvil.training.config import Config
 from pyvil.training.guides_and_priors import storable
 from pyvil.training.isolation import isolated, pick_device
 from pyvil.training.networks import feature_width, new_network
 from pyvil.training.options import as_names
+
+#: Its probabilities already carry whatever class rates it was trained under.
+_AS_GIVEN: dict[str, Any] = {"balance_classes": False}
 
 
 def from_modules(
@@ -52,7 +55,7 @@ def from_modules(
     """
     built_in = {"backbone": type(featurizer).__name__, "image_size": image_size, "feature_dim": 0}
     config = Config.resolve(
-        {"method": "erm", "finetune": "all", "head_lr_factor": 1} | settings | built_in
+        {"method": "erm", "finetune": "all", "head_lr_factor": 1} | _AS_GIVEN | settings | built_in
     )
     backbone = Backbone(copy.deepcopy(featurizer), {"kind": "module"}, mean, std)
     backbone.set_finetune(config.settings.finetune)
@@ -73,8 +76,7 @@ def from_modules(
     else:
         model.classifier = own
     learner = Learner(model.eval()).to(pick_device(config.settings.device))
-    record = Record(Request(config, {"weights": learner.digest()}), learner.digest())
-    return Run(Predictor(learner, [str(name) for name in classes], config.settings), record)
+    return _imported(learner, classes, config)
 
 
 def from_pyro(
@@ -124,6 +126,7 @@ def from_pyro(
     if not has_validation and settings.get("temperature", "none") != "none":
         raise PyvilError("a temperature needs validation rows: mark them with split")
     options = {"temperature": "validation" if has_validation else "none", "augment": "none"}
+    options |= _AS_GIVEN
     built_in = {
         "method": "erm" if is_point else "vil",
         "backbone": {"none": None, "small-cnn": kind}.get(
@@ -142,8 +145,7 @@ def from_pyro(
     }
     config = Config.resolve(options | settings | built_in)
     learner.to(pick_device(config.settings.device))
-    predictor = Predictor(learner, [str(name) for name in classes], config.settings)
-    run = Run(predictor, Record(Request(config, {"weights": learner.digest()}), learner.digest()))
+    run = _imported(learner, classes, config)
     if data is None:
         return run
     if not has_validation:
@@ -151,9 +153,15 @@ def from_pyro(
     # Its own method needs two domains, but scoring does not.
     scoring = Config.resolve(options | settings | built_in | {"method": "erm"})
     parts = repartition(run, data, scoring, as_names(holdout), trained_on_it=True)
-    request = parts.request(config, **run.record.request.facts)
-    record = replace(run.record, request=request, provenance=parts.provenance, ledger=parts.ledger)
-    return with_temperature(scored_run(predictor, record, parts))
+    chain = Chain((parts.step("import", config, weights=run.record.weights),))
+    record = Record(chain.completed({}, *parts.used), run.record.weights, parts.provenance)
+    return with_temperature(scored_run(run.predictor, record, parts))
+
+
+def _imported(learner: Learner, classes: Sequence[Any], config: Config) -> Run:
+    step = Step("import", given={"weights": learner.digest()}, config=config)
+    predictor = Predictor(learner, [str(name) for name in classes], config.settings)
+    return Run(predictor, Record(Chain((step,)), learner.digest()))
 
 
 def _posterior(guide: Any, network: Classifier) -> Gaussian:

@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from pyvil.data.audit import gaps, prepare
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.index import Data
-from pyvil.data.indexing.patients import counts_separately, group_by_patient
+from pyvil.data.indexing.patients import counts_separately, group_by_patient, with_blanks_as_one
 from pyvil.data.loading import load_data
 from pyvil.data.splits import split_sources
 from pyvil.errors import PyvilError, listing, warn
-from pyvil.files import fingerprint
-from pyvil.runs.ledger import TRAINING, VALIDATION, Ledger
-from pyvil.runs.record import Provenance, Request
+from pyvil.runs.chain import Step
+from pyvil.runs.ledger import TRAINING, VALIDATION, Entry, Ledger
+from pyvil.runs.record import Provenance
 from pyvil.runs.run import Run
 from pyvil.runs.site import Site, warn_of_unknown_classes, without_copies
 from pyvil.training.config import Config
@@ -31,8 +33,9 @@ class Partition:
     validation: Data
     held_out: Data
     provenance: Provenance
-    ledger: Ledger
     reading: Reading
+    #: What the weights have met before.
+    earlier: Ledger
 
     @classmethod
     def of(
@@ -72,14 +75,41 @@ class Partition:
             warn(f"some source domains lack a class: {listing(missing)}")
         warn_of_unknown_classes(held_out, train.classes)
         provenance = Provenance(sources.domains, holdout, data.fingerprints(), data.origin)
-        ledger = earlier or Ledger(fingerprint(provenance.fingerprints))
-        ledger = replace(
-            ledger, ids_are_local=ledger.ids_are_local or counts_separately(data.table)
-        )
-        train, validation, ledger = _settle_validation(train, validation, ledger)
-        if not len(validation) and earlier is None:
+        partition = cls(train, validation, held_out, provenance, reading, earlier or Ledger())
+        partition = partition._settled()
+        if not len(partition.validation) and earlier is None:
             raise PyvilError("no image is left to validate on: all are copies of training images")
-        return cls(train, validation, _unmet(held_out, ledger), provenance, ledger, reading)
+        return replace(partition, held_out=_unmet(held_out, partition))
+
+    @cached_property
+    def used(self) -> tuple[Entry, Entry]:
+        """What training on it adds to the ledger."""
+        salt, are_local = self.provenance.salt, counts_separately(self.everything.table)
+        ledger = self.earlier.adding(Entry(TRAINING, ids_are_local=are_local))
+        return (
+            ledger.entry_for(self.train, TRAINING, salt),
+            ledger.entry_for(self.validation, VALIDATION, salt),
+        )
+
+    @property
+    def sources(self) -> Data:
+        return Data(pd.concat([self.train.table, self.validation.table]))
+
+    @property
+    def everything(self) -> Data:
+        return Data(pd.concat([self.sources.table, self.held_out.table]))
+
+    def training_on(self, rows: np.ndarray) -> "Partition":
+        """With these validation images among the training ones, and so their patients too."""
+        if not rows.any():
+            return self
+        train = Data(pd.concat([self.train.table, self.validation.table[rows]]))
+        return replace(self, train=train, validation=self.validation.select(~rows))._settled()
+
+    def _settled(self) -> "Partition":
+        """A validation image whose picture or patient is trained on joins the training images."""
+        is_met = self.earlier.adding(self.used[0]).uses(self.validation) == TRAINING
+        return self.training_on(is_met)
 
     @property
     def counts(self) -> dict[str, dict[str, int]]:
@@ -91,9 +121,10 @@ class Partition:
         """What the loop trains on and watches. A run from elsewhere may leave nothing unseen."""
         return self.train, self.validation if len(self.validation) else self.train
 
-    def request(self, config: Config, **facts: Any) -> Request:
+    def step(self, kind: str, config: Config, **given: Any) -> Step:
+        """The step that fits a network to it."""
         seen = self.provenance
-        return Request(config, {"holdout": seen.holdout, "data": seen.fingerprints} | facts)
+        return Step(kind, {"holdout": seen.holdout}, {"data": seen.fingerprints} | given, config)
 
 
 def repartition(
@@ -124,12 +155,11 @@ def repartition(
     earlier = run.record.ledger.of_sources() if run.sources else None
     partition = Partition.of(data, holdout, config, reading, earlier)
     if trained_on_it:
-        drawn = partition.validation.table["split"] != "val"
-        train = Data(pd.concat([partition.train.table, partition.validation.table[drawn]]))
-        train, validation, ledger = _settle_validation(
-            train, partition.validation.select(~drawn), partition.ledger
+        partition = partition.training_on((partition.validation.table["split"] != "val").to_numpy())
+    if earlier and earlier.is_locked and data.table["group"].any():
+        warn(
+            "the run cannot check patients here, so its new scores may flatter it: see `pyvil key`"
         )
-        partition = replace(partition, train=train, validation=validation, ledger=ledger)
     provenance = replace(partition.provenance, holdout=sorted({*run.holdout, *holdout}))
     return replace(partition, provenance=provenance)
 
@@ -169,22 +199,12 @@ def refuse_confounding(counts: pd.DataFrame) -> None:
         )
 
 
-def _settle_validation(train: Data, validation: Data, ledger: Ledger) -> tuple[Data, Data, Ledger]:
-    """A validation image whose picture or patient is trained on joins the training images."""
-    ledger = ledger.recording(train, TRAINING)
-    if (is_met := ledger.uses(validation) == TRAINING).any():
-        train = Data(pd.concat([train.table, validation.table[is_met]]))
-        ledger = ledger.recording(validation.select(is_met), TRAINING)
-        validation = validation.select(~is_met)
-    return train, validation, ledger.recording(validation, VALIDATION)
-
-
-def _unmet(held_out: Data, ledger: Ledger) -> Data:
+def _unmet(held_out: Data, partition: Partition) -> Data:
     """The held-out images that may be scored."""
     if not len(held_out):
         return held_out
-    held_out = group_by_patient(without_copies(held_out), for_scoring=True)
-    site = Site.of(held_out, ledger.uses(held_out))
+    held_out = with_blanks_as_one(group_by_patient(without_copies(held_out), for_scoring=True))
+    site = Site.of(held_out, partition.earlier.adding(*partition.used).uses(held_out))
     if (leaks := site.uses != "").any():
         warn(
             f"leak: {leaks.sum()} held-out images are also in a source domain, or their patients "

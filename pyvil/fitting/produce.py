@@ -14,6 +14,7 @@ from torch import nn
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.patients import units
 from pyvil.errors import PyvilError, listing, within_memory
 from pyvil.fitting.closed_form import fit_closed_form
 from pyvil.fitting.partition import Partition
@@ -21,10 +22,10 @@ from pyvil.fitting.source_findings import summarise
 from pyvil.methods.learner import Learner
 from pyvil.progress import say
 from pyvil.runs.anonymity import anonymous, names_in
+from pyvil.runs.chain import Chain
 from pyvil.runs.folder import RunFolder
-from pyvil.runs.ledger import TRAINING
 from pyvil.runs.predictor import Predictor
-from pyvil.runs.record import Record, Request
+from pyvil.runs.record import Record
 from pyvil.runs.run import Run
 from pyvil.runs.storage import load, reopen_like
 from pyvil.runs.trained import Trained
@@ -43,7 +44,7 @@ Start = Run | nn.Module | None
 
 @within_memory("Lower batch_size or image_size, or fine-tune less of the backbone.")
 def produce(
-    request: Request,
+    chain: Chain,
     data: Partition,
     start: Start,
     folder: RunFolder | None,
@@ -51,21 +52,21 @@ def produce(
     priors: Mapping[str, Any] = {},
 ) -> Run:
     """Make the run, in ``folder`` if given. A sweep's runs keep checkpoints in ``shared_work``."""
-    device = request.config.settings.device
+    device = chain.config.settings.device
     path, work = (folder.path, folder.work) if folder else (None, None)
-    if folder is None or not folder.is_finished(request):
+    if folder is None or not folder.is_finished(chain):
         if isinstance(start, Run):
             learner = copy.deepcopy(start.predictor.learner.at_site(None)).to(pick_device(device))
         else:
             learner = new_learner(
-                request.config, start, data.train
+                chain.config, start, data.train
             )  # It may fail: write nothing yet.
         learner.priors |= priors
-        with folder.claimed(request, shared_work is not None) if folder else nullcontext() as done:
+        with folder.claimed(chain, shared_work is not None) if folder else nullcontext() as done:
             if not done:
                 if folder and any(folder.work.glob(STAGE_FILES[0])):
                     say(f"Resuming {folder.path}")
-                run = _fit(learner, request, data, start, shared_work or work)
+                run = _fit(learner, chain, data, start, shared_work or work)
                 if folder:
                     folder.publish(run.predictor, run.record)
                 return replace(run, path=path)
@@ -76,10 +77,8 @@ def produce(
     return load(folder.path, device=device, backbone=start)
 
 
-def _fit(
-    learner: Learner, request: Request, data: Partition, start: Start, work: Path | None
-) -> Run:
-    config, provenance = request.config, data.provenance
+def _fit(learner: Learner, chain: Chain, data: Partition, start: Start, work: Path | None) -> Run:
+    config, provenance = chain.config, data.provenance
     classes = start.classes if isinstance(start, Run) else data.train.classes
     is_closed_form = [stage.name for stage in config.stages] == ["discriminant"]
     count = len(data.train) + is_closed_form * len(data.validation)
@@ -88,19 +87,19 @@ def _fit(
         f"({learner.device.type})"
     )
     if is_closed_form:
-        run = _closed_form_run(Predictor(learner, classes, config.settings), request, data)
+        run = _closed_form_run(Predictor(learner, classes, config.settings), chain, data)
         return _finished(run, data, start, work)
     history = pd.DataFrame(run_chain(learner, config, data.split, classes, work))
     if isinstance(start, Run):
         history = pd.concat([start.history, history], ignore_index=True)
         sources = list(dict.fromkeys(start.sources + provenance.sources))
         provenance = replace(provenance, sources=sources)
-    record = Record(request, "", provenance, data.ledger, history)
+    record = Record(chain.completed({}, *data.used), "", provenance, history)
     run = scored_run(Predictor(learner, classes, config.settings), record, data)
     return _finished(run, data, start, work)
 
 
-def _closed_form_run(untrained: Predictor, request: Request, data: Partition) -> Run:
+def _closed_form_run(untrained: Predictor, chain: Chain, data: Partition) -> Run:
     """Fitted to every source image. The validation images are scored by a fit without them."""
     untrained, settings = replace(untrained, reading=data.reading), untrained.settings
     set_precision(untrained.learner, settings.precision, "extract")
@@ -110,14 +109,13 @@ def _closed_form_run(untrained: Predictor, request: Request, data: Partition) ->
         summary = summary_by_site(learner, images, settings, untrained.classes)
         return fit_closed_form(replace(untrained, learner=learner), summary)
 
-    ledger = data.ledger.recording(data.validation, TRAINING)
-    whole = fitted(Data(pd.concat([data.train.table, data.validation.table])))
-    record = Record(request, "", data.provenance, ledger)
+    used = data.training_on(np.ones(len(data.validation), dtype=bool)).used
+    whole, record = fitted(data.sources), Record(chain.completed({}, *used), "", data.provenance)
     return scored_run(whole, record, data, validator=fitted(data.train))
 
 
 def _finished(run: Run, data: Partition, start: Start, work: Path | None) -> Run:
-    config, learner = run.record.request.config, run.predictor.learner
+    config, learner = run.record.config, run.predictor.learner
     if leaves_sources_out(config, start, len(data.train.domains)):
         left_out = predict_left_out(start, config, data, run.classes, work, learner.priors)
         run = Run(run.predictor, replace(run.record, left_out=left_out))
@@ -144,7 +142,7 @@ def scored_run(
     :param validator: scores the validation images, if the predictor was fitted to them.
     """
     predictor = replace(predictor, reading=data.reading)
-    config = record.request.config
+    config = record.config
     predictor, findings = summarise(predictor, config, data.train, data.validation)
     each = []
     for part, scorer in [(data.validation, validator), (data.held_out, None)]:
@@ -158,11 +156,11 @@ def scored_run(
         record,
         weights=predictor.learner.digest(),
         provenance=replace(record.provenance, counts=data.counts),
-        scored=anonymous(Prediction.concatenate(each), record.ledger) if each else None,
-        findings=findings,
-        names=names_in(data.train) | names_in(data.validation) | names_in(data.held_out),
+        names=names_in(data.everything),
     )
-    return Run(predictor, record)
+    count = len(data.sources)
+    record = record.finding(**findings, images=count, labels=count, adaptation=None)
+    return Run(predictor, record.scoring(Prediction.concatenate(each) if each else None))
 
 
 def with_temperature(run: Run) -> Run:
@@ -193,28 +191,34 @@ def predict_left_out(
     config, parts = replace(config, done=0), []
     untrained = new_learner(config, module, data.train)
     untrained.priors |= start.predictor.learner.priors if isinstance(start, Run) else priors
+    unit, is_train = units(data.sources), np.arange(len(data.sources)) < len(data.train)
     for domain in data.train.domains:
+        # Its patients and pictures go with it, in whatever other source they are.
+        is_other = ~np.isin(unit, unit[data.sources.table["domain"] == domain])
+        train, validation = (data.sources.select(is_other & each) for each in (is_train, ~is_train))
+        if len(train.classes) < 2 or len(train.domains) < min(2, len(data.train.domains) - 1):
+            continue
         say(f"Calibrating: training again without {domain}")
-        train, validation = (
-            p.select(p.table["domain"] != domain) for p in (data.train, data.validation)
-        )
         learner = copy.deepcopy(untrained)
         predictor = Predictor(learner, classes, config.settings, reading=data.reading)
         run_chain(learner, config, (train, validation if len(validation) else train), classes, work)
-        if config.settings.site_model:
-            predictor = summarise(predictor, config, train, validation)[0]
-        both = Data(pd.concat([data.train.table, data.validation.table]))[domain]
+        predictor = summarise(predictor, config, train, validation)[0]
         # A class that only this domain has could not be learnt, and says nothing about shift.
-        both = both.select(both.table["label"].isin(train.classes))
-        if len(both):
-            parts.append(predictor.prediction(both, predictor.infer(both), data.train.domains))
+        left_out = data.sources[domain]
+        left_out = left_out.select(left_out.table["label"].isin(train.classes))
+        if len(left_out):
+            outputs = predictor.infer(left_out)
+            parts.append(predictor.prediction(left_out, outputs, data.train.domains))
     if not parts and config.settings.temperature != "auto":
-        raise PyvilError("the source domains share no class. Set `temperature` to validation.")
-    return anonymous(Prediction.concatenate(parts), data.ledger) if parts else None
+        raise PyvilError(
+            "no source can be left out: they share no class, or all their patients. "
+            "Set `temperature` to validation."
+        )
+    return anonymous(Prediction.concatenate(parts), "") if parts else None
 
 
 def require_untouched_backbone(run: Run) -> None:
-    if run.record.request.config.trains_backbone or not run.sources:
+    if run.record.config.trains_backbone or not run.sources:
         raise PyvilError(
             "holding out source domains in turn trains anew, and this run's backbone is already "
             "fine-tuned. Fit the temperature on validation, or train with `temperature` domains."

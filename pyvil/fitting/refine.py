@@ -55,11 +55,11 @@ def refine(
         warn("refining leaves out this run's adaptation to a site: adapt the refined run again")
     warn_of_lost_safeguards(parent.calibration, Calibration(), "the refined run")
     folder = None if out is None else folder_for(out, overwrite, parent)
-    chain = parent.record.request.config.then(method, options)
-    chain = folder.adopt(chain) if folder else chain
-    refuse_ignored([chain])
-    partition = repartition(parent, data, chain, as_names(holdout))
-    if chain.settings.temperature == "domains":
+    stages = parent.record.config.then(method, options)
+    stages = folder.adopt(stages) if folder else stages
+    refuse_ignored([stages])
+    partition = repartition(parent, data, stages, as_names(holdout))
+    if stages.settings.temperature == "domains":
         require_untouched_backbone(parent)
-    request = partition.request(chain, weights=parent.predictor.learner.at_site(None).digest())
-    return produce(request, partition, parent, folder)
+    step = partition.step("refine", stages, parent=parent.predictor.learner.at_site(None).digest())
+    return produce(parent.record.chain.then(step), partition, parent, folder)

@@ -1,6 +1,7 @@
 """Fitting the model of sites to a run's embeddings, and what it finds in the sources."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,10 @@ import torch
 from torch import Tensor
 
 from pyvil.analysis.calibration import fit_temperature
-from pyvil.analysis.findings import Findings
 from pyvil.analysis.forecast import Forecast
-from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.novelty import Reference
 from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.patients import units
 from pyvil.models.sites import SiteModel, Summary
 from pyvil.runs.anonymity import without_paths
 from pyvil.runs.predictor import Predictor
@@ -30,7 +30,7 @@ _ODDS = 10.0
 
 def summarise(
     predictor: Predictor, config: Config, train: Data, validation: Data
-) -> tuple[Predictor, Findings]:
+) -> tuple[Predictor, dict[str, Any]]:
     """The predictor with its sources and, if its recipe says so, ready for an unseen site."""
     # A backbone that was trained on an image embeds it as it would no new one.
     is_biased = config.trains_backbone and validation.classes == train.classes
@@ -54,12 +54,14 @@ def summarise(
         predictor = _with_sources(predictor, config, model, embeddings[-1], labels[-1])
     data = Data(pd.concat([part.table for part in parts]))
     x, y = torch.cat(embeddings), torch.cat(labels)
-    table = without_paths(data.table.assign(digest=[example.digest for example in data.examples]))
+    table = without_paths(data.table.assign(digest=data.digests, picture=data.pictures))
     predictor = replace(predictor, reference=Reference.fit(x, table, y))
-    forecast = _forecast(model, each, x, y, table["domain"].to_numpy())
+    table["unit"] = units(data)
+    forecast = _forecast(model, each, x, y, table)
     if forecast and config.trains_backbone:
         forecast = Forecast(forecast.accuracies, "fine-tuned")
-    return predictor, Findings(forecast, _doubts(model, x, y, table, predictor.classes))
+    doubts = _doubts(model, x, y, table, predictor.classes)
+    return predictor, {"forecast": forecast and asdict(forecast), "doubts": doubts}
 
 
 def _sample(data: Data) -> Data:
@@ -78,33 +80,56 @@ def _with_sources(
     sources = Sources.fit(model, learner.at_site(None), embeddings, labels, trained_mix)
     if settings.site_model:
         learner = sources.at_unseen_site(learner, config.to_dict().get("guide") != "point")
+    elif settings.balance_classes:
+        learner = sources.with_class_rates(learner)
     return replace(predictor, learner=learner, sources=sources)
 
 
 def _forecast(
-    model: SiteModel, each: list[Summary], x: Tensor, y: Tensor, domains: np.ndarray
+    model: SiteModel, each: list[Summary], x: Tensor, y: Tensor, table: pd.DataFrame
 ) -> Forecast | None:
-    """Leaving a source out is dropping its summaries. Many sources are left out in batches."""
-    names, scores = np.array(model.summary.sites, dtype=object), dict[str, tuple[int, int]]()
+    """Each source is scored by a fit without it. Many sources are left out in batches."""
+    names, domains = np.array(model.summary.sites, dtype=object), table["domain"].to_numpy()
     if len(names) < 2:
         return None
+    is_right = np.full(len(y), np.nan)
     for batch in np.array_split(names, min(len(names), _MOST_LEFT_OUT)):
-        others = replace(model, summary=Summary.total([s for s in each if s.sites[0] not in batch]))
-        weight, bias = others.discriminant()
-        right = (x @ weight.T + bias).argmax(1) == y
-        # A class that only this source has says nothing about shift.
-        is_known = (others.summary.counts.sum(0) > 0)[y].numpy()
-        if (others.summary.counts.sum(0) > 0).sum() > 1:
-            rows = {name: right[is_known & (domains == name)] for name in batch}
-            scores |= {name: (int(r.sum()), len(r)) for name, r in rows.items() if len(r)}
-    return Forecast.of(scores) if scores else None
+        others = Summary.total([summary for summary in each if summary.sites[0] not in batch])
+        for summary, rows in _without_their_patients(others, x, y, table):
+            if (is_known := summary.counts.sum(0) > 0).sum() > 1:
+                weight, bias = replace(model, summary=summary).discriminant()
+                # A class that only this source has says nothing about shift.
+                rows = rows & is_known[y].numpy()
+                is_right[rows] = ((x[rows] @ weight.T + bias).argmax(1) == y[rows]).numpy()
+    scores = {name: is_right[(domains == name) & ~np.isnan(is_right)] for name in names}
+    counts = {name: (int(hits.sum()), len(hits)) for name, hits in scores.items() if len(hits)}
+    return Forecast.of(counts) if counts else None
+
+
+def _without_their_patients(
+    others: Summary, x: Tensor, y: Tensor, table: pd.DataFrame
+) -> Iterator[tuple[Summary, np.ndarray]]:
+    """Summaries of the other sources, each with the left-out rows whose patients it has not met.
+
+    Patients who were seen at both are left out in folds, so that some remain to fit to.
+    """
+    domains, unit = table["domain"].to_numpy(), table["unit"].to_numpy()
+    is_out = ~table["domain"].isin(others.sites).to_numpy()
+    shared = np.random.default_rng(0).permutation(np.intersect1d(unit[is_out], unit[~is_out]))
+    yield others, is_out & ~np.isin(unit, shared)
+    for fold in np.array_split(shared, min(_FOLDS, len(shared))) if len(shared) else ():
+        is_held = np.isin(unit, fold)
+        kept = {name: (domains == name) & ~is_held for name in others.sites}
+        classes = others.counts.shape[1]
+        total = Summary.total(Summary.of(n, x[rows], y[rows], classes) for n, rows in kept.items())
+        yield replace(total, view_scatter=others.view_scatter, views=others.views), is_out & is_held
 
 
 def _doubts(
     model: SiteModel, x: Tensor, y: Tensor, table: pd.DataFrame, classes: list[str]
 ) -> list[dict[str, Any]]:
     """Images that the model, fitted without them, firmly puts in another class."""
-    codes = group_codes(table["group"])
+    codes = table["unit"].to_numpy()
     folds = np.random.default_rng(0).permutation(codes.max() + 1)[codes] % _FOLDS
     if not folds.any():
         return []

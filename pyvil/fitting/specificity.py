@@ -39,7 +39,7 @@ def domain_specificity(
     if permutations < 2:
         raise PyvilError(f"permutations is {permutations}, and must be at least 2")
     options = {"refine_steps": steps, "refine_scope": "none", "bayesian_steps": 0, "views": 0}
-    config = run.record.request.config.then("ptg", options)
+    config = run.record.config.then("ptg", options)
     parts = repartition(run, data, config)
     table, rng, shares = parts.train.table, np.random.default_rng(seed), []
     with progress("Shuffling domains", permutations + 1) as advance:

@@ -1,7 +1,7 @@
 """Training from scratch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
 from pyvil.fitting.partition import Partition
 from pyvil.fitting.produce import produce
+from pyvil.runs.chain import Chain
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.run import Run
+from pyvil.training.config import Config
 from pyvil.training.guides_and_priors import guide_settings, head_priors, prior_digest
 from pyvil.training.networks import new_learner, own_weights
 from pyvil.training.options import as_names, gather_options, refuse_ignored, resolve
@@ -55,16 +57,22 @@ def train(
     holdout = as_names(options.pop("holdout", None))
     data, backbone = load_data(data, **columns), options.get("backbone")
     module = backbone if isinstance(backbone, nn.Module) else None
-    chain = resolve(options, data, holdout)
+    stages = resolve(options, data, holdout)
     folder = None if out is None else RunFolder(Path(out), overwrite)
-    chain = folder.adopt(chain) if folder else chain
-    refuse_ignored([chain])
-    partition = Partition.of(data, holdout, chain)
-    request = partition.request(chain, weights=own_weights(chain.settings.backbone, module))
-    if prior is None:
-        return produce(request, partition, module, folder)
-    if not any("guide" in stage.values for stage in chain.stages):
-        raise PyvilError(f"{chain.method} has no Bayesian weights to put a prior on")
-    priors = head_priors(prior, new_learner(chain, module, partition.train).model)
-    request = request.with_facts(prior=prior_digest(priors))
-    return produce(request, partition, module, folder, priors=priors)
+    stages = folder.adopt(stages) if folder else stages
+    refuse_ignored([stages])
+    if prior is not None and not any("guide" in stage.values for stage in stages.stages):
+        raise PyvilError(f"{stages.method} has no Bayesian weights to put a prior on")
+    partition, priors = Partition.of(data, holdout, stages), {}
+    if prior is not None:
+        priors = head_priors(prior, new_learner(stages, module, partition.train).model)
+    chain = first_step(partition, stages, module, priors)
+    return produce(chain, partition, module, folder, priors=priors)
+
+
+def first_step(
+    data: Partition, config: Config, module: nn.Module | None = None, priors: Mapping[str, Any] = {}
+) -> Chain:
+    weights = own_weights(config.settings.backbone, module)
+    prior = prior_digest(priors) if priors else None
+    return Chain((data.step("train", config, weights=weights, prior=prior),))

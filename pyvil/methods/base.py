@@ -74,6 +74,10 @@ class Method:
     def prepare(self) -> None:
         """Reshape the learner and fill ``helpers``, from nothing but the learner and the seed."""
 
+    def start_from(self, weights: Mapping[str, Tensor], view_variance: float) -> None:
+        """Set a linear head to the discriminant of the model of sites."""
+        self.learner.start_at(weights)
+
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Any optimiser, over parameter groups that carry their rates. The loop schedules those."""
         fused = self.learner.device.type in ("cpu", "cuda")

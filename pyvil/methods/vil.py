@@ -4,6 +4,7 @@ Xiao, Shen, Zhen, Shao and Snoek, "A Bit More Bayesian: Domain-Invariant Learnin
 Uncertainty", ICML 2021. The objective itself is :class:`pyvil.models.VIL`.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -17,7 +18,7 @@ from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms, loss_terms
 from pyvil.methods.learner import Batch
 from pyvil.methods.search import Around
-from pyvil.methods.variational import PosteriorSettings, new_guide
+from pyvil.methods.variational import PosteriorSettings, mean_field_scales, new_guide
 from pyvil.settings import SCALE, setting
 
 #: Each invariance term, and the layer that it acts on.
@@ -134,6 +135,22 @@ class VILMethod(Method, name="vil"):
         self.learner.add_sites(new_guide(start, s))
         self.learner.kl_weight |= {"features": s.kl_features, "classifier": s.kl_classifier}
 
+    @torch.no_grad()
+    def start_from(self, weights: Mapping[str, Tensor], view_variance: float) -> None:
+        """Its scales start at their optimum too, which a short run would never reach."""
+        super().start_from(weights, view_variance)
+        model, guide = self.learner.model, self.learner.guide
+        if "features.weight" not in guide.gaussian().scale or not self.settings.kl_features:
+            return
+        assert model.whiten is not None
+        inputs = model.whiten(self.task.embeddings().to(self.learner.device))
+        shares = torch.from_numpy(self.sampler.chances(self.task.domains)).to(inputs)
+        images = len(inputs) / self.settings.kl_features
+        for site, (loc, scale) in mean_field_scales(
+            model, guide.gaussian(), inputs, shares * images, view_variance * images
+        ).items():
+            guide.assign(site, loc, scale)
+
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         if self._sources is None:
             return self.sampler.all_pairs(rng, self.settings.batch_size)
@@ -182,7 +199,8 @@ class VILMethod(Method, name="vil"):
         norms, step = self.helpers.get_buffer(term), round(progress * self.settings.steps)
         # Often enough that the ramp never outruns it: a term's gradient starts near zero.
         every = max(1, round(self.settings.ramp * self.settings.steps / _MEASUREMENTS))
-        if step == 1 or (progress <= 0.5 and step % every == 0):
+        if term in self._unmeasured or (progress <= 0.5 and step % every == 0):
+            self._unmeasured.discard(term)
             named = [*self.learner.model.named_parameters(), *self.learner.guide.named_parameters()]
             layer = f"{_LAYERS[term]}."
             weights = [
@@ -192,6 +210,11 @@ class VILMethod(Method, name="vil"):
             gradients = [torch.autograd.grad(x, weights[0], retain_graph=True)[0] for x in losses]
             norms.mul_(_MEMORY).add_(torch.stack([gradient.norm() for gradient in gradients]))
         return (norms[0] / norms[1].clamp(min=1e-4 * norms[0] + 1e-30)).clone()
+
+    @cached_property
+    def _unmeasured(self) -> set[str]:
+        """Read once, after any checkpoint or earlier stage has filled the helpers."""
+        return {term for term in _LAYERS if not self.helpers.get_buffer(term).any()}
 
     @property
     def _sources(self) -> int | None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,14 @@ from pyvil.models.sites import SiteModel, Summary
 from pyvil.new_site.class_mix import read_mix
 from pyvil.new_site.site_fit import SiteFit
 from pyvil.progress import say
-from pyvil.runs.anonymity import anonymous, names_in
+from pyvil.runs.anonymity import names_in
+from pyvil.runs.chain import Step
 from pyvil.runs.ledger import ADAPTATION, TRAINING
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.run import Run
 from pyvil.runs.site import Site
 from pyvil.runs.sources import Sources
-from pyvil.runs.storage import as_run, folder_for, store
+from pyvil.runs.storage import already_made, as_run, folder_for, store
 
 #: Below this many images, the user is told that they were few.
 _FEW = 50
@@ -63,7 +64,8 @@ def adapt(
         It may come alone, without images.
     :param domain: in place of ``site``, rehearse on this held-out domain.
     :param labels: how many of that domain's labels to show, drawn by ``seed``.
-    :param data: the run's data, if it has moved. Only a rehearsal and a run of format 1 need it.
+    :param data: the run's data, if it has moved. A rehearsal needs it, and so does a run
+        that keeps nothing of its sources.
     :param promises: ``coverage``, ``max_error``, ``confidence``, ``per_class``, ``positive`` and
         ``sensitivity``, as for :func:`pyvil.calibrate`.
 
@@ -78,25 +80,31 @@ def adapt(
     wanted = Promises(**promises)
     wanted.check(run.classes)
     mix = None if class_mix is None else read_mix(class_mix, run.classes)
+    settings: dict[str, Any] = {"class_mix": None if mix is None else mix.tolist(), "seed": seed}
+    settings |= {"promises": wanted.facts(), "limit": wanted.max_error}
     if mix is not None and not site and domain is None and labels is None:
         _refuse_promises(wanted)
+        run = Run(run.predictor, run.record.then(Step("adapt", settings, {"site": None})))
         return store(_for_mix(_with_sources(run, data, None), mix), folder)
     found = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
-    table, found = found.data.table, found.hiding(found.sampled)
+    run = Run(run.predictor, run.record.then(Step("adapt", settings, _digests(found))))
+    found = found.hiding(found.sampled)
     _check_site(found, run.classes, mix, wanted)
-    content = [e.digest for e in found.data.examples], table[["label", "group"]].to_numpy().tolist()
-    asked = [fingerprint(*content), None if mix is None else mix.tolist(), seed, wanted.facts()]
-    facts = {"picks": fingerprint(found.picked.tolist()), "limit": wanted.max_error}
-    facts |= {"sample": fingerprint(found.sampled.tolist())} if found.sampled.any() else {}
-    request = run.record.request.with_facts(adaptation=asked, **facts)
-    if folder and folder.is_finished(request):
-        return store(Run(run.predictor, replace(run.record, request=request)), folder)
-
+    if finished := already_made(run, folder):
+        return finished
     say(f"Adapting to {len(found):,} images")
-    adapted = _adapted(_with_sources(run, data, domain), found, mix, wanted, seed)
-    return store(Run(adapted.predictor, replace(adapted.record, request=request)), folder)
+    return store(_adapted(_with_sources(run, data, domain), found, mix, wanted, seed), folder)
+
+
+def _digests(site: Site) -> dict[str, str | None]:
+    files = [example.digest for example in site.data.examples]
+    return {
+        "site": fingerprint(files, site.data.table[["label", "group"]].to_numpy().tolist()),
+        "picks": fingerprint(site.picked.tolist()),
+        "sample": fingerprint(site.sampled.tolist()) if site.sampled.any() else None,
+    }
 
 
 def _check_site(site: Site, classes: list[str], mix: Tensor | None, wanted: Promises) -> None:
@@ -142,14 +150,8 @@ def _for_mix(run: Run, mix: Tensor) -> Run:
     notes = warn_of_lost_safeguards(run.calibration, predictor.calibration, "the adapted run")
     shares = dict(zip(run.classes, mix.tolist()))
     adaptation = Adaptation(UNNAMED_SITE, 0, 0, 0, shares, True, 0.0, 0.0, notes=notes)
-    record = replace(
-        run.record,
-        request=run.record.request.with_facts(adaptation=mix.tolist()),
-        weights=learner.digest(),
-        scored=None,
-        findings=replace(run.record.findings, adaptation=adaptation),
-    )
-    return Run(predictor, record)
+    record = replace(run.record, weights=learner.digest(), scored=None)
+    return Run(predictor, record.finding(adaptation=asdict(adaptation)))
 
 
 def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: int) -> Run:
@@ -176,7 +178,7 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
             score = _score(sample, (before.log_probs.argmax(1) == codes)[labelled & ~picked])
         weights = stands_for(before.embedding, labelled) if picked.any() else None
         temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, 0.75)
-        guarantee = "cross-validation" if sample else "none"
+        guarantee = "cross-validation" if sample and not site.has_unchecked_patients else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
     else:
         calibration = fit.unlabelled_calibration(predictor, posterior)
@@ -202,24 +204,20 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
     notes += warn_of_lost_safeguards(run.calibration, calibration, "the adapted run")
 
     used = site.with_relatives(labelled)
-    ledger = run.record.ledger.recording(data.select(used), ADAPTATION)
     withheld = _withheld_labels(run, site)
     after = replace(after, images=after.images.assign(label=withheld))
     rows = (withheld != "") & ~used & (site.uses == "")
     scored = after.select(rows) if rows.any() else sample
-    record = replace(
-        run.record,
-        weights=predictor.learner.digest(),
-        ledger=ledger,
-        scored=scored and anonymous(scored, ledger),
-        findings=replace(run.record.findings, adaptation=replace(adaptation, notes=notes)),
-        names=run.record.names and run.record.names | names_in(data),
-    )
+    names = run.record.names and run.record.names | names_in(data)
+    record = replace(run.record, weights=predictor.learner.digest(), scored=None, names=names)
+    record = record.having_used(data.select(used), ADAPTATION).scoring(scored)
+    found = asdict(replace(adaptation, notes=notes))
+    record = record.finding(adaptation=found, images=len(site), labels=adaptation.labels)
     return Run(replace(predictor, calibration=calibration), record)
 
 
 def _with_sources(run: Run, data: Any, rehearsed: str | None) -> Run:
-    """A run of an earlier format, or one made from modules, has no model of its sources yet."""
+    """A run that has no model of its sources gets one, from what it kept or from their data."""
     if run.predictor.sources:
         return run
     predictor = replace(run.predictor, learner=run.predictor.learner.at_site(None))
@@ -243,12 +241,12 @@ def _with_sources(run: Run, data: Any, rehearsed: str | None) -> Run:
     is_trained = run.record.ledger.uses(data) == TRAINING
     train = data.select(is_trained) if is_trained.any() else data
     validation = data.select(~is_trained & is_trained.any())
-    predictor, findings = summarise(predictor, run.record.request.config, train, validation)
-    return Run(predictor, replace(run.record, findings=findings))
+    predictor, findings = summarise(predictor, run.record.config, train, validation)
+    return Run(predictor, run.record.finding(**findings))
 
 
 def _from_reference(predictor: Predictor, names: list[str]) -> Sources:
-    """Format 2 kept a few hundred embeddings of each source, in place of their summary."""
+    """From the few hundred embeddings of each source that serve its novelty."""
     kept, classes = predictor.reference and predictor.reference.sources(), len(predictor.classes)
     assert kept and kept.labels is not None and kept.domains is not None
     x, y, domains = kept.embeddings.float(), kept.labels, kept.domains
@@ -277,7 +275,7 @@ def _withheld_labels(run: Run, site: Site) -> np.ndarray:
     if site.hidden.any() or scored is None:
         return site.hidden
     saved = dict(zip(scored.images["digest"], scored.images["label"]))
-    return np.array([saved.get(example.digest, "") for example in site.data.examples], dtype=object)
+    return np.array([saved.get(digest, "") for digest in site.data.digests], dtype=object)
 
 
 def _notes(adaptation: Adaptation, left_out: int) -> list[str]:

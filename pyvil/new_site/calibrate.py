@@ -1,12 +1,11 @@
 """Refitting a run's temperature, and giving it prediction sets and a referral threshold."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.metrics import group_codes
@@ -24,16 +23,18 @@ from pyvil.fitting.produce import (
     source_evidence,
 )
 from pyvil.progress import say
-from pyvil.runs.anonymity import anonymous
+from pyvil.runs.chain import Step
 from pyvil.runs.ensembles import Ensemble, open_trained
+from pyvil.runs.folder import RunFolder
 from pyvil.runs.ledger import CALIBRATION
 from pyvil.runs.run import Run
+from pyvil.runs.run_format import MANIFEST
+from pyvil.runs.scoring import Scored, score_site
 from pyvil.runs.site import Site
 from pyvil.runs.storage import folder_for, store
 
 #: This much less accurate than in the sources, a model is wrong rather than overconfident.
 _WRONG = 0.1
-_NO_LABELS = pd.DataFrame(columns=["digest", "label", "group"])
 _SOURCES = {
     "validation": "source validation images",
     "domains": "images of source domains held out in turn",
@@ -54,6 +55,7 @@ def calibrate(
     per_class: bool = False,
     positive: str | None = None,
     sensitivity: float | None = None,
+    new_patients: bool = False,
     seed: int = 0,
     skip_unreadable: bool = False,
     out: str | os.PathLike[str] | None = None,
@@ -76,6 +78,7 @@ def calibrate(
     :param per_class: make sets reach their coverage for each class, not only on average.
     :param positive: for screening, a class of which a share ``sensitivity`` gets flagged: by
         default 95%, or else the most that the labels support.
+    :param new_patients: as for :func:`pyvil.check`.
 
     >>> run = pyvil.calibrate(pyvil.train(data, "erm", "d", steps=40), data, domain="d", images=40)
     >>> len(run.predictions["d"]), run.calibration.fitted_on
@@ -95,10 +98,16 @@ def calibrate(
     has_left_out = isinstance(run, Run) and run.record.left_out is not None
     keeps_temperature = on is None and site is None and run.calibration.fitted_on == "model"
     on = on or ("site" if site is not None else "domains" if has_left_out else "validation")
-    before, labels = run.calibration, _NO_LABELS
+    settings: dict[str, Any] = {"on": on, "promises": promises.facts(), "limit": max_error}
+    settings["new_patients"] = new_patients
+    before, guarantee = run.calibration, "none"
     if on == "site":
-        run, evidence = _use_site(run, site, images, seed, skip_unreadable)
-        labels = evidence.images
+        settings["drawn_by"] = "content" if out is None or overwrite else _drawn_by(Path(out))
+        scored = _score(run, site, skip_unreadable)
+        rows = _draw(scored, images, seed, settings["drawn_by"])
+        step = Step("calibrate", settings, _digests(scored.site.data.select(rows)))
+        run, evidence = _use_site(_with_step(run, step), scored, rows)
+        guarantee = "none" if scored.site.has_unchecked_patients and not new_patients else "sample"
     elif any(member.adaptation for member in run.members):
         raise PyvilError(
             "this run is adapted to a site, of which source images say nothing: "
@@ -108,31 +117,45 @@ def calibrate(
         raise PyvilError("`domain` and `images` choose a new site's images, so `on` must be site")
     else:
         run, evidence = _use_sources(run, data, on)
+        run = _with_step(run, Step("calibrate", settings))
 
     say(f"Calibrating on {len(evidence):,} {_SOURCES[on]}")
     calibration = (
         Calibration(fitted_on="model") if keeps_temperature else fitted_temperature(evidence, on)
     )
-    calibration = promises.fit(evidence, calibration, "sample" if on == "site" else "none")
+    calibration = promises.fit(evidence, calibration, guarantee)
     warn_of_lost_safeguards(before, calibration, "the new run")
-    labels = labels.sort_values(["digest", "label"])
-    facts = {
-        "calibration": [on, promises.facts()],
-        "limit": max_error,
-        "site": fingerprint(labels[["digest", "label"]].to_numpy().tolist()),
-        "groups": fingerprint(group_codes(labels["group"]).tolist()),
-    }
-    members = [
-        Run(m.predictor, replace(m.record, request=m.record.request.with_facts(**facts)))
-        for m in run.members
-    ]
+    found = {"calibration": asdict(calibration), "images": len(evidence), "labels": len(evidence)}
+    members = [Run(member.predictor, member.record.finding(**found)) for member in run.members]
     if isinstance(run, Run):
         predictor = replace(run.predictor, calibration=calibration)
         return store(Run(predictor, members[0].record), folder)
-    joined = Ensemble(tuple(members), calibration)
+    joined = Ensemble(tuple(store(member, None) for member in members), calibration)
     if out is not None:
         joined.save(out, overwrite)
     return joined
+
+
+def _drawn_by(out: Path) -> str:
+    """A finished run keeps the way in which it drew its images."""
+    members = sorted(out.glob(f"[0-9]*/{MANIFEST}"))  # Those of an ensemble.
+    finished = RunFolder(members[0].parent if members else out).finished()
+    return finished.steps[-1].settings.get("drawn_by", "content") if finished else "content"
+
+
+def _with_step(run: Run | Ensemble, step: Step) -> Run | Ensemble:
+    members = tuple(Run(member.predictor, member.record.then(step)) for member in run.members)
+    return members[0] if isinstance(run, Run) else Ensemble(members)
+
+
+def _digests(sample: Data) -> dict[str, str]:
+    labels = sample.table.assign(digest=[example.digest for example in sample.examples])
+    labels = labels.sort_values(["digest", "label"])
+    return {
+        "site": fingerprint(labels[["digest", "label"]].to_numpy().tolist()),
+        "groups": fingerprint(group_codes(labels["group"]).tolist()),
+        "patients": fingerprint(labels[["digest", "group"]].to_numpy().tolist()),
+    }
 
 
 def _read(run: Run | Ensemble, files: Any) -> Data:
@@ -153,30 +176,34 @@ def _find_site(run: Run | Ensemble, data: Data | None, domain: str | None) -> Da
     return data[others] if others else None
 
 
-def _use_site(
-    run: Run | Ensemble, given: Data | None, images: int | None, seed: int, skip: bool
-) -> tuple[Run | Ensemble, Prediction]:
-    """Predict the site's images, and strike them from what the run is judged on."""
+def _score(run: Run | Ensemble, given: Data | None, skip: bool) -> Scored:
     if given is None:
         raise PyvilError("there is no new site: pass its labelled images, or name it with `domain`")
-    if (images is not None and images < 1) or not 0 <= seed < 2**32:
-        raise PyvilError("`images` must be at least 1, and `seed` must not be negative")
     if sources := [name for name in given.domains if name in run.sources]:
         raise PyvilError(
             f"'{sources[0]}' is a source domain, not a new site. Set `on` to validation."
         )
     site = run.site_of(given, skip).without_sources()
-    if not site.data.labelled.all():
-        site = site.recognising_picks(run.infer(site.data).embedding)
     # The earlier calibration is replaced whole, so its labels may serve again.
-    usable, reasons = site.scorable(allowing=CALIBRATION), site.reasons(allowing=CALIBRATION)
-    if not usable.any():
-        why = " ".join(reasons) or "No image has a label."
-        raise PyvilError(f"there is nothing to calibrate on. {why} Label others, drawn at random.")
-    for reason in reasons:
-        warn(reason)
-    sample = site.data.select(usable)
-    sample = sample.sample(images, seed) if images else sample
+    return score_site([run], site, allowing=CALIBRATION)[0].insist("calibrate on")
+
+
+def _draw(scored: Scored, images: int | None, seed: int, drawn_by: str) -> np.ndarray:
+    """The rows that calibrate, in an order that owes nothing to the table's."""
+    if (images is not None and images < 1) or not 0 <= seed < 2**32:
+        raise PyvilError("`images` must be at least 1, and `seed` must not be negative")
+    digests, rows = scored.site.data.digests, np.flatnonzero(scored.is_fair)
+    if drawn_by == "content":
+        rows = rows[digests[rows].argsort(kind="stable")]
+    rows = rows[np.random.RandomState(seed).permutation(len(rows))[:images]]
+    return rows[digests[rows].argsort(kind="stable")]
+
+
+def _use_site(
+    run: Run | Ensemble, scored: Scored, rows: np.ndarray
+) -> tuple[Run | Ensemble, Prediction]:
+    """Predict those images as familiar ones, and strike them from what the run is judged on."""
+    site, sample = scored.site, scored.site.data.select(rows)
     # Other images of the same patients would flatter the calibration, so they go too.
     spent = site.with_relatives(np.isin(site.data.pictures, sample.pictures))
     members = tuple(_having_met(member, site, sample, spent) for member in run.members)
@@ -192,21 +219,17 @@ def _having_met(run: Run, site: Site, sample: Data, spent: np.ndarray) -> Run:
     if (reference := predictor.reference) or run.record.ledger.summarised:
         known = reference if run.adaptation or not reference else reference.sources()
         embeddings = predictor.infer(sample).embedding
-        belongs = ~stragglers(known, embeddings)
-        known = meeting(known, embeddings[belongs], sample.table["group"][belongs])
+        # Neither junk nor a class that the run lacks may become familiar.
+        belongs = ~stragglers(known, embeddings) & (sample.codes("label", run.classes) >= 0)
+        if belongs.any():
+            known = meeting(known, embeddings[belongs], sample.table["group"][belongs])
         predictor = replace(predictor, reference=known)
     record = run.record.having_used(data.select(spent), CALIBRATION)
     # What is left of a held-out domain is scored again, since its novelty has changed.
     left = site.scorable() & ~spent & data.table["domain"].isin(run.holdout).to_numpy()
     if left.any():
         rest = data.select(left)
-        fresh = anonymous(
-            predictor.prediction(rest, predictor.infer(rest), run.sources), record.ledger
-        )
-        parts = [fresh]
-        if (old := record.scored) is not None:
-            parts.insert(0, old.select(~old.images["digest"].isin(fresh.images["digest"])))
-        record = replace(record, scored=Prediction.concatenate(parts))
+        record = record.rescoring(predictor.prediction(rest, predictor.infer(rest), run.sources))
     return Run(predictor, record)
 
 
@@ -239,13 +262,12 @@ def _warn_if_wrong(run: Run, evidence: Prediction) -> None:
 
 
 def _retrain_without_each(run: Run, data: Data | None) -> Run:
-    config = replace(
-        run.record.request.config, runtime={"device": str(run.predictor.learner.device)}
-    )
+    config = replace(run.record.config, runtime={"device": str(run.predictor.learner.device)})
     require_untouched_backbone(run)
     check_sources(run.sources, config, leaving_one_out=True)
     partition = repartition(
         run, (run.provenance.reload() if data is None else data)[run.sources], config
     )
-    left_out = predict_left_out(run, config, partition, run.classes, None)
+    if (left_out := predict_left_out(run, config, partition, run.classes, None)) is None:
+        raise PyvilError("no source can be left out: they share no class, or all their patients")
     return Run(run.predictor, replace(run.record, left_out=left_out))

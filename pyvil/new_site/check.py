@@ -11,6 +11,7 @@ from pyvil.analysis.weak_spots import find_weak_spots
 from pyvil.errors import listing
 from pyvil.runs.ensembles import Ensemble, open_trained
 from pyvil.runs.run import Run
+from pyvil.runs.scoring import Scored, score_site
 
 
 def check(
@@ -23,6 +24,7 @@ def check(
     threshold: float | None = None,
     by: str | Sequence[str] = (),
     by_group: bool = False,
+    new_patients: bool = False,
     domain: str | None = None,
     labels: int | None = None,
     data: Any = None,
@@ -41,6 +43,8 @@ def check(
         the run's flag, and without one the top class.
     :param by: columns of the table, such as a scanner, whose values get metrics of their own.
     :param by_group: score each patient once, by the mean of their images' probabilities.
+    :param new_patients: your word that the run has used none of the site's patients. A run whose
+        key is on another machine cannot check that, and is never ``ready`` without it.
 
     >>> run = pyvil.train(data, "erm", "d", steps=20)
     >>> pyvil.check(run).accuracy["basis"], pyvil.check(run, data["d"]).accuracy["basis"]
@@ -54,36 +58,49 @@ def check(
     found = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
-    outputs = run.infer(found.data)
-    found = found.recognising_picks(outputs.embedding)
-    prediction = run.prediction_of(found.data, outputs)
-    if (rows := found.scorable()).any():
-        sample = prediction.select(rows).by_group() if by_group else prediction.select(rows)
+    return judge(run, score_site([run], found)[0], wanted, by, by_group, new_patients)
+
+
+def judge(
+    run: Run | Ensemble,
+    scored: Scored,
+    wanted: Requirements,
+    by: str | Sequence[str] = (),
+    by_group: bool = False,
+    new_patients: bool = False,
+) -> Verdict:
+    """The verdict on one site, with all that it rests on."""
+    if scored.is_fair.any():
+        sample = scored.sample.by_group() if by_group else scored.sample
         subgroups = sample.subgroup_metrics(by, **vars(wanted.point))
-        spots = find_weak_spots(prediction.select(rows), outputs.embedding[rows])
+        spots = find_weak_spots(scored.sample, scored.embeddings[scored.is_fair])
         verdict = Verdict.from_labels(sample, wanted)
         reasons = [*verdict.reasons, *map(str, spots)]
         verdict = replace(verdict, reasons=reasons, subgroups=subgroups, weak_spots=spots)
     else:
         verdict = without_labels(run, wanted)
 
-    reasons, novel, first = [*verdict.reasons, *found.reasons()], None, run.members[0]
+    reasons, first = [*verdict.reasons, *scored.reasons], run.members[0]
+    if verdict.verdict == "ready" and scored.site.has_unchecked_patients and not new_patients:
+        verdict = replace(verdict, verdict="unproven")
+        reasons.append("If you know that the run has met none of them, say so with --new-patients.")
     if verdict.labels and (summarised := first.record.ledger.summarised):
         reasons.append(
-            f"This holds only if none of these images is in the summaries of {listing(summarised)}."
+            f"This holds if none of these patients is in the summaries of {listing(summarised)}."
         )
-    if prediction.novelty is not None:
-        novel = (prediction.novelty > NOVEL).double().mean().item()
+    novel, images = None, len(scored.site)
+    if (novelty := scored.prediction.novelty) is not None:
+        novel = (novelty > NOVEL).double().mean().item()
         reasons.append(
-            f"{novel:.0%} of the site's {len(found):,} images are novel, against "
+            f"{novel:.0%} of the site's {images:,} images are novel, against "
             f"{1 - NOVEL:.0%} of familiar ones."
         )
-    reference, predicted = first.predictor.reference, outputs.log_probs.argmax(-1)
-    if reference and (finding := reference.finding(outputs.embedding, predicted)):
+    reference, predicted = first.predictor.reference, scored.prediction.raw_log_probs.argmax(-1)
+    if reference and (finding := reference.finding(scored.embeddings, predicted)):
         reasons.append(f"As a batch, {finding}.")
     if verdict.verdict == "not-ready" and not first.adaptation:
         reasons.append("`pyvil adapt` fits the run to this site, with or without labels.")
-    return replace(verdict, reasons=reasons, novel=novel, images=len(found))
+    return replace(verdict, reasons=reasons, novel=novel, images=images)
 
 
 def without_labels(run: Run | Ensemble, wanted: Requirements) -> Verdict:

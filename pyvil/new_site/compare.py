@@ -5,10 +5,11 @@ from typing import Any
 
 from pyvil.analysis.paired import Comparison
 from pyvil.analysis.prediction import Prediction
-from pyvil.errors import PyvilError, warn
+from pyvil.errors import PyvilError
 from pyvil.runs.ensembles import Ensemble, open_trained, shared_predictions
 from pyvil.runs.members import Together
 from pyvil.runs.run import Run
+from pyvil.runs.scoring import score_site
 
 
 def compare(
@@ -56,13 +57,5 @@ def _fresh(
 ) -> list[Prediction]:
     data = both.read_labelled(files[0] if len(files) == 1 else list(files))
     site = both.site_of(data[domain] if domain else data, skip)
-    if not site.data.labelled.all():
-        for run in runs:
-            site = site.recognising_picks(run.infer(site.data).embedding)
-    if not (rows := site.scorable()).any():
-        why = " ".join(site.reasons()) or "No image has a label."
-        raise PyvilError(f"there is nothing to compare on. {why}")
-    for reason in site.reasons():
-        warn(reason)
-    scored = site.data.select(rows)
-    return [run.prediction_of(scored, run.infer(scored)) for run in runs]
+    first, second = score_site(runs, site)
+    return [first.insist("compare on").sample, second.sample]

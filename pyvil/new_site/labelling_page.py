@@ -15,6 +15,8 @@ from pyvil.data.loading import load_data
 from pyvil.data.thumbnails import data_uri
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import fingerprint, spreadsheet_text
+from pyvil.runs.keys import Pseudonyms
+from pyvil.runs.ledger import own_ids
 from pyvil.runs.run import Run
 
 MOST_IMAGES = 1000
@@ -33,7 +35,8 @@ def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
     kinds = table.groupby("drawn")["drawn"]
     shown = chosen.select(((kinds.cumcount() + 0.5) / kinds.transform("size")).argsort())
     examples = _examples(run, data)
-    patients = [name and as_cell(name) for name in run.record.ledger.pseudonyms(shown.table)]
+    salt = run.provenance.salt
+    patients = [name and as_cell(Pseudonyms.new(salt).of(name)) for name in own_ids(shown.table)]
     rows = [
         {
             "name": name,
@@ -44,7 +47,7 @@ def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
     content = {
         "id": fingerprint(rows, run.classes)[:10],
         "header": ["path", "label", "drawn", "note", IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN],
-        "run": as_cell(run.record.lineage),
+        "run": as_cell(run.record.family),
         "labels": list(map(spreadsheet_text, run.classes)),
         "images": [row | {"uri": uri} for row, uri in zip(rows, _pictures(shown))],
     }

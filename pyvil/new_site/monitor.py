@@ -60,19 +60,19 @@ def monitor(
 
 def kept_site(run: Run) -> Seen:
     kept = run.predictor.reference
-    if kept is None or kept.labels is None or kept.domains is None or SITE not in kept.domains:
+    if (
+        kept is None
+        or kept.labels is None
+        or kept.groups is None
+        or kept.domains is None
+        or SITE not in kept.domains
+    ):
         raise PyvilError(
             "this run keeps no images of a site to compare with. Adapt it to the site, or pass "
             "images of the site as it should be as `baseline`."
         )
     rows = kept.domains == SITE
-    # Format 2 kept no groups, and some images twice.
-    groups = (
-        kept.embeddings.unique(dim=0, return_inverse=True)[1]
-        if kept.groups is None
-        else kept.groups
-    )
-    return _seen(run, kept.embeddings[rows], list(map(str, groups[rows].tolist())))
+    return _seen(run, kept.embeddings[rows], list(map(str, kept.groups[rows].tolist())))
 
 
 def _read(run: Run, files: Any, skip_unreadable: bool) -> Seen:

@@ -107,7 +107,7 @@ def _withheld_by(run: Run, data: Data) -> np.ndarray:
     """The random sample of an earlier round, which an adapted run was scored on."""
     has_sample = run.adaptation and run.adaptation.withheld and run.record.scored
     digests = set(run.saved_predictions(named=False).images["digest"]) if has_sample else set()
-    return np.array([example.digest in digests for example in data.examples])
+    return np.array([digest in digests for digest in data.digests])
 
 
 def _draw(site: Site, is_open: np.ndarray, count: int, picks: int, seed: int) -> np.ndarray:

@@ -66,7 +66,7 @@ def risk_coverage(prediction: Predictions, ax: Axes | None = None) -> Axes:
     groups = list(series(prediction))
     ax = axes(ax, "Images kept, most confident first", "Error rate among them")
     for label, part, style in groups:
-        kept, risk = metrics.risk_coverage(part.confidence.numpy(), part.correct.numpy())
+        kept, risk = metrics.risk_coverage(part.rank_scores.max(1), part.correct.numpy())
         start = len(kept) // 50  # One early mistake would set the scale.
         ax.plot(kept[start:], risk[start:], label=label, **style)
     ax.set_xlim(0, 1)

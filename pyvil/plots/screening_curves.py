@@ -24,6 +24,7 @@ _REFERENCE: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "linestyle": "--"
 
 class _Curve(NamedTuple):
     label: str
+    probs: np.ndarray
     scores: np.ndarray
     is_positive: np.ndarray
     is_called: np.ndarray
@@ -82,7 +83,7 @@ def class_reliability(
     ax.plot([0, 1], [0, 1], **_REFERENCE)
     for each in curves:
         count = int(np.clip(len(each.scores) // 10, 1, bins))
-        _, claimed, seen = reliability_bins(each.scores, each.is_positive, count, equal_mass=True)
+        _, claimed, seen = reliability_bins(each.probs, each.is_positive, count, equal_mass=True)
         ax.plot(claimed, seen, marker="o", markersize=4, label=each.label, **each.style)
     return _finish(ax, "upper left")
 
@@ -101,7 +102,7 @@ def net_benefit(
     thresholds = np.linspace(0.01, 0.95, 95)
     cost = thresholds / (1 - thresholds)
     for each in curves:
-        acts, rate = each.scores >= thresholds[:, None], each.is_positive.mean()
+        acts, rate = each.probs >= thresholds[:, None], each.is_positive.mean()
         found, alarms = ((acts & rows).mean(1) for rows in (each.is_positive, ~each.is_positive))
         ax.plot(thresholds, found - cost * alarms, label=each.label, **each.style)
         everyone: dict[str, Any] = each.style | {"linestyle": ":", "linewidth": 1}
@@ -135,7 +136,8 @@ def _curves(
         index, probs = part.classes.index(name), part.exact_probs
         is_positive, calls = part.labels.numpy() == index, point.calls(probs, part.classes)
         if 0 < is_positive.sum() < len(part):
-            curves.append(_Curve(label, probs[:, index], is_positive, calls[:, index], style))
+            scores = probs[:, index], part.rank_scores[:, index]
+            curves.append(_Curve(label, *scores, is_positive, calls[:, index], style))
     if not curves:
         raise PyvilError("the curve is not defined: it takes labels of a class and of the rest")
     return curves, "" if lead is None else f" of {plain(lead, 20)}"

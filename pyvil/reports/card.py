@@ -1,7 +1,7 @@
 """The model card with which a run's report opens."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -41,6 +41,8 @@ class Card:
     wanted: Requirements
     by: Sequence[str] = ()
     intended_use: str | None = None
+    #: What ``check`` says of each site whose images were given.
+    checked: Mapping[str, Verdict] = field(default_factory=dict)
 
     @property
     def lead(self) -> str | None:
@@ -50,7 +52,7 @@ class Card:
     def verdicts(self) -> dict[str, Verdict]:
         """For each site that tests it, the worst first; or else under ``""``, from its sources."""
         found = {
-            name: Verdict.from_labels(part, self.wanted)
+            name: self.checked.get(name) or Verdict.from_labels(part, self.wanted)
             for name, part in self._by_site().items()
             if part.role == "held-out"
         }

@@ -14,12 +14,14 @@ from pyvil.data.audit import find_unreadable
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, unknown
+from pyvil.new_site.check import judge
 from pyvil.plots.adaptation import forecast_range
 from pyvil.reports.card import Card, newest
 from pyvil.reports.page import Figure, figure, render
 from pyvil.runs.anonymity import names_in
 from pyvil.runs.record import NO_DIGEST
 from pyvil.runs.run import Run
+from pyvil.runs.scoring import score_site
 
 
 def run_page(
@@ -30,23 +32,31 @@ def run_page(
     intended_use: str | None = None,
     by: str | Sequence[str] = (),
     by_group: bool = False,
+    new_patients: bool = False,
     **requirements: Any,
 ) -> str:
     if strange := sorted(requirements.keys() - vars(Requirements()).keys()):
         raise unknown("setting", strange[0], vars(Requirements()))
+    run = run.current()
     wanted = Requirements(**requirements).settled(run.classes, run.calibration, by_group)
     if (data := _readable(run, data)) is not None:
         # A stored run names no file, so the page takes the names from the data.
         run = replace(run, record=replace(run.record, names=names_in(data) | run.record.names))
-    pictures, images = data, None
+    pictures, images, verdicts = data, None, {}
     if site is not None:
         pictures = run.predictor.read(run.read_labelled(site))
-        images = run.score(pictures)
+        found = score_site([run], run.site_of(pictures), run.sources)[0].insist("score")
+        images = found.sample
+        verdicts = {
+            name: judge(run, found.of_domain(name), wanted, (), by_group, new_patients)
+            for name in images.domains
+            if name not in run.sources
+        }
     elif run.record.scored is not None:  # A run that was adapted without labels has none.
         images = run.predictions
     scored = images.by_group() if images and by_group else images
     spots = _weak_spots(run, images, pictures)
-    card = Card(run, scored, wanted, [by] if isinstance(by, str) else by, intended_use)
+    card = Card(run, scored, wanted, [by] if isinstance(by, str) else by, intended_use, verdicts)
 
     sections = {}
     if images is not None:
@@ -88,7 +98,7 @@ def _scores(card: Card) -> dict[str, Any]:
     if card.scored is None:
         return {"focus": None}
     focus, point = newest(card.scored), vars(card.wanted.point)
-    _, risk = risk_coverage(focus.confidence.numpy(), focus.correct.numpy())
+    _, risk = risk_coverage(focus.rank_scores.max(1), focus.correct.numpy())
     return {
         "focus": focus,
         "overall": focus.metrics(intervals=True, **point),
@@ -181,7 +191,7 @@ def _model_figures(run: Run, data: Data | None) -> Iterator[Figure]:
 
 def _located(prediction: Prediction, data: Data) -> Prediction:
     """The images that ``data`` still has, under the paths that they have there."""
-    table, images = data.table.assign(digest=[e.digest for e in data.examples]), prediction.images
+    table, images = data.table.assign(digest=data.digests), prediction.images
 
     by_name = images["digest"].str.startswith(NO_DIGEST).any()
 

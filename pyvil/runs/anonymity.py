@@ -7,32 +7,37 @@ import pandas as pd
 
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
-from pyvil.runs.ledger import Ledger
+from pyvil.data.indexing.patients import spellings
+from pyvil.runs.keys import Pseudonyms
+from pyvil.runs.ledger import own_ids
 
 #: From an image's domain and the digest of its file, to its path, group and other cells.
 Names = dict[tuple[str, str], tuple[str, str, Any]]
-#: What stands for a path where the data was arrays: ``17`` or ``oslo[17]``.
-_ROW_NUMBER = r"[0-9]+|.*\[[0-9]+\]"
 
 
-def anonymous(prediction: Prediction, ledger: Ledger) -> Prediction:
+def anonymous(prediction: Prediction, salt: str) -> Prediction:
     """With pseudonyms for groups, and without paths or the table's other columns."""
     images = prediction.images.drop(columns="others", errors="ignore")
-    groups = pd.Series(ledger.pseudonyms(images), images.index, dtype=object)
-    # Nothing later need recognise a source's patient here, so no guessed id leads to a label.
-    numbered = [f"group {code + 1}" for code in pd.factorize(groups)[0]]
-    groups = groups.mask((images["role"] == "source") & (groups != ""), numbered)
+    # Nothing later need recognise a source's patient here, so a number will do.
+    numbers = [f"group {code + 1}" for code in pd.factorize(images["group"])[0]]
+    groups = images["group"].mask(images["group"] != "", numbers).astype(object)
+    ids = own_ids(images)
+    if (is_new := (ids != "") & (images["role"] != "source").to_numpy()).any():
+        pseudonyms = Pseudonyms.new(salt)
+        groups[is_new] = [pseudonyms.of(spellings(name)[0]) for name in ids[is_new]]
     return replace(prediction, images=without_paths(images).assign(group=groups))
 
 
 def without_paths(table: pd.DataFrame) -> pd.DataFrame:
-    is_number = table["path"].astype(object).str.fullmatch(_ROW_NUMBER).astype(bool)
+    """An array's row keeps its number. Only there is the stored content the picture itself."""
     stand_ins = [f"image {digest[:8]}" for digest in table["digest"]]
-    return table.assign(path=table["path"].astype(object).where(is_number, stand_ins))
+    is_array = table["digest"] == table["picture"]
+    return table.assign(path=table["path"].astype(object).where(is_array, stand_ins))
 
 
 def names_in(data: Data) -> Names:
-    return {(r.domain, r.example.digest): (r.path, r.group, r.others) for r in data.rows}
+    rows = zip(data.rows, data.digests)
+    return {(row.domain, digest): (row.path, row.group, row.others) for row, digest in rows}
 
 
 def with_names(table: pd.DataFrame, names: Names) -> pd.DataFrame:

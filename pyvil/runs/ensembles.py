@@ -1,5 +1,6 @@
 """Several runs as one predictor: a deep ensemble (Lakshminarayanan, Pritzel and Blundell, 2017)."""
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +18,7 @@ from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, listing
 from pyvil.files import fingerprint, is_manifest, read_json, write_json
 from pyvil.runs.folder import RunFolder
-from pyvil.runs.migrations import check_version
+from pyvil.runs.formats import check_version, upgrade_ensemble
 from pyvil.runs.record import NO_DIGEST
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import MANIFEST
@@ -59,6 +60,11 @@ class Ensemble(Trained):
         """The ensemble's own temperature, and any thresholds."""
         return self.own_calibration
 
+    def current(self) -> "Ensemble":
+        """Itself; or if one of its runs has been changed, an ensemble that makes no promise."""
+        runs = tuple(run.current() for run in self.runs)
+        return self if runs == self.runs else Ensemble(runs)
+
     def infer(
         self,
         data: Data,
@@ -86,17 +92,17 @@ class Ensemble(Trained):
         is_foreign = manifest.exists() and not is_manifest(manifest)
         if root.is_file() or is_foreign or (root / MANIFEST).exists():
             raise PyvilError(f"{root} holds something else. Use another folder.")
-        # New runs never land on old ones, so the folder holds one whole ensemble at any moment.
-        names = [f"{index}-{_identity(run)}" for index, run in enumerate(self.runs)]
-        earlier = _read_manifest(manifest) if manifest.exists() else {"runs": []}
-        calibration = asdict(self.calibration)
+        current = self.current()
         if manifest.exists() and not overwrite:
-            held = [_identity(load(root / name)) for name in earlier["runs"]]
-            if (held, earlier["calibration"]) == (list(map(_identity, self.runs)), calibration):
+            if _is_same(current, ensemble(root)):
                 return root
             raise PyvilError(f"{root} holds another ensemble. Use another folder, or `overwrite`.")
-        for run, name in zip(self.runs, names):
+        # New runs never land on old ones, so the folder holds one whole ensemble at any moment.
+        names = [f"{index}-{_identity(run)}" for index, run in enumerate(current.runs)]
+        earlier = _read_manifest(manifest) if manifest.exists() else {"runs": []}
+        for run, name in zip(current.runs, names):
             replace(run).save(root / name)
+        calibration = asdict(current.calibration)
         content = {"format_version": _FORMAT_VERSION, "runs": names, "calibration": calibration}
         write_json(manifest, content)
         for name in set(earlier["runs"]) - set(names):
@@ -123,7 +129,8 @@ def ensemble(runs: Iterable[Run | str | Path] | str | Path, *, device: str = "au
         content = _read_manifest(manifest)
         members = tuple(load(Path(runs, name), device=device) for name in content["runs"])
         return Ensemble(members, Calibration(**content["calibration"]))
-    joined = Ensemble(tuple(as_run(r, device) for r in ([runs] if isinstance(runs, Run) else runs)))
+    given = [runs] if isinstance(runs, Run) else runs
+    joined = Ensemble(tuple(copy.deepcopy(as_run(run, device)) for run in given))
     strictest = max(joined.runs, key=lambda run: len(describe_calibration(run.calibration)))
     warn_of_lost_safeguards(strictest.calibration, joined.calibration, "the ensemble")
     return joined
@@ -132,7 +139,7 @@ def ensemble(runs: Iterable[Run | str | Path] | str | Path, *, device: str = "au
 def open_trained(source: Trained | str | Path, device: str = "auto") -> Run | Ensemble:
     """A run or an ensemble, or the folder of either."""
     if isinstance(source, Ensemble):
-        return source
+        return source.current()
     if isinstance(source, str | Path) and is_manifest(Path(source, ENSEMBLE_MANIFEST)):
         return ensemble(source, device=device)
     return as_run(source, device)
@@ -150,16 +157,23 @@ def shared_predictions(runs: Sequence[Trained], named: bool) -> list[Prediction]
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     content = read_json(path)
-    if check_version(content, _FORMAT_VERSION, path) == 1:
-        numbers = list(map(str, range(content.get("runs", 0))))
-        return {"runs": numbers, "calibration": asdict(Calibration())}
+    check_version(content, _FORMAT_VERSION, path)
+    content = upgrade_ensemble(content)
     if any(Path(name).name != name for name in content["runs"]):
         raise PyvilError(f"{path} is damaged: it names a run outside its folder")
     return content
 
 
+def _is_same(new: Ensemble, old: Ensemble) -> bool:
+    """Any calibration is the last step of each run."""
+    return len(new.runs) == len(old.runs) and all(
+        a.record.weights == b.record.weights and not a.record.chain.difference(b.record.chain)
+        for a, b in zip(new.runs, old.runs)
+    )
+
+
 def _identity(run: Run) -> str:
-    return fingerprint(run.record.request.to_json(), run.predictor.learner.digest())[:8]
+    return fingerprint(run.record.chain.to_json(), run.predictor.learner.digest())[:8]
 
 
 def _known_by_path(prediction: Prediction) -> Prediction:

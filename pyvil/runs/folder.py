@@ -7,9 +7,10 @@ from pathlib import Path
 
 from pyvil import files
 from pyvil.errors import PyvilError
-from pyvil.runs.migrations import request_from_v1
+from pyvil.runs.chain import Chain
+from pyvil.runs.formats import upgrade_pending
 from pyvil.runs.predictor import Predictor
-from pyvil.runs.record import Record, Request
+from pyvil.runs.record import Record
 from pyvil.runs.run_format import (
     MANIFEST,
     RUN_FILES,
@@ -41,49 +42,48 @@ class RunFolder:
                 return config.keeping(earlier.config)
         return config
 
-    def finished(self) -> Request | None:
+    def finished(self) -> Chain | None:
         if not files.is_manifest(locate(self.path, MANIFEST)):
             return None
-        return Request.from_json(read_manifest(self.path)["request"])
+        return Chain.from_json(read_manifest(self.path)["steps"])
 
-    def pending(self) -> Request | None:
+    def pending(self) -> Chain | None:
         with suppress(OSError, KeyError, TypeError, ValueError):
-            record = files.read_json(self.path / _PENDING)
-            return Request.from_json(record if "facts" in record else request_from_v1(record))
+            return Chain.from_json(upgrade_pending(files.read_json(self.path / _PENDING)))
         return None
 
-    def is_finished(self, request: Request) -> bool:
+    def is_finished(self, chain: Chain) -> bool:
         """Whether the folder holds this very run. Raises if it holds something to be kept."""
         pending = self.pending()
         in_the_way = [] if pending else [_PENDING] + ([] if self._holds_run() else [*RUN_FILES])
         for file in (file for name in in_the_way for file in self.path.glob(name)):
             raise PyvilError(f"{file} is in the way, and may be yours. Use another folder.")
-        resumes = pending is not None and not request.difference(pending)
+        resumes = pending is not None and not chain.difference(pending)
         if self.overwrite:
             return False
         if finished := self.finished():
-            if not (difference := request.difference(finished)):
+            if not (difference := chain.difference(finished)):
                 return True
             if not resumes:
                 raise self._refusal(f"a run with {difference}")
         elif pending is None and any(self.path.glob("[!.]*")):
             raise self._refusal("a damaged run" if self._holds_run() else "other files")
         elif pending and any(self.work.glob(STAGE_FILES[0])):
-            difference = request.difference(pending)
+            difference = chain.difference(pending)
             if difference and not difference.startswith("other code"):  # Its checkpoints just miss.
                 raise self._refusal(f"an unfinished run with {difference}")
         return False
 
     @contextmanager
-    def claimed(self, request: Request, wait: bool = False) -> Iterator[bool]:
+    def claimed(self, chain: Chain, wait: bool = False) -> Iterator[bool]:
         """Lock the folder; yields whether it holds that run, as it may after a wait."""
-        self.is_finished(request)  # A refusal leaves not even a lock behind.
+        self.is_finished(chain)  # A refusal leaves not even a lock behind.
         with files.locked(self.path, wait):
             self._move_in()
-            finished, pending = self.is_finished(request), self.pending()
-            if not finished and (pending is None or request.difference(pending)):
+            finished, pending = self.is_finished(chain), self.pending()
+            if not finished and (pending is None or chain.difference(pending)):
                 files.remove(self.path, _WORK[:-1])
-                files.write_json(self.path / _PENDING, request.to_json())
+                files.write_json(self.path / _PENDING, chain.to_json())
             yield finished
 
     def publish(self, predictor: Predictor, record: Record) -> None:

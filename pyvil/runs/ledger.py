@@ -1,139 +1,141 @@
 """Which pictures and patients a run has used, and how. It names neither."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pyvil.data.copies import find_copies
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.merging import UNNAMED_SITE
-from pyvil.data.indexing.patients import is_running_number
+from pyvil.data.indexing.patients import NO_ID, counts_separately, is_running_number, spellings
 from pyvil.files import fingerprint
+from pyvil.runs.keys import Pseudonyms
+from pyvil.runs.picture_filter import in_filter
 
-TRAINING, VALIDATION, ADAPTATION, CALIBRATION = USES = (
-    "training",
-    "validation",
-    "adaptation",
-    "calibration",
-)
+USES = ("training", "validation", "adaptation", "calibration")
+TRAINING, VALIDATION, ADAPTATION, CALIBRATION = USES
 SOURCE_USES, SITE_USES = USES[:2], USES[2:]
 _ANYWHERE = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one step used in one way. It is JSON."""
+
+    use: str
+    #: The pictures' digests and looks. Each list is sorted, so neither leads to a row of the other.
+    pictures: list[str] = field(default_factory=list)
+    looks: list[str] = field(default_factory=list)
+    #: From a pseudonym to the sites at which that id is this patient's.
+    patients: dict[str, list[str]] = field(default_factory=dict)
+    #: Of those pseudonyms, sealed.
+    salt: str = ""
+    #: Whether each site numbers its own patients, so that patient 1 is someone else at the next.
+    ids_are_local: bool = False
+    #: The sources that sent only a summary, whose patients are unknown.
+    summarised: list[str] = field(default_factory=list)
+    #: Those summaries' filters of their pictures.
+    filters: list[str] = field(default_factory=list)
+    #: If ``pictures`` go by a file's domain and name as well, the domains that those may be.
+    named_under: list[str] = field(default_factory=list)
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether it has patients, and the user lacks the key to them."""
+        return bool(self.patients) and Pseudonyms.opened(self.salt) is None
+
+    def holds(self, data: Data) -> np.ndarray:
+        """For each row, whether its picture or its patient is among these."""
+        table, known = data.table, set(self.pictures)
+        held = np.array([not known.isdisjoint(keys) for keys in zip(data.pictures, data.digests)])
+        held |= table["domain"].isin(self.summarised).to_numpy()
+        for each in self.filters:
+            held |= in_filter(each, data.pictures.tolist())
+        for domain in self.named_under:
+            keys = (fingerprint(domain, PurePath(r.path).name, r.example.digest) for r in data.rows)
+            held |= np.array([key in known for key in keys])
+        if self.patients and (pseudonyms := Pseudonyms.opened(self.salt)):
+            people = list(zip(own_ids(table), table["domain"]))
+            is_known = {
+                (name, domain): any(
+                    self.has_patient(pseudonyms.of(each), domain) for each in spellings(name)
+                )
+                for name, domain in set(people)
+            }
+            held |= np.array([is_known[person] for person in people])
+        rest = data.select(~held)
+        held[~held] = find_copies(rest.looks, self.looks, rest.content) >= 0
+        return held
+
+    def has_patient(self, pseudonym: str, domain: str) -> bool:
+        """Whether the patient who has this pseudonym in this domain is among these."""
+        return any(
+            place in (_ANYWHERE, domain)
+            # A site's files need not name it, so a site without a name may be any earlier one.
+            or (self.use in SITE_USES and UNNAMED_SITE in (place, domain))
+            for place in self.patients.get(pseudonym, ())
+        )
 
 
 @dataclass(frozen=True)
 class Ledger:
     """Of two uses of one picture or patient, the earlier in ``USES`` counts. ``""`` is unused."""
 
-    #: Makes one patient's pseudonym differ between runs on different data.
-    salt: str = ""
-    #: Whether each site numbers its own patients, so that patient 1 is someone else at the next.
-    ids_are_local: bool = False
-    #: From the digest of a picture's pixels to its use.
-    pictures: dict[str, str] = field(default_factory=dict)
-    #: From a pseudonym, then the site to which that id belongs, to its use.
-    patients: dict[str, dict[str, str]] = field(default_factory=dict)
-    #: For a run of format 1, the domains under which its images may have been filed.
-    filed_under: list[str] = field(default_factory=list)
-    #: The sources that sent only a summary, and the :func:`folder_digests` of their images.
-    summarised: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
+    entries: tuple[Entry, ...] = ()
 
-    @classmethod
-    def merged(
-        cls, ledgers: Sequence["Ledger"], summarised: list[str], folders: list[str], salt: str
-    ) -> "Ledger":
-        """Of a run that is fitted to all the source images of these runs, and to some summaries."""
-        first = ledgers[0] if ledgers else cls(salt)
-        return replace(
-            first,
-            pictures={key: TRAINING for each in ledgers for key in each.pictures},
-            patients={n: dict.fromkeys(places, TRAINING) for n, places in first.patients.items()},
-            summarised=sorted({*summarised, *(n for each in ledgers for n in each.summarised)}),
-            folders=sorted({*folders, *(digest for each in ledgers for digest in each.folders)}),
-        )
+    @property
+    def pictures(self) -> dict[str, str]:
+        """From the digest of each picture to its use."""
+        return {key: entry.use for entry in self._weakest_first() for key in entry.pictures}
+
+    @property
+    def summarised(self) -> list[str]:
+        return sorted({name for entry in self.entries for name in entry.summarised})
+
+    @property
+    def is_locked(self) -> bool:
+        return any(entry.is_locked for entry in self.entries)
 
     def uses(self, data: Data) -> np.ndarray:
-        """For each row, how its picture or any picture of its patient was used."""
-        rows, names = list(data.table.itertuples()), self.pseudonyms(data.table)
-        own = [
-            strongest([*self._picture_uses(row), self.patient_use(name, row.domain)])
-            for row, name in zip(rows, names)
-        ]
-        if self.summarised:
-            domains = data.table["domain"]
-            folders = [rows[0] for key, rows in folder_digests(data).items() if key in self.folders]
-            is_known = domains.isin([*self.summarised, *domains.iloc[folders]])
-            own = [TRAINING if known else use for known, use in zip(is_known, own)]
-        # A picture that was used gives its patient away, even if their id was not known then.
-        shared: dict[tuple[str, str], str] = {}
-        for row, use in zip(rows, own):
-            if row.group:
-                shared[row.domain, row.group] = strongest(
-                    [use, shared.get((row.domain, row.group))]
-                )
-        found = [shared.get((row.domain, row.group), use) for row, use in zip(rows, own)]
-        return np.array(found, dtype=object)
+        """For each row, how its picture, a copy of it or any picture of its patient was used."""
+        uses = np.full(len(data), "", dtype=object)
+        patients = data.table.groupby(["domain", "group"]).ngroup().to_numpy()
+        has_id = own_ids(data.table) != ""
+        for entry in self._weakest_first() if len(data) else ():
+            held = entry.holds(data)
+            # A picture that was used gives its patient away, even if their id was not known then.
+            uses[held | np.isin(patients, patients[held & has_id])] = entry.use
+        return uses
 
-    def patient_use(self, pseudonym: str, domain: str) -> str:
-        """How the patient who has this pseudonym in this domain was used."""
-        return strongest(
-            use
-            for place, use in self.patients.get(pseudonym, {}).items()
-            # A site's files need not name it, so a site without a name may be any earlier one.
-            if place in (_ANYWHERE, domain)
-            or (use in SITE_USES and UNNAMED_SITE in (place, domain))
-        )
+    def entry_for(self, data: Data, use: str, salt: str) -> Entry:
+        """What to add, once these pictures and their patients have been used so."""
+        is_local = counts_separately(data.table) or any(e.ids_are_local for e in self.entries)
+        recorded = {key for entry in self.entries if entry.use == use for key in entry.pictures}
+        new = data.select(np.array([key not in recorded for key in data.pictures], dtype=bool))
+        pictures, looks = (sorted(set(each) - {""}) for each in (new.pictures.tolist(), new.looks))
+        entry = Entry(use, pictures, looks, ids_are_local=is_local)
+        people = {row for row in zip(own_ids(data.table), data.table["domain"]) if row[0]}
+        if not people:
+            return entry
+        pseudonyms, places = Pseudonyms.new(salt), dict[str, set[str]]()
+        for name, domain in people:
+            place = domain if is_local and is_running_number(name) else _ANYWHERE
+            places.setdefault(pseudonyms.of(spellings(name)[0]), set()).add(place)
+        patients = {pseudonym: sorted(places[pseudonym]) for pseudonym in sorted(places)}
+        return replace(entry, patients=patients, salt=pseudonyms.sealed)
 
-    def recording(self, data: Data, use: str) -> "Ledger":
-        """The ledger, once these pictures and their patients have been used so."""
-        return self.recording_table(data.table.assign(picture=data.pictures), use)
-
-    def recording_table(self, table: pd.DataFrame, use: str) -> "Ledger":
-        """The same from the columns ``picture``, ``domain`` and ``group``."""
-        pictures = {key: strongest([use, self.pictures.get(key)]) for key in table["picture"]}
-        patients, people = dict(self.patients), table.drop_duplicates(["domain", "group"])
-        for row, name in zip(people.itertuples(), self.pseudonyms(people)):
-            if name:
-                is_local = self.ids_are_local and is_running_number(_own_id(row))
-                place, places = row.domain if is_local else _ANYWHERE, patients.get(name, {})
-                patients[name] = places | {place: strongest([use, places.get(place)])}
-        return replace(self, pictures=self.pictures | pictures, patients=patients)
+    def adding(self, *entries: Entry) -> "Ledger":
+        return Ledger((*self.entries, *entries))
 
     def of_sources(self) -> "Ledger":
         """Without what any site gave."""
-        patients = {
-            name: kept
-            for name, places in self.patients.items()
-            if (kept := {place: use for place, use in places.items() if use in SOURCE_USES})
-        }
-        pictures = {key: use for key, use in self.pictures.items() if use in SOURCE_USES}
-        return replace(self, pictures=pictures, patients=patients)
+        return Ledger(tuple(entry for entry in self.entries if entry.use in SOURCE_USES))
 
-    def pseudonyms(self, table: pd.DataFrame) -> list[str]:
-        """For each row, a keyed hash of its patient's id, or ``""``."""
-
-        def hashed(name: str) -> str:
-            text = name.encode(errors="surrogateescape")
-            return hashlib.blake2b(text, digest_size=10, key=self.salt.encode()).hexdigest()
-
-        return [row.group and hashed(_own_id(row)) for row in table.itertuples()]
-
-    def _picture_uses(self, row: Any) -> Iterator[str | None]:
-        yield self.pictures.get(row.example.picture)
-        # Format 2 knew an image by its file's bytes, and format 1 by its domain and name as well.
-        yield self.pictures.get(digest := row.example.digest)
-        for domain in {row.domain, *self.filed_under} if self.filed_under else ():
-            yield self.pictures.get(fingerprint(domain, PurePath(row.path).name, digest))
-
-
-def folder_digests(data: Data) -> dict[str, np.ndarray]:
-    """The rows of each class at each site, under one digest of all their pictures."""
-    cells, pictures = data.table.groupby(["domain", "label"]).indices.values(), data.pictures
-    return {fingerprint(sorted(set(pictures[rows]))): rows for rows in cells}
+    def _weakest_first(self) -> list[Entry]:
+        return sorted(self.entries, key=lambda entry: -USES.index(entry.use))
 
 
 def strongest(uses: Iterable[str | None]) -> str:
@@ -141,6 +143,8 @@ def strongest(uses: Iterable[str | None]) -> str:
     return min(filter(None, uses), key=USES.index, default="")
 
 
-def _own_id(row: Any) -> str:
-    """Less the domain that loading may have put before it."""
-    return str(row.group).removeprefix(f"{row.domain}/")
+def own_ids(table: pd.DataFrame) -> np.ndarray:
+    """Each row's patient id, less the domain that loading may have put before it; or ``""``."""
+    groups = table["group"].mask(table["group"] == NO_ID, "")
+    ids = [group.removeprefix(f"{domain}/") for group, domain in zip(groups, table["domain"])]
+    return np.array(ids, dtype=object)

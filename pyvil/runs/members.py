@@ -12,7 +12,7 @@ from pyvil.analysis.paired import check_same_classes
 from pyvil.data.audit import require_readable
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.label_files import RUN_COLUMN, as_cell, cells_of
-from pyvil.data.indexing.patients import group_by_patient
+from pyvil.data.indexing.patients import group_by_patient, with_blanks_as_one
 from pyvil.data.loading import load_data, load_labelled, load_site
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.models.sites import Summary
@@ -41,7 +41,7 @@ class Members(ABC):
     @property
     def classes(self) -> list[str]:
         """In the order of the probabilities' columns."""
-        return list(self._reader.classes)
+        return list(self.reader.classes)
 
     @property
     def sources(self) -> list[str]:
@@ -56,23 +56,24 @@ class Members(ABC):
 
     def read_labelled(self, data: Any) -> Data:
         """Labelled domains, or else the files of one site."""
-        return load_labelled(data, self.classes, self._reader.takes_vectors)
+        return load_labelled(data, self.classes, self.reader.takes_vectors)
 
     def site_of(self, data: Data, skip_unreadable: bool = False, is_one: bool = False) -> Site:
         """The readable images of ``data``, each once, with how any of them has been used."""
         self._name_foreign_labels(data)
-        data = require_readable(self._reader.read(data), self._skips(skip_unreadable))
+        data = require_readable(self.reader.read(data), self._skips(skip_unreadable))
         data = without_copies(data, is_one)
         if (is_new := ~data.table["domain"].isin(self.sources)).any():
             groups = group_by_patient(data.select(is_new), for_scoring=True).table["group"]
             data.table.loc[is_new, "group"] = groups.to_numpy()
+        data = with_blanks_as_one(data)
         warn_of_unknown_classes(data, self.classes)
         each = [m.record.ledger.uses(m.predictor.reading.apply(data)) for m in self.members]
         uses = np.array(list(map(strongest, zip(*each))), dtype=object)
         for member in self.members:
             if member.record.ledger.summarised and data.labelled.any():
                 uses[_in_summaries(member, data, uses == "")] = TRAINING
-        return Site.of(data, uses)
+        return Site.of(data, uses, any(m.record.ledger.is_locked for m in self.members))
 
     def open_site(
         self,
@@ -96,10 +97,10 @@ class Members(ABC):
             whole = (origin.reload() if data is None else load_data(data))[domain]
             if whole.domains[0] in self.sources:
                 raise PyvilError(f"'{domain}' is a source domain, which the run was trained on")
-            whole = require_readable(self._reader.read(whole), self._skips(skip_unreadable))
+            whole = require_readable(self.reader.read(whole), self._skips(skip_unreadable))
             # A benchmark may hold one picture under two labels, which a site may not.
             files = [whole.select(np.sort(np.unique(whole.pictures, return_index=True)[1]))]
-        given = load_site(*files, classes=self.classes, vectors=self._reader.takes_vectors)
+        given = load_site(*files, classes=self.classes, vectors=self.reader.takes_vectors)
         if given.classes and not set(given.classes) & set(self.classes):
             self._name_foreign_labels(given)
             raise unknown("class", given.classes[0], self.classes)
@@ -108,7 +109,7 @@ class Members(ABC):
 
     def _name_foreign_labels(self, data: Data) -> None:
         """Labels from a page of another run hold for this one, if it offered the same classes."""
-        own = {as_cell(member.record.lineage) for member in self.members}
+        own = {as_cell(member.record.family) for member in self.members}
         foreign = data.select([maker not in ("", *own) for maker in cells_of(data, RUN_COLUMN)])
         if strange := [name for name in foreign.classes if name not in self.classes]:
             raise PyvilError(
@@ -119,10 +120,11 @@ class Members(ABC):
             warn("the label file is from a page of another run. Its labels are used all the same.")
 
     def _skips(self, asked: bool) -> bool:
-        return asked or self._reader.settings.skip_unreadable
+        return asked or self.reader.settings.skip_unreadable
 
     @property
-    def _reader(self) -> Predictor:
+    def reader(self) -> Predictor:
+        """What reads the images, and says how novel they are."""
         return self.members[0].predictor
 
 
@@ -146,8 +148,8 @@ def _in_summaries(member: Member, data: Data, is_open: np.ndarray) -> np.ndarray
             found[here] = predictor.sources.model.summary.shares_images_with(own)
     if (is_open & data.labelled & ~found).any():
         warn(
-            f"the run knows {listing(summarised)} only by summaries, in which a few of these "
-            "images could be without its noticing. Its figures hold if none is."
+            f"the run knows {listing(summarised)} only by summaries, which do not show it their "
+            "patients or a few altered copies. Its figures hold if these images are neither."
         )
     return found
 

@@ -99,7 +99,7 @@ def _check_size(run: Run, draws: int) -> None:
     """Before any weight is drawn."""
     points = sum(tensor.nbytes for tensor in run.model.state_dict().values())
     drawn = sum(tensor.nbytes for tensor in run.guide.gaussian().loc.values())
-    copies = max(draws, 1) if run.predictor.learner.has_bayesian_backbone else 1
+    copies = draws + 1 if run.predictor.learner.has_bayesian_backbone else 1
     if (size := points * copies + drawn * max(draws, 1)) > 0.9 * _PROTOBUF_LIMIT:
         advice = "Use fewer draws." if draws > 1 else "Train with a smaller backbone."
         raise PyvilError(f"the file would take {size / 2**30:.1f} GB; ONNX allows 2 GB. {advice}")
@@ -113,6 +113,11 @@ class _Graph(nn.Module):
         if not run.predictor.learner.has_bayesian_backbone:  # One pass, then all draws at once.
             samples = [{n: torch.stack([s[n] for s in samples]).unsqueeze(1) for n in samples[0]}]
         self.networks: Any = nn.ModuleList(copy.deepcopy(run.model.at(s)).cpu() for s in samples)
+        # Novelty is that of the embedding at the posterior mean, as the familiar images' is.
+        needs_mean = safeguards and run.predictor.learner.has_bayesian_backbone
+        self.at_mean: Any = (
+            copy.deepcopy(run.model.at(run.guide.median())).cpu() if needs_mean else None
+        )
         for backbone in (each for each in self.modules() if isinstance(each, Backbone)):
             backbone.autocast = None
         self.calibration = run.calibration
@@ -129,6 +134,8 @@ class _Graph(nn.Module):
         outputs = tuple(x.float() for x in (probs, *others))
         if not self.reference:
             return outputs
+        if self.at_mean is not None:
+            embedding = self.at_mean.standardize(self.at_mean.backbone(inputs))
         novelty = self.reference.rank(embedding, *self.familiar)
         refer = referrals(probs, novelty, self.calibration)
         return *outputs, prediction_sets(probs, self.calibration), refer, novelty, embedding

@@ -88,10 +88,11 @@ class Predictor:
         roles = {"": ""} | dict.fromkeys(sources, "source")
         images = data.table.assign(
             role=[roles.get(domain, "held-out") for domain in data.table["domain"]],
-            digest=[example.digest for example in data.examples],
+            digest=data.digests,
             picture=data.pictures,
+            look=data.looks,
         )
-        images = images[[*COLUMNS, "group", "digest", "picture", "others"]]
+        images = images[[*COLUMNS, "group", "digest", "picture", "look", "others"]].astype(object)
         novelty = self.reference.novelty(outputs.embedding) if self.reference else None
         return Prediction(
             *outputs[:2], self.classes, images, self.calibration, (), outputs.draws, novelty

@@ -1,60 +1,28 @@
-"""How a run came about: what was asked for, which data it saw, and how it scored."""
+"""How a run came about: its steps, the data that it saw, and how it scored."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from pyvil.analysis.findings import Findings
 from pyvil.analysis.prediction import Prediction
+from pyvil.data.copies import find_copies
 from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.patients import spellings
 from pyvil.data.loading import load_data
-from pyvil.errors import PyvilError, listing
+from pyvil.errors import PyvilError
 from pyvil.files import fingerprint
-from pyvil.runs.anonymity import Names, names_in, with_names
-from pyvil.runs.ledger import Ledger
+from pyvil.runs.anonymity import Names, anonymous, names_in, with_names
+from pyvil.runs.chain import Chain, Step
+from pyvil.runs.keys import Pseudonyms
+from pyvil.runs.ledger import Entry, Ledger, own_ids
 from pyvil.training.config import Config
 
-#: Stands for a fact that an older format did not keep, and equals any value.
-UNRECORDED = "unrecorded"
-#: Begins what stands for the digest of an image that format 1 scored.
+#: Begins what stands for the digest of a scored image whose content was not recorded.
 NO_DIGEST = "#"
-
-
-@dataclass(frozen=True)
-class Request:
-    """A run's identity. Asking for the same again resumes that run, or leaves it alone."""
-
-    config: Config
-    #: JSON values besides the settings, such as the data's fingerprints and the first weights.
-    facts: dict[str, Any]
-
-    @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "Request":
-        return cls(Config.from_json(record["config"]), record["facts"])
-
-    def to_json(self) -> dict[str, Any]:
-        return {"config": self.config.to_json(), "facts": json.loads(json.dumps(self.facts))}
-
-    def with_facts(self, **facts: Any) -> "Request":
-        return Request(self.config, self.facts | facts)
-
-    def difference(self, earlier: "Request") -> str | None:
-        """What ``earlier`` has that this has not, in words."""
-        new, old = self.to_json()["facts"], earlier.to_json()["facts"]
-        facts = [n for n in new | old if old.get(n) not in (new.get(n), UNRECORDED)]
-        changed = self.config.differences(earlier.config)
-        changed += [f"{n} {old.get(n)}, not {new.get(n)}" for n in facts if n == "holdout"]
-        if changed:
-            return f"other settings ({listing(changed, 3, '; ')})"
-        if facts:
-            return "other data" if "data" in facts else f"other {listing(facts)}"
-        pairs = list(zip(self.config.stages, earlier.config.stages))[self.config.done :]
-        edited = [now.name for now, then in pairs if then.code not in (None, now.code)]
-        return f"other code for {edited[0]}" if edited else None
 
 
 @dataclass(frozen=True)
@@ -67,6 +35,11 @@ class Provenance:
     origin: dict[str, Any] | None = None
     #: Each source's training images of each class, where the run recorded them.
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    @property
+    def salt(self) -> str:
+        """Makes a patient's pseudonym differ between runs on different data."""
+        return fingerprint("salt", self.fingerprints)
 
     def files(self) -> list[str]:
         """Where the data lay, which no output may replace."""
@@ -85,42 +58,85 @@ class Provenance:
 class Record:
     """Its predictions name no file and no patient, so that the run can be handed on."""
 
-    request: Request
+    chain: Chain
     #: A digest of the weights that the rest describes.
     weights: str
     provenance: Provenance = field(default_factory=Provenance)
-    ledger: Ledger = field(default_factory=Ledger)
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     #: Of the source domains' validation images and of the held-out domains.
     scored: Prediction | None = None
     #: Each source domain, as predicted by a model that was trained without it.
     left_out: Prediction | None = None
-    findings: Findings = field(default_factory=Findings)
+    #: That of the pseudonyms in ``scored``, sealed.
+    salt: str = ""
     #: Never stored. After loading, they come from the data if it is where it was.
     names: Names = field(default_factory=dict)
 
     @property
-    def lineage(self) -> str:
+    def config(self) -> Config:
+        return self.chain.config
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.chain.ledger
+
+    @property
+    def family(self) -> str:
         """A digest that a trained run shares with those adapted or calibrated from it."""
-        config = self.request.config.to_dict()
+        config = self.config.to_dict()
         named = [config[name] for name in ("method", "backbone", "seed")]
         return fingerprint(self.provenance.fingerprints, self.provenance.sources, named)
 
+    def then(self, step: Step) -> "Record":
+        """With one more step, which was given these weights."""
+        step = replace(step, given=step.given | {"parent": self.weights})
+        return replace(self, chain=self.chain.then(step))
+
+    def finding(self, **found: Any) -> "Record":
+        """With more that the last step has found."""
+        return replace(self, chain=self.chain.completed(found))
+
+    def scoring(self, prediction: Prediction | None) -> "Record":
+        """With these as its saved predictions."""
+        scored = prediction and anonymous(prediction, self.provenance.salt)
+        has_ids = scored and ((scored.images["role"] != "source") & (scored.groups != "")).any()
+        salt = Pseudonyms.new(self.provenance.salt).sealed if has_ids else ""
+        return replace(self, scored=scored, salt=salt)
+
+    def rescoring(self, fresh: Prediction) -> "Record":
+        """With these in place of any saved predictions of the same images."""
+        record, old = self.scoring(fresh), self.scored
+        if old is None or record.scored is None:
+            return record
+        kept = ~old.images["digest"].isin(fresh.images["digest"])
+        if record.salt and self.salt and record.salt != self.salt:
+            # Pseudonyms under two salts could not be told from each other.
+            kept &= (old.images["role"] == "source") | (old.groups == "")
+        scored = Prediction.concatenate([old.select(kept), record.scored])
+        return replace(record, scored=scored, salt=record.salt or self.salt)
+
     def having_used(self, spent: Data, use: str) -> "Record":
-        """With these images of a site in the ledger, and struck from the saved predictions."""
-        ledger, scored = self.ledger.recording(spent, use), self.scored
+        """With these images of a site in the last step, and struck from the saved predictions."""
+        entry, scored = self.ledger.entry_for(spent, use, self.provenance.salt), self.scored
         if scored is not None:
-            images = scored.images
-            digests = [example.digest for example in spent.examples]
-            is_used = images["digest"].isin(digests) | images["picture"].isin(spent.pictures)
-            is_used |= (
-                images.apply(lambda row: ledger.patient_use(row.group, row.domain), axis=1) != ""
-            )
-            # Without a digest, nothing shows that an image is unused.
-            is_used |= images["digest"].str.startswith(NO_DIGEST)
-            kept = ~is_used | (images["role"] != "held-out")
+            is_held_out = (scored.images["role"] == "held-out").to_numpy()
+            kept = ~(is_held_out & self._may_be_among(scored.images, spent, entry))
             scored = scored.select(kept) if kept.any() else None
-        return replace(self, ledger=ledger, scored=scored)
+        return replace(self, chain=self.chain.completed({}, entry), scored=scored)
+
+    def _may_be_among(self, images: pd.DataFrame, spent: Data, entry: Entry) -> np.ndarray:
+        """Which saved rows show the spent pictures or patients, or cannot show that they do not."""
+        is_used = images["digest"].isin(spent.digests) | images["picture"].isin(spent.pictures)
+        is_used |= images["digest"].str.startswith(NO_DIGEST)
+        originals = find_copies(spent.looks, list(images["look"]), spent.content)
+        is_used |= np.isin(range(len(images)), originals)
+        has_id = images["group"] != ""
+        if entry.patients and has_id.any():
+            if not (pseudonyms := self.salt and Pseudonyms.opened(self.salt)):
+                return (is_used | has_id).to_numpy()
+            ids = set(own_ids(spent.table)) - {""}
+            is_used |= images["group"].isin({pseudonyms.of(s) for n in ids for s in spellings(n)})
+        return (is_used | (has_id & images["group"].isin(images["group"][is_used]))).to_numpy()
 
     def named(self, table: pd.DataFrame) -> pd.DataFrame:
         """Stored rows, with the paths and groups that the owner's data gives them."""

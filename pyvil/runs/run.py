@@ -20,7 +20,7 @@ from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, warn
 from pyvil.guides import GaussianGuide
 from pyvil.models import Classifier
-from pyvil.runs.anonymity import anonymous
+from pyvil.runs.chain import Step
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Provenance, Record
@@ -75,7 +75,7 @@ class Run(Trained):
     @property
     def config(self) -> dict[str, Any]:
         """``method`` and every setting; where a later stage differs, keys such as ``ptg.lr``."""
-        return copy.deepcopy(self.record.request.config.to_dict())
+        return copy.deepcopy(self.record.config.to_dict())
 
     @property
     def history(self) -> pd.DataFrame:
@@ -90,21 +90,47 @@ class Run(Trained):
     @property
     def forecast(self) -> Forecast | None:
         """The accuracy to expect at a new site, before adapting; ``None`` with only one source."""
-        return self.record.findings.forecast
+        found = self.record.chain.latest("forecast")
+        return Forecast(**copy.deepcopy(found)) if found else None
 
     @property
     def doubtful_labels(self) -> pd.DataFrame:
         """Source images whose label is probably wrong, the most doubtful first."""
         columns = ["path", "domain", "label", "likely", "probability"]
-        table = pd.DataFrame(
-            self.record.findings.doubts, columns=[*columns, "digest"], dtype=object
-        )
+        doubts = self.record.chain.latest("doubts")
+        table = pd.DataFrame(doubts, columns=[*columns, "digest"], dtype=object)
         return (self.record.named(table) if len(table) else table)[columns]
 
     @property
     def adaptation(self) -> Adaptation | None:
         """What :func:`pyvil.adapt` was given and found, if it made this run."""
-        return self.record.findings.adaptation
+        found = self.record.chain.latest("adaptation")
+        return Adaptation(**copy.deepcopy(found)) if found else None
+
+    @property
+    def lineage(self) -> pd.DataFrame:
+        """A row for each step that made this run.
+
+        ``step`` is its kind, ``settings`` what was asked for, and ``given`` the digests of its
+        inputs. Those held so many ``images`` and ``labels``, and ``found`` is what came of them.
+        """
+        return self.record.chain.to_frame()
+
+    def current(self) -> "Run":
+        """Itself; or if ``model`` or ``guide`` has been changed, a run that records it.
+
+        That run makes no promise, and its saved predictions are made anew if the data is at hand.
+        """
+        if (weights := self.predictor.learner.digest()) == self.record.weights:
+            return self
+        warn("the weights have changed since this run was made: calibrate it again")
+        step = Step("change", given={"weights": weights}, found={"forecast": None, "doubts": []})
+        record = replace(self.record.then(step), weights=weights, scored=None, left_out=None)
+        calibration = Calibration(self.calibration.temperature, self.calibration.fitted_on)
+        run = Run(replace(self.predictor, calibration=calibration), record, self.path)
+        with suppress(PyvilError):
+            return replace(run, record=record.scoring(run.score(self.provenance.reload())))
+        return run
 
     def saved_predictions(self, named: bool = True) -> Prediction:
         """See :attr:`predictions`. Without ``named``, no path or group is looked up in the data."""
@@ -115,12 +141,9 @@ class Run(Trained):
                 "this run has no saved predictions: pass it some data, such as a site's labels"
             )
         if self.predictor.learner.digest() != self.record.weights:
-            try:
-                return self.score(self.provenance.reload())
-            except PyvilError as error:
-                raise PyvilError(f"the weights have changed since scoring; {error}") from error
+            return self.current().saved_predictions(named)
         images = self.record.named(scored.images) if named else scored.images
-        return replace(scored, images=images, calibration=self.calibration)
+        return copy.deepcopy(replace(scored, images=images, calibration=self.calibration))
 
     def infer(
         self,
@@ -145,19 +168,11 @@ class Run(Trained):
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write a folder that :func:`pyvil.load` opens anywhere, offline.
 
-        If you have trained ``model`` or ``guide`` further, the saved predictions are made anew,
-        or left out if the data is gone.
+        If you have trained ``model`` or ``guide`` further, what is saved is :meth:`current`.
         """
-        record = self.record
-        if (weights := self.predictor.learner.digest()) != record.weights:
-            warn("the weights have changed since this run was made: calibrate it again")
-            request = record.request.with_facts(changes=weights)
-            record = Record(request, weights, record.provenance, record.ledger, record.history)
-            with suppress(PyvilError):
-                record = replace(record, scored=anonymous(self.predictions, record.ledger))
-        folder = RunFolder(Path(path), overwrite)
-        with folder.claimed(record.request):
-            folder.publish(self.predictor, record)
+        run, folder = self.current(), RunFolder(Path(path), overwrite)
+        with folder.claimed(run.record.chain):
+            folder.publish(run.predictor, run.record)
         object.__setattr__(self, "path", folder.path)  # Where it lies is no part of what it is.
         return folder.path
 

@@ -15,7 +15,6 @@ from safetensors import torch as safetensors
 from torch import Tensor, nn
 
 from pyvil.analysis.calibration import Calibration
-from pyvil.analysis.findings import Findings
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.fitted_reading import Reading
@@ -29,37 +28,31 @@ from pyvil.models.backbones.hub import rebuild_backbone
 from pyvil.models.bayesian import weight_sites
 from pyvil.models.layers import Dense, SiteEffect, Whiten
 from pyvil.models.priors import FamilyPrior
-from pyvil.runs.ledger import Ledger
-from pyvil.runs.migrations import (
-    check_version,
-    manifest_from_v1,
-    manifest_from_v2,
-    record_from_v2,
-    tensors_from_v2,
-)
+from pyvil.runs import formats
+from pyvil.runs.chain import Chain
+from pyvil.runs.formats import FORMAT_VERSION
+from pyvil.runs.formats.stored import Stored
+from pyvil.runs.ledger import Entry
 from pyvil.runs.predictor import Predictor
-from pyvil.runs.record import Provenance, Record, Request
+from pyvil.runs.record import Provenance, Record
 from pyvil.runs.sources import Sources
 from pyvil.training.isolation import isolated, pick_device
 from pyvil.training.networks import new_network, set_precision
 from pyvil.version import __version__
 
-FORMAT_VERSION = 3
 MANIFEST = "run.json"
 #: Where a new run is written before it replaces an old one.
 STAGED = ".work/.staged"
 _TENSORS = (
-    "backbone head guide domain_guide_[0-9]* priors helpers reference sites site_effect "
+    "backbone head guide domain_guide_[0-9]* priors own_priors helpers reference sites "
     "predictions left_out"
 )
-#: Globs for the files of a run of any format. The manifest goes first, when they are deleted.
+#: Globs for the files of a run. The manifest goes first, when they are deleted.
 RUN_FILES = (
-    *(
-        f"{name}.json"
-        for name in ("run", "ledger", "fitted", "findings", "predictions", "left_out")
-    ),
+    *(f"{name}.json" for name in ("run", "ledger", "predictions", "left_out")),
     *(f"{name}.safetensors" for name in _TENSORS.split()),
     "history.csv",
+    *formats.RETIRED_FILES,
 )
 
 _PRIORS: dict[str, Any] = {"normal": NormalPrior, "scale-mixture": ScaleMixturePrior}
@@ -79,16 +72,12 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
         weights = _renamed(guide.state_dict(), backbone.stored_name)
         yield f"domain_guide_{index}.safetensors", _pack(weights)
     yield "history.csv", record.history.to_csv(index=False).encode()
-    yield "ledger.json", json.dumps(vars(record.ledger), sort_keys=True).encode()
-    yield "findings.json", json.dumps(asdict(record.findings)).encode()
-    priors = {
-        f"{backbone.stored_name(name)}/{parameter}": value
-        for name, (_, site) in weight_sites(learner.model).items()
-        for parameter, value in getattr(site.prior, "parameters", {}).items()
-    }
+    used = [list(map(vars, step.used)) for step in record.chain.steps]
+    yield "ledger.json", json.dumps({"salt": record.salt, "used": used}).encode()
     reference = vars(predictor.reference) if predictor.reference else {}
     for name, tensors in {
-        "priors": priors,
+        "priors": _prior_tensors(_site_priors(learner)),
+        "own_priors": _prior_tensors(learner.priors),
         "helpers": learner.helpers,
         "sites": predictor.sources.to_tensors() if predictor.sources else {},
         "reference": {name: value for name, value in reference.items() if value is not None},
@@ -105,14 +94,12 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
 
 def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str]) -> dict[str, Any]:
     """The manifest."""
-    learner, kinds = predictor.learner, {kind: name for name, kind in _PRIORS.items()}
-    priors: dict[str, Any] = {n: site.prior for n, (_, site) in weight_sites(learner.model).items()}
-    classifier = learner.model.classifier
+    learner, classifier = predictor.learner, predictor.learner.model.classifier
     return {
         "format_version": FORMAT_VERSION,
         "classes": predictor.classes,
         "preprocessing": preprocessing(predictor),
-        "config": record.request.config.to_dict(),
+        "config": record.config.to_dict(),
         "calibration": asdict(predictor.calibration),
         "data": vars(record.provenance),
         "network": {
@@ -123,17 +110,13 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
             "site_effect": learner.model.site_effect is not None,
             "whiten": learner.model.whiten is not None,
             "kl_weight": learner.kl_weight,
-            "priors": {
-                name: {"kind": kinds[type(p)]} | asdict(p)
-                if type(p) in kinds
-                else {"kind": p.family}
-                for name, p in _renamed(priors, learner.backbone.stored_name).items()
-            },
+            "priors": _prior_fields(_site_priors(learner)),
+            "own_priors": _prior_fields(learner.priors),
             "domain_guides": list(learner.domain_guides),
         },
         "sites": predictor.sources and predictor.sources.to_json(),
         "versions": library_versions(),
-        "request": record.request.to_json(),
+        "steps": record.chain.to_json(),
         "files": dict(checksums),
     }
 
@@ -159,48 +142,60 @@ def preprocessing(predictor: Predictor) -> dict[str, Any] | None:
 def deserialize(
     folder: Path, device: str, backbone: nn.Module | None, classifier: nn.Module | None
 ) -> tuple[Predictor, Record]:
-    manifest = read_manifest(folder)
-    paths = {name: verified(folder, manifest, name) for name in manifest["files"]}
-    tensors = {
-        name.removesuffix(".safetensors"): _unpack(path)
-        for name, path in paths.items()
-        if name.endswith(".safetensors")
-    }
-    request, is_current = Request.from_json(manifest["request"]), "ledger.json" in paths
-    settings = request.config.settings
+    stored = read_files(folder)
+    manifest, tensors = stored.manifest, stored.tensors
     try:
         with isolated():
-            tensors = tensors if is_current else tensors_from_v2(tensors)
             learner = _learner(manifest, tensors, backbone, classifier)
+        record = _record(folder, stored, learner.digest())
         reference = Reference(**tensors["reference"]) if "reference" in tensors else None
-        reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
-        sources = (
-            Sources.from_stored(manifest["sites"], tensors["sites"]) if "sites" in tensors else None
-        )
-        history = paths["history.csv"].read_bytes().strip()
-        record = Record(
-            request,
-            learner.digest(),
-            Provenance(**manifest["data"]),
-            history=pd.read_csv(io.BytesIO(history)) if history else pd.DataFrame(),
-            scored=load_predictions(folder),
-            left_out=load_predictions(folder, "left_out"),
-        )
-        findings = read_json(paths["findings.json"]) if "findings.json" in paths else {}
-        if is_current:
-            ledger = Ledger(**read_json(paths["ledger.json"]))
-            record = replace(record, ledger=ledger, findings=Findings.from_json(findings))
-        else:
-            record = record_from_v2(record, findings, read_json(paths["fitted.json"]))
+        sites = manifest["sites"]
+        sources = Sources.from_stored(sites, tensors["sites"]) if sites else None
     except (KeyError, TypeError) as error:
         raise PyvilError(f"{folder / MANIFEST} is damaged: {error!r}") from error
     except (AttributeError, RuntimeError) as error:
         raise PyvilError(f"the weights in {folder} do not fit the network: {error}") from error
+    settings, calibration = record.config.settings, Calibration(**manifest["calibration"])
     set_precision(learner.to(pick_device(device)), settings.precision)
-    calibration = Calibration(**manifest["calibration"])
-    return Predictor(
-        learner, manifest["classes"], settings, calibration, reference, reading, sources
-    ), record
+    reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
+    parts = settings, calibration, reference, reading, sources
+    return Predictor(learner, manifest["classes"], *parts), record
+
+
+def read_files(folder: Path, weights: bool = True) -> Stored:
+    """In today's format. Without ``weights``, the only tensors are the saved predictions'."""
+    stored = Stored(manifest := read_manifest(folder), {}, {})
+    for file in map(Path, manifest["files"]):
+        if file.suffix == ".json":
+            stored.documents[file.stem] = read_json(verified(folder, manifest, file.name))
+        elif file.suffix == ".safetensors" and (
+            weights or file.stem in ("predictions", "left_out")
+        ):
+            stored.tensors[file.stem] = _unpack(verified(folder, manifest, file.name))
+    try:
+        formats.upgrade_files(stored)
+    except (KeyError, TypeError) as error:
+        raise PyvilError(f"{folder / MANIFEST} is damaged: {error!r}") from error
+    return stored
+
+
+def _record(folder: Path, stored: Stored, weights: str) -> Record:
+    manifest, ledger = stored.manifest, stored.documents["ledger"]
+    steps = [
+        replace(step, used=tuple(Entry(**entry) for entry in used))
+        for step, used in zip(Chain.from_json(manifest["steps"]).steps, ledger["used"])
+    ]
+    history = verified(folder, manifest, "history.csv").read_bytes().strip()
+    return Record(
+        Chain(tuple(steps)),
+        weights,
+        Provenance(**manifest["data"]),
+        pd.read_csv(io.BytesIO(history)) if history else pd.DataFrame(),
+        saved_predictions(stored),
+        saved_predictions(stored, "left_out"),
+        ledger["salt"],
+        stored.names,
+    )
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -212,13 +207,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         state = f"has no {MANIFEST}" if folder.exists() else "does not exist"
         raise PyvilError(f"{folder} is not a run folder: it {state}")
     manifest = read_json(path)
-    version = check_version(manifest, FORMAT_VERSION, path)
+    formats.check_version(manifest, FORMAT_VERSION, path)
     try:
-        manifest = manifest_from_v1(manifest) if version == 1 else manifest
-        manifest = manifest_from_v2(manifest) if version <= 2 else manifest
+        manifest = formats.upgrade_manifest(manifest)
         calibration = Calibration(**manifest["calibration"])
         Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
-        settings = Request.from_json(manifest["request"]).config.settings
+        settings = Chain.from_json(manifest["steps"]).config.settings
         classes, spec = manifest["classes"], manifest["network"]["backbone"]
         checks = {
             "classes": len(set(classes)) == len(classes) and all(type(c) is str for c in classes),
@@ -231,19 +225,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         }
         if faults := [name for name, holds in checks.items() if not holds]:
             raise ValueError(f"its {faults[0]} cannot be right")
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise PyvilError(f"{path} is damaged: {reason}. Restore it from a copy.") from error
     return manifest
 
 
-def load_predictions(folder: Path, name: str = "predictions") -> Prediction | None:
-    """Saved predictions, without loading the model."""
-    manifest = read_manifest(folder)
-    if f"{name}.json" not in manifest["files"]:
+def saved_predictions(stored: Stored, name: str = "predictions") -> Prediction | None:
+    if name not in stored.documents:
         return None
-    tensors = _unpack(verified(folder, manifest, f"{name}.safetensors"))
-    images = pd.DataFrame(read_json(verified(folder, manifest, f"{name}.json")), dtype=object)
+    manifest, tensors = stored.manifest, stored.tensors[name]
+    images = pd.DataFrame(stored.documents[name], dtype=object)
     columns = tensors["log_probs"], tensors["mutual_information"]
     classes, calibration = manifest["classes"], Calibration(**manifest["calibration"])
     return Prediction(*columns, classes, images, calibration, novelty=tensors.get("novelty"))
@@ -292,16 +284,9 @@ def _learner(
         file: content if file == "backbone" else _renamed(content, backbone.live_name)
         for file, content in tensors.items()
     }
-    for site, fields in _renamed(network["priors"], backbone.live_name).items():
-        if (kind := fields.pop("kind")) in _PRIORS:
-            make_bayesian(model, _PRIORS[kind](**fields), [site])
-        else:
-            own = {
-                k.partition("/")[2]: v
-                for k, v in tensors["priors"].items()
-                if k.startswith(f"{site}/")
-            }
-            make_bayesian(model, FamilyPrior(kind, own), [site])
+    priors = _priors(_renamed(network["priors"], backbone.live_name), tensors.get("priors", {}))
+    for site, prior in priors.items():
+        make_bayesian(model, prior, [site])
     backbone.load_stored_weights(_renamed(tensors["backbone"], lambda n: n.partition(".")[2]))
     model.load_state_dict(backbone.state_dict(prefix="backbone.") | tensors["head"])
     sites = list(weight_sites(model))
@@ -313,7 +298,39 @@ def _learner(
     loc = guide.gaussian().loc
     if odd := [n for n, (_, site) in weight_sites(model).items() if loc[n].shape != site.shape]:
         raise RuntimeError(f"{odd[0]} has another shape")
-    return Learner(model.eval(), guide, domain_guides, network["kl_weight"], helpers)
+    own_priors = _priors(network["own_priors"], tensors.get("own_priors", {}))
+    return Learner(model.eval(), guide, domain_guides, network["kl_weight"], helpers, own_priors)
+
+
+def _site_priors(learner: Learner) -> dict[str, Any]:
+    priors = {name: site.prior for name, (_, site) in weight_sites(learner.model).items()}
+    return _renamed(priors, learner.backbone.stored_name)
+
+
+def _prior_fields(priors: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = {kind: name for name, kind in _PRIORS.items()}
+    return {
+        site: {"kind": kinds[type(p)]} | asdict(p) if type(p) in kinds else {"kind": p.family}
+        for site, p in priors.items()
+    }
+
+
+def _prior_tensors(priors: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {
+        f"{site}/{name}": value
+        for site, prior in priors.items()
+        for name, value in getattr(prior, "parameters", {}).items()
+    }
+
+
+def _priors(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The inverse of those two."""
+
+    def prior(site: str, kind: str, **values: Any) -> Any:
+        own = {n.partition("/")[2]: x for n, x in tensors.items() if n.startswith(f"{site}/")}
+        return _PRIORS[kind](**values) if kind in _PRIORS else FamilyPrior(kind, own)
+
+    return {site: prior(site, **values) for site, values in fields.items()}
 
 
 def _guide(state: dict[str, Tensor], order: list[str], name: str) -> GaussianGuide:

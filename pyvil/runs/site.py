@@ -7,8 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from pyvil.analysis.herding import herd, picked_length
-from pyvil.data.indexing.index import PICKED, RANDOM, Data, check_spelling
+from pyvil.data.indexing.index import PICKED, RANDOM, Data, Row, check_spelling
 from pyvil.data.indexing.merging import merge_copies
+from pyvil.data.indexing.patients import NO_ID
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.runs.ledger import (
     ADAPTATION,
@@ -37,11 +38,13 @@ class Site:
     uses: np.ndarray
     #: The labels that are withheld from ``data``: a rehearsal's, or those of a random sample.
     hidden: np.ndarray
+    #: Whether the run remembers patients under a key that this user lacks.
+    is_locked: bool = False
 
     @classmethod
-    def of(cls, data: Data, uses: np.ndarray) -> "Site":
+    def of(cls, data: Data, uses: np.ndarray, is_locked: bool = False) -> "Site":
         """From readable data, in which :func:`without_copies` has left each picture once."""
-        return cls(data, uses, np.full(len(data), "", dtype=object))
+        return cls(data, uses, np.full(len(data), "", dtype=object), is_locked)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -55,6 +58,11 @@ class Site:
     def sampled(self) -> np.ndarray:
         """The images that ``suggest`` drew at random, whether or not they were then labelled."""
         return (self.data.table["drawn"] == RANDOM).to_numpy()
+
+    @property
+    def has_unchecked_patients(self) -> bool:
+        """Whether some of its labels name patients that the run may have used."""
+        return self.is_locked and bool(self.data.table["group"][self.data.labelled].any())
 
     def scorable(self, sources: Collection[str] = (), allowing: str = "") -> np.ndarray:
         """A mask of the labels that are a fair test of the run.
@@ -75,6 +83,13 @@ class Site:
                 f"{blank:,} of the random sample's {self.sampled.sum():,} images have no label. "
                 "If they are the harder ones, the figures flatter the run."
             )
+        if unnamed := int((self.data.table["group"] == NO_ID).sum()):
+            reasons.append(f"{unnamed:,} labels name no patient, and count as those of one.")
+        if self.is_locked:
+            reasons.append(
+                "The run cannot check patients here: its key is on the machine that made it. Any "
+                "that it has used would flatter it. `pyvil key` brings the key."
+            )
         return reasons
 
     def with_relatives(self, rows: np.ndarray) -> np.ndarray:
@@ -83,7 +98,7 @@ class Site:
         return rows | groups.isin(set(groups[rows]) - {""}).to_numpy()
 
     def select(self, rows: np.ndarray) -> "Site":
-        return Site(self.data.select(rows), self.uses[rows], self.hidden[rows])
+        return Site(self.data.select(rows), self.uses[rows], self.hidden[rows], self.is_locked)
 
     def without_sources(self) -> "Site":
         """Less any stray pictures or patients of the sources. Most of a site must be new."""
@@ -110,7 +125,7 @@ class Site:
         """With these labels withheld, so that they only score the result."""
         given = self.data.table["label"].to_numpy()
         shown = self.data.with_labels(np.where(rows, "", given))
-        return Site(shown, self.uses, np.where(rows, given, self.hidden))
+        return replace(self, data=shown, hidden=np.where(rows, given, self.hidden))
 
     def recognising_picks(self, embeddings: Tensor) -> "Site":
         """Picks whose table has lost its column ``drawn`` still follow the order of ``suggest``."""
@@ -130,20 +145,25 @@ class Site:
 
 
 def without_copies(data: Data, is_site: bool = False) -> Data:
-    """Each picture of a domain once, however it was saved.
+    """Each picture of a domain once, however it was saved, resized or trimmed.
 
     A site may not give one picture two labels. A benchmark may, and then keeps both.
     """
+    ordered = data.in_content_order()
+    originals, pictures = ordered.originals(), ordered.pictures
+    labels = ordered.table["label"].mask(~ordered.labelled)
+    # Look-alikes with different labels are different pictures, or at least no safe match.
+    is_disputed = (labels.groupby(originals).transform("nunique") > 1).to_numpy()
+    shown = dict(zip(ordered.examples, np.where(is_disputed, pictures, pictures[originals])))
 
-    def identity(picture: str, domain: str, label: str) -> str:
-        return repr((picture, domain, "" if is_site else label))
+    def identity(row: Row) -> str:
+        return repr((shown[row.example], row.domain, "" if is_site else row.label))
 
-    keys = list(map(identity, data.pictures, data.table["domain"], data.table["label"]))
-    if len(set(keys)) == len(keys):
+    if not (copies := len(data) - len(set(map(identity, data.rows)))):
         return data
-    warn(f"{len(keys) - len(set(keys)):,} images are copies of others, and count once")
-    rows = merge_copies(data.rows, lambda r: identity(r.example.picture, r.domain, r.label))
+    warn(f"{copies:,} images are copies of others, and count once")
     places = {example: place for place, example in enumerate(data.examples)}
+    rows = merge_copies(data.rows, identity)
     return Data.from_rows(sorted(rows, key=lambda row: places[row.example]))
 
 

@@ -111,6 +111,15 @@ class Sources:
         spread = scale * self.logit_noise * variance**0.5
         return learner.at_site(effect, spread.expand_as(self.offsets) if is_bayesian else None)
 
+    def with_class_rates(self, learner: Learner) -> Learner:
+        """The learner, whose batches showed each class equally often, with the sources' rates.
+
+        They are in the units of its logits, so that a temperature gives them their due.
+        """
+        odds = self.model.mix.log() - self.model.mix.log().mean()
+        unchanged = torch.zeros_like(self.model.parts.class_mean)
+        return learner.at_site(SiteEffect.of(unchanged, odds / self.scale))
+
     def to_tensors(self) -> dict[str, Tensor]:
         own = vars(self) | vars(self.model.summary)
         return {name: value for name, value in own.items() if isinstance(value, Tensor)}

@@ -43,7 +43,7 @@ def load(
 def as_run(run: Trained | str | Path, device: str = "auto") -> Run:
     if isinstance(run, Trained) and not isinstance(run, Run):
         raise PyvilError("this takes one run: apply it to each of the ensemble's, then join them")
-    return run if isinstance(run, Run) else load(run, device=device)
+    return run.current() if isinstance(run, Run) else load(run, device=device)
 
 
 def folder_for(out: str | os.PathLike[str], overwrite: bool, *parents: Run) -> RunFolder:
@@ -53,13 +53,21 @@ def folder_for(out: str | os.PathLike[str], overwrite: bool, *parents: Run) -> R
 
 
 def store(run: Run, folder: RunFolder | None) -> Run:
-    """Save the run, unless the folder already holds what it was asked to be."""
-    if folder and folder.is_finished(run.record.request):
-        say(f"{folder.path} is already finished")
-        return reopen_like(run, folder.path)
+    """A new run as its own, sharing nothing that could be changed; saved, if there is a folder."""
+    if found := already_made(run, folder):
+        return found
+    run = copy.deepcopy(run)
     if folder:
         run.save(folder.path, folder.overwrite)
     return run
+
+
+def already_made(asked: Run, folder: RunFolder | None) -> Run | None:
+    """The folder's run, if it was made by the same steps."""
+    if not folder or not folder.is_finished(asked.record.chain):
+        return None
+    say(f"{folder.path} is already finished")
+    return reopen_like(asked, folder.path)
 
 
 def reopen_like(run: Run, path: Path) -> Run:

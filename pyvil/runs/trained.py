@@ -13,6 +13,7 @@ from pyvil.data.indexing.index import Data, Problem
 from pyvil.data.indexing.patients import group_by_patient
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.runs.members import Members
+from pyvil.runs.scoring import score_site
 from pyvil.training.inference import Outputs
 
 
@@ -23,6 +24,10 @@ class Trained(Members):
     @abstractmethod
     def calibration(self) -> Calibration:
         """The temperature, and any thresholds."""
+
+    @abstractmethod
+    def current(self) -> "Trained":
+        """Itself, unless its weights have been changed since it was made."""
 
     @abstractmethod
     def infer(
@@ -58,13 +63,15 @@ class Trained(Members):
         :param draws: of the posterior; 0 uses its mean.
         :param keep_draws: give the result each draw's probabilities, as ``draws``.
         """
+        if self.calibration.set_threshold is not None and (now := self.current()) is not self:
+            return now.predict(inputs, draws=draws, seed=seed, keep_draws=keep_draws)
         if self.calibration.refers_everything:
             warn(describe_calibration(self.calibration)[0])
         is_indexed = isinstance(inputs, Data)
-        data, skipped = self.readable(self._reader.read(inputs), is_indexed)
+        data, skipped = self.readable(self.reader.read(inputs), is_indexed)
         data = data if is_indexed else group_by_patient(data, for_scoring=True, expect_one=True)
         outputs = self.infer(data, is_indexed, draws, seed, keep_draws)
-        reference, predicted = self._reader.reference, outputs.log_probs.argmax(-1)
+        reference, predicted = self.reader.reference, outputs.log_probs.argmax(-1)
         if reference and (alarm := reference.alarm(outputs.embedding, predicted)):
             warn(alarm)
         return replace(self.prediction_of(data, outputs), skipped=skipped)
@@ -83,7 +90,7 @@ class Trained(Members):
 
     def prediction_of(self, data: Data, outputs: Outputs) -> Prediction:
         """What :meth:`infer` gave, beside what is known of each image."""
-        prediction = self._reader.prediction(data, outputs, self.sources)
+        prediction = self.reader.prediction(data, outputs, self.sources)
         return prediction.with_calibration(self.calibration)
 
     def score(
@@ -92,23 +99,13 @@ class Trained(Members):
         """The saved predictions, or those of labelled data or a site, less what was used."""
         if data is None:
             return self.predictions if domain is None else self.predictions[domain]
-        data = self.read_labelled(data)
-        site = self.site_of(data[domain] if domain else data, skip_unreadable)
-        if not site.data.labelled.all():
-            site = site.recognising_picks(self.infer(site.data).embedding)
-        if not (rows := site.scorable(self.sources)).any():
-            why = " ".join(site.reasons()) or "No image has a label."
-            raise PyvilError(f"there is nothing to score. {why}")
-        # That a source is scored on its validation images alone goes without saying.
-        for reason in site.select(
-            ~site.data.table["domain"].isin(self.sources).to_numpy()
-        ).reasons():
-            warn(reason)
+        run, data = self.current(), self.read_labelled(data)
+        site = run.site_of(data[domain] if domain else data, skip_unreadable)
         if not self.sources:
             warn(
                 "this run does not know what it was trained on, so training images would be scored"
             )
-        return self.prediction_of(scored := site.data.select(rows), self.infer(scored))
+        return score_site([run], site, self.sources)[0].insist("score").sample
 
     def evaluate(
         self,

@@ -46,8 +46,7 @@ class Scorer:
                     image.picture  # noqa: B018 (decoding it finds any fault)
                     readable.append((Row(image, name), future))
                 except UnreadableImage as error:
-                    reason = error.reason.replace(image.path, "the upload")
-                    future.set_result({"path": name, "error": f"unreadable: {reason}"})
+                    future.set_result({"path": name, "error": f"unreadable: {error.reason}"})
             if readable:
                 rows, futures = zip(*readable)
                 data = Data(pd.DataFrame(rows, columns=Row._fields, dtype=object))

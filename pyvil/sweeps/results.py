@@ -11,8 +11,8 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import read_json, to_csv
-from pyvil.runs.migrations import check_version
-from pyvil.runs.run_format import load_predictions, read_manifest
+from pyvil.runs.formats import check_version
+from pyvil.runs.run_format import read_files, saved_predictions
 from pyvil.sweeps import tables
 from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import Job
@@ -146,14 +146,15 @@ class Sweep:
         failures = self.failures
         for name, folder in self.runs.items():
             try:
-                predictions, manifest = load_predictions(folder), read_manifest(folder)
+                stored = read_files(folder, weights=False)
             except PyvilError as error:
                 missing[name] = failures.get(name, error)
                 continue
+            predictions = saved_predictions(stored)
             assert predictions is not None
             point = OperatingPoint(asked.leading_class(predictions.classes), asked.threshold)
             metrics[name] = _by_domain(predictions, point)
-            if manifest["data"]["fingerprints"] != self.data:
+            if stored.manifest["data"]["fingerprints"] != self.data:
                 foreign.append(name)
         if not metrics:
             causes = listing(list(missing.values()), 3, "; ")

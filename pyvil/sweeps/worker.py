@@ -16,10 +16,10 @@ from pyvil.errors import PyvilError
 from pyvil.files import share, write_bytes
 from pyvil.fitting.partition import Partition
 from pyvil.fitting.produce import produce
+from pyvil.fitting.train import first_step
 from pyvil.runs.folder import RunFolder
 from pyvil.sweeps.layout import Layout
 from pyvil.sweeps.plan import RunSpec
-from pyvil.training.networks import own_weights
 from pyvil.training.options import gather_options
 
 
@@ -61,11 +61,8 @@ class Worker:
             if any(stage.code != stage.method.code for stage in spec.config.stages):
                 raise PyvilError("the plugin was edited after the sweep began")
             partition = Partition.of(data, spec.holdout, spec.config)
-            request = partition.request(
-                spec.config, weights=own_weights(spec.config.settings.backbone)
-            )
             folder = RunFolder(self.layout.run(spec.name), overwrite=True)
-            produce(request, partition, None, folder, self.layout.stages)
+            produce(first_step(partition, spec.config), partition, None, folder, self.layout.stages)
             if not spec.config.trains_backbone:  # One copy of it, yet each run folder stays whole.
                 share(folder.path / "backbone.safetensors", self.layout.root / ".backbones")
         except Exception as error:

@@ -110,6 +110,12 @@ class Config:
                     values[name if name in AFTERWARDS else f"{stage.name}.{name}"] = value
         return values
 
+    def asked(self) -> dict[str, Any]:
+        """The method, and what the user gave for the stages that were not yet done."""
+        new = self.stages[self.done :]
+        given = {name: stage.values.get(name) for stage in new for name in stage.asked}
+        return {"method": self.method} | given
+
     @property
     def settings(self) -> Settings:
         """What the stages share, as the last has it."""

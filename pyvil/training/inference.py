@@ -24,7 +24,7 @@ _MOST_VALUES = 2**20
 
 
 class Outputs(NamedTuple):
-    """On the CPU, a row per image. ``embedding`` and ``z`` are those of the first draw."""
+    """On the CPU, a row per image. ``embedding`` is the posterior mean's, ``z`` a draw's."""
 
     log_probs: Tensor
     mutual_information: Tensor
@@ -49,7 +49,7 @@ def infer(
 ) -> Outputs:
     """A backbone with point weights runs once, however many draws the head takes."""
     run_once = feed.entry == "features" or not learner.has_bayesian_backbone
-    with progress("Predicting", len(feed) * (1 if run_once else max(draws, 1))) as advance:
+    with progress("Predicting", len(feed) * (1 if run_once else draws + 1)) as advance:
 
         def embed(network: Network) -> Tensor:
             backbone, parts = network.backbone.eval().starting_at(feed.entry), []
@@ -62,8 +62,9 @@ def infer(
                 advance(len(batch))
             return torch.cat(parts)
 
-        first = embed(learner.model.at(next(learner.draws(draws, seed))))
-        return read_out(learner, first, draws, seed, keep_draws, None if run_once else embed)
+        at_mean = embed(learner.model.at(learner.guide.median()))
+        embed_again = None if run_once or not draws else embed
+        return read_out(learner, at_mean, draws, seed, keep_draws, embed_again)
 
 
 @torch.no_grad()
@@ -75,7 +76,7 @@ def read_out(
     keep_draws: bool = False,
     embed_again: Callable[[Network], Tensor] | None = None,
 ) -> Outputs:
-    """From embeddings to outputs. A Bayesian backbone must ``embed_again`` for each later draw."""
+    """From embeddings to outputs. A Bayesian backbone must ``embed_again`` for each draw."""
     first_z: list[Tensor] = []
     kept: list[Tensor] = []
 
@@ -83,7 +84,7 @@ def read_out(
         for index, weights in enumerate(_stacked(learner, draws, seed, len(embeddings))):
             network = learner.model.at(weights)
             network.classify.eval()
-            x = embed_again(network) if index and embed_again else embeddings.to(learner.device)
+            x = embed_again(network) if embed_again else embeddings.to(learner.device)
             logits, z = zip(*map(network.read_out, x.split(4096)))
             log_probs = torch.cat(logits, -2).log_softmax(-1)
             log_probs = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(0)

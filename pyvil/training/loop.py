@@ -80,7 +80,8 @@ def _train(
     if shifts and is_new and learner.model.whiten is not None:
         learner.model.whiten.matrix.copy_(shifts.whitening())
         if s.site_model:
-            learner.start_at(dict(zip(["features.weight", "features.bias"], shifts.discriminant())))
+            weights = dict(zip(["features.weight", "features.bias"], shifts.discriminant()))
+            method.start_from(weights, shifts.view_variance)
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []

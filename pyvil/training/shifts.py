@@ -26,6 +26,9 @@ class Shifts:
     :param between: whether how the sources differ counts, beside what views do.
     """
 
+    #: That of each whitened feature under the shifts, times the penalty's weight.
+    view_variance = _PENALTY * _SHARE * _GAIN**2
+
     def __init__(
         self, learner: Learner, sites: SiteModel, view_weight: float | None, between: bool
     ) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -135,3 +136,17 @@ def test_a_job_that_cannot_work_is_refused_before_any_site_does(tree, tmp_path, 
     assert (
         "--alpha would be ignored" in cli("federate", *sites, "--out", tmp_path, "--alpha", 1).err
     )
+
+
+def test_the_text_of_any_error_stays_in_the_sites_log(monkeypatch, capsys):
+    from pyvil.consortium import flower_apps
+
+    def fail(*arguments):
+        raise RuntimeError("cat/made-up-name.png")
+
+    monkeypatch.setattr("pyvil.consortium.at_site.answer", fail)
+    monkeypatch.setattr(flower_apps, "_reply", lambda message, **content: content)
+    message = SimpleNamespace(content={"pyvil": {"request": b""}})
+    context = SimpleNamespace(node_config={"site": "q", "data": "q"})
+    assert flower_apps.do_work(message, context) == {"refused": True}
+    assert "made-up-name.png" in capsys.readouterr().out

@@ -17,6 +17,7 @@ import pyvil
 from pyvil.data.benchmarks.rotated import at_source_angles, rotated_domains
 from pyvil.fitting.partition import Partition
 from pyvil.fitting.produce import produce
+from pyvil.fitting.train import first_step
 from pyvil.sweeps.plan import plan
 
 EXPERIMENTS = ROOT / "experiments"
@@ -63,7 +64,7 @@ def test_each_config_loads_at_every_budget_and_a_tiny_version_runs(path, own_tre
     last_of_each_variant = {job.variant: job.run for job in jobs}.values()
     for spec in [spec for spec in runs if spec.name in last_of_each_variant]:
         partition = Partition.of(data, spec.holdout, spec.config)
-        run = produce(partition.request(spec.config), partition, None, None)
+        run = produce(first_step(partition, spec.config), partition, None, None)
         assert run.predictions["cartoon"].probs.isfinite().all()
 
 

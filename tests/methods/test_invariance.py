@@ -104,7 +104,7 @@ def test_the_features_that_differ_between_domains_stand_out_from_shuffled_ones()
 def test_views_are_of_training_images_alone_and_are_cached(tree, empty_cache, monkeypatch):
     viewed, decoded = [], View.decoded
     monkeypatch.setattr(
-        View, "decoded", lambda view: viewed.append(view.original.picture) or decoded(view)
+        View, "decoded", lambda view: viewed.append(view.original.picture[:16]) or decoded(view)
     )
     settings = TINY | {"finetune": "none", "steps": 4, "temperature": "none"}
     assert "view_invariance" not in pyvil.train(tree, "vil", "sketch", **settings, views=0).history

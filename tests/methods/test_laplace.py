@@ -16,7 +16,7 @@ SITES = ["classifier.weight", "classifier.bias"]
 def fitted():
     """A run, and the inputs and labels of its last layer."""
     run = pyvil.train(feature_data(), "erm", "d", **FAST)
-    train = Partition.of(feature_data(), ["d"], run.record.request.config).train
+    train = Partition.of(feature_data(), ["d"], run.record.config).train
     return run, run.embed(train), torch.tensor(train.codes("label", run.classes))
 
 

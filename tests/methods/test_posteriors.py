@@ -155,3 +155,19 @@ def test_a_bayesian_backbone_and_a_hand_written_guide_become_a_run(tmp_path):
         run = pyvil.from_pyro(model, each, classes="abc", image_size=16)
         loaded = pyvil.load(run.save(tmp_path / str(index)))
         torch.testing.assert_close(loaded.predict(images, draws=0).probs, expected)
+
+
+def test_the_default_posterior_forgets_its_start_and_narrows_with_data():
+    def scale(rows, **settings):
+        rng, labels = np.random.default_rng(0), np.arange(rows) % 2
+        x = rng.normal(size=(rows, 96)) + 0.25 * labels[:, None]
+        data = pyvil.load_data(x, labels=labels, domains=np.arange(rows) % 3)
+        return pyvil.train(data, **settings).posterior().summary()["scale"]["features.weight"]
+
+    narrow, wide = (scale(600, init_scale=start) for start in (0.002, 0.2))
+    assert narrow == pytest.approx(wide, rel=0.1)
+    # Where gradient descent alone takes them, from far off and with time enough.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pyvil.methods.vil.mean_field_scales", lambda *given: {})
+        assert scale(600, init_scale=0.05, steps=900) == pytest.approx(narrow, rel=0.35)
+    assert scale(90) > 2 * narrow > 4 * scale(6000)

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, snapshot
-from release import store_v1, store_v2
+from release import store_v1, store_v2, store_v3
 
 import pyvil
 from pyvil.runs.run_format import FORMAT_VERSION
 
-V1, V2 = (ROOT / "tests" / "stored" / name for name in ("v1", "v2"))
+V1, V2, V3 = (ROOT / "tests" / "stored" / name for name in ("v1", "v2", "v3"))
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 
 
@@ -46,6 +46,33 @@ def test_runs_of_format_2_predict_and_score_as_they_did_also_once_saved_again(na
                 assert scores[metric] == pytest.approx(metrics[domain][metric])
         assert len(each.score(data, "d")) == metrics["d"]["n"]
     assert not any(b"patient a" in content for content in snapshot(tmp_path).values())
+
+
+@pytest.mark.parametrize("name", [*store_v3.commands("."), "ensemble"])
+def test_runs_of_format_3_predict_and_score_as_they_did_also_once_saved_again(name, tmp_path):
+    opened = pyvil.ensemble if name == "ensemble" else pyvil.load
+    run, data = opened(V3 / name), store_v2.images() if name == "viewed" else store_v2.data()
+    metrics = json.loads((V3 / "metrics.json").read_text())[name]["domains"]
+    for each in (run, opened(run.save(tmp_path))):
+        now = each.predict(data)
+        for file, values in [("probabilities", now.probs), ("information", now.mutual_information)]:
+            np.testing.assert_allclose(values, np.load(V3 / f"{file}.npz")[name], atol=1e-5)
+        found = each.evaluate(data, "d") if name == "combined" else each.evaluate()
+        assert found["domains"].keys() == metrics.keys()
+        for domain, scores in found["domains"].items():
+            for metric in ("n", "role", "accuracy", "nll"):
+                assert scores[metric] == pytest.approx(metrics[domain][metric])
+        assert len(each.score(data, "d")) == metrics["d"]["n"]
+
+
+def test_a_run_of_format_3_tells_its_story_and_its_summaries_still_combine():
+    stories = {n: list(pyvil.load(V3 / n).lineage["step"]) for n in ("shipped", "readapted")}
+    assert stories["shipped"] == ["train", "adapt", "calibrate"]
+    assert stories["readapted"] == ["train", "calibrate", "adapt"]
+    assert pyvil.load(V3 / "shipped").adaptation.labels == 12
+    assert "features.weight" in pyvil.load(V3 / "prior").predictor.learner.priors
+    combined = pyvil.combine(*(V3 / f"{name}.safetensors" for name in "abc"))
+    assert combined.provenance.counts == pyvil.load(V3 / "combined").provenance.counts
 
 
 def test_a_run_of_format_2_keeps_its_findings_and_learns_its_patients():
@@ -82,17 +109,23 @@ def test_the_commands_that_made_runs_of_format_1_leave_them_alone(copied, tmp_pa
         pyvil.train(data, "vil", "d", out=vil, feature_dim=4, validations=2)
 
 
-def test_the_commands_that_made_runs_of_format_2_leave_them_alone(copied):
-    folder = copied(V2)
+@pytest.mark.parametrize(("stored", "store"), [(V2, store_v2), (V3, store_v3)])
+def test_the_commands_that_made_later_runs_leave_them_alone(copied, stored, store):
+    folder = copied(stored)
     before = snapshot(folder)
-    for name, make in store_v2.commands(folder).items():
+    for name, make in store.commands(folder).items():
         make(folder / name)
-    pyvil.ensemble([folder / "default", folder / "low-rank"]).save(folder / "ensemble")
+    if stored == V2:
+        pyvil.ensemble([folder / "default", folder / "low-rank"]).save(folder / "ensemble")
+    else:
+        pair = pyvil.ensemble([folder / "default", folder / "refined"])
+        pyvil.calibrate(pair, store.data(), domain="d", images=20, out=folder / "ensemble")
     assert snapshot(folder) == before
 
 
 @pytest.mark.parametrize(
-    ("folder", "store", "finished"), [(V1, store_v1, "vil"), (V2, store_v2, "default")]
+    ("folder", "store", "finished"),
+    [(V1, store_v1, "vil"), (V2, store_v2, "default"), (V3, store_v3, "default")],
 )
 def test_an_unfinished_run_resumes_to_the_weights_that_it_would_have_had(
     copied, folder, store, finished
@@ -117,7 +150,12 @@ def test_a_stored_run_knows_its_images_when_it_is_refined_or_calibrated():
 
 
 @pytest.mark.parametrize(
-    ("folder", "store", "by"), [(V1 / "trials", store_v1, "lr"), (V2 / "sweep", store_v2, None)]
+    ("folder", "store", "by"),
+    [
+        (V1 / "trials", store_v1, "lr"),
+        (V2 / "sweep", store_v2, None),
+        (V3 / "sweep", store_v3, None),
+    ],
 )
 def test_stored_sweeps_give_their_tables_and_are_left_alone(copied, folder, store, by):
     assert pyvil.load_sweep(V1 / "sweep").table() == (V1 / "sweep.md").read_text()

@@ -92,7 +92,7 @@ def test_a_new_setting_or_default_leaves_finished_runs_and_sweeps_alone(
     assert before.items() < snapshot(tmp_path).items()
     # The seeds that are added match those that were there.
     assert [pyvil.load(path).config["dropout"] for path in sweep.runs.values()] == [0.5] * 4
-    assert run.record.request.config.stages[0].settings().smoothing == 0
+    assert run.record.config.stages[0].settings().smoothing == 0
     assert pyvil.train(feature_data(), "erm", **QUICK).config["dropout"] == 0.1
     with pytest.raises(pyvil.PyvilError, match=r"dropout 0\.5, not 0\.1"):
         pyvil.train(feature_data(), "erm", out=tmp_path / "run", **QUICK, dropout=0.1)

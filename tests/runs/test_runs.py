@@ -132,7 +132,7 @@ def test_a_batch_unlike_every_source_draws_a_warning_and_a_familiar_one_does_not
         ("run.json", lambda content: content.replace(b'"network"', b'"n"'), "damaged"),
         (
             "run.json",
-            lambda content: content.replace(b'"format_version": 3', b'"format_version": 99'),
+            lambda content: content.replace(b'"format_version": 4', b'"format_version": 99'),
             "newer",
         ),
         ("run.json", None, "not a run folder"),

@@ -1,9 +1,11 @@
 """The service as a process of its own, on loopback."""
 
+import gc
 import io
 import re
 import signal
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -12,6 +14,7 @@ import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
 from helpers import PYVIL, write_dicom
+from PIL import Image
 
 import pyvil
 
@@ -113,3 +116,19 @@ def test_without_a_token_it_serves_only_this_machine(run, cli, monkeypatch):
     with TestClient(pyvil.create_app(run), "http://localhost") as own:
         assert own.get("/run").status_code == 200
         assert own.get("/run", headers={"Host": "renamed.invalid"}).status_code == 400
+
+
+def test_no_upload_outlives_its_request(trained, tree, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    pixels = np.asarray(Image.open(next(tree.rglob("*.png"))))
+    content = write_dicom(tmp_path / "x.dcm", pixels, "RGB", PatientName="MADE^UP").read_bytes()
+    client = TestClient(pyvil.create_app(trained("erm")), base_url="http://localhost")
+    gc.disable()  # An idle service may not collect for hours.
+    try:
+        uploads = [("image", content), ("image", content[:-200])]
+        first, second = client.post("/predict/batch", files=uploads).json()
+        assert "prediction" in first and str(scratch) not in second["error"]
+        assert not [file for file in scratch.iterdir() if file.is_file()]
+    finally:
+        gc.enable()

@@ -40,6 +40,8 @@ def blamed_on(path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn whatever goes wrong into an :class:`UnreadableImage` that names the file."""
     try:
         yield
+    except UnreadableImage:
+        raise
     except UnidentifiedImageError as error:
         empty = Path(path).stat().st_size == 0
         reason = "the file is empty" if empty else "not an image in a format that pyvil reads"

@@ -1,7 +1,6 @@
 """Inputs and labels held in arrays, DataFrames, Datasets, ``.npz`` and Parquet files."""
 
 import os
-import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +22,6 @@ _NPZ_KEYS = {
     "label": ("labels", "label", "y"),
     **{name: (f"{name}s", name) for name in _NAMES[1:]},
 }
-_ROW_NUMBER = re.compile(r"(.*[ _])?id|index|unnamed: \d+")
 
 
 def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] = ()) -> list[Row]:
@@ -91,7 +89,7 @@ def lists_files(frame: pd.DataFrame, path_column: str | None = None) -> bool:
 
 
 def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> list[Row]:
-    """The features are a column of vectors, or else the numeric columns that are not row ids."""
+    """The features are a column of vectors, or else some of the numeric columns."""
     if len(repeated := frame.columns[frame.columns.duplicated()]):
         raise PyvilError(f"the table has two columns called '{repeated[0]}'")
     frame = _renamed(frame, named)
@@ -109,18 +107,16 @@ def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> 
         raise PyvilError(f"the table has several columns of vectors: {listing(vectors)}. Keep one.")
     if vectors:
         return _with_others(array_rows(rest[vectors[0]], columns, required), rest, vectors)
-    numeric = rest.infer_objects().select_dtypes(["number", "bool"])
-    features = [
-        name
-        for name in numeric
-        if not _ROW_NUMBER.fullmatch(folded(name)) and not is_named_as("group", name)
-    ]
+    features = named.features(list(rest.infer_objects().select_dtypes(["number", "bool"])))
     if not features:
         raise PyvilError(
             f"the table has no column path and no numeric columns: {listing(list(known), 10)}"
         )
-    if ignored := list(rest.columns.difference(features, sort=False)):
-        warn(f"these columns hold text or ids, and are not taken as features: {listing(ignored)}")
+    if not named.feature_columns and (ignored := list(rest.columns.drop(features))):
+        warn(
+            "these columns hold text, ids or metadata, and are not taken as features: "
+            f"{listing(ignored)}. feature_columns names those that are."
+        )
     return _with_others(array_rows(rest[features], columns, required), rest, features)
 
 

@@ -3,8 +3,10 @@
 import difflib
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from fnmatch import fnmatchcase
 from typing import Any
 
 from pyvil.errors import PyvilError, listing, unknown, warn
@@ -18,6 +20,12 @@ _SYNONYMS = {
     "group": r"(patient|subject|case|lesion|slide|study|seq(uence)?|series|specimen|participant)"
     r"[ _.-]?(id|no|number|(instance)?uid)?",
 }
+_METADATA = re.compile(
+    r"(.*[ _])?id|index|unnamed: \d+|(patient[ _]?)?(age([ _]?(years|approx))?|sex|gender|bmi)"
+    r"|year|month|day|date|time(stamp)?|visit|fold|batch|scanner|site|cent(er|re)|hospital"
+)
+#: This many columns whose names differ only by a number are a series.
+_SERIES = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Columns:
     domain_column: str | None = None
     group_column: str | None = None
     split_column: str | None = None
+    #: In a table of features, those that are: names or patterns such as ``f*``.
+    feature_columns: str | Sequence[str] | None = None
     #: Where the images lie, at any depth. By default, paths are relative to the table.
     image_folder: str | os.PathLike[str] | None = None
 
@@ -91,6 +101,26 @@ class Columns:
                     f"Then name it with {role}_column."
                 )
         return found
+
+    def features(self, numeric: Sequence[Any]) -> list[Any]:
+        """Those of a table's numeric columns that are features.
+
+        Unless they are named, that leaves out ids, what describes a patient or a file, and any
+        few columns beside a numbered series such as ``f0, f1, ...``.
+        """
+        if given := self.feature_columns:
+            patterns = given.split(",") if isinstance(given, str) else given
+            found = [[n for n in numeric if fnmatchcase(folded(n), folded(p))] for p in patterns]
+            for pattern in (pattern for pattern, names in zip(patterns, found) if not names):
+                raise unknown("numeric column", str(pattern), map(str, numeric))
+            return [name for name in numeric if any(name in names for names in found)]
+        kept = [
+            n for n in numeric if not (_METADATA.fullmatch(folded(n)) or is_named_as("group", n))
+        ]
+        stems = {name: re.sub(r"[0-9]+", "#", folded(name)) for name in kept}
+        lengths = Counter(stems.values())
+        series = [name for name in kept if lengths[stems[name]] >= _SERIES]
+        return series if 2 * len(series) > len(kept) else kept
 
     def _given(self, role: str, header: Sequence[str]) -> list[str]:
         given = getattr(self, f"{role}_column", None)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pyvil.data.copies import find_copies
 from pyvil.data.examples import Example
 from pyvil.errors import PyvilError, unknown
 from pyvil.files import fingerprint
@@ -21,6 +22,9 @@ SPLIT_NAMES = {
 }
 #: How ``suggest`` came to choose an image.
 PICKED, RANDOM = DRAWN = ("picked", "random")
+#: A run stores only half of a digest. Its fingerprints of the data cover the other half too, so
+#: they cannot be worked out again from its folder and a guess at the patients' ids.
+SHOWN = 16
 
 
 class Row(NamedTuple):
@@ -123,9 +127,33 @@ class Data:
         return list(self.table["example"])
 
     @property
+    def digests(self) -> np.ndarray:
+        """For each row, a digest of its file."""
+        return np.array([example.digest[:SHOWN] for example in self.examples], dtype=str)
+
+    @property
     def pictures(self) -> np.ndarray:
         """For each row, a digest of its pixels or its vector."""
-        return np.array([example.picture for example in self.examples], dtype=str)
+        return np.array([example.picture[:SHOWN] for example in self.examples], dtype=str)
+
+    @property
+    def looks(self) -> list[str]:
+        """For each row, a perceptual hash of its picture, or ``""``."""
+        return [example.look for example in self.examples]
+
+    def content(self, row: int) -> Any:
+        """One row's picture or vector."""
+        return self.table["example"].iloc[row].content()
+
+    def originals(self) -> np.ndarray:
+        """For each row, the first that shows its picture, even resized, compressed or trimmed."""
+        codes = pd.factorize(self.pictures)[0]
+        firsts = np.unique(codes, return_index=True)[1]
+        distinct = self.select(firsts)
+        found = find_copies(distinct.looks, distinct.looks, distinct.content, earlier_only=True)
+        for copy in np.flatnonzero(found >= 0):
+            firsts[copy] = firsts[found[copy]]
+        return firsts[codes]
 
     @property
     def labelled(self) -> np.ndarray:

@@ -1,17 +1,64 @@
 """Which images show the same patient."""
 
 import re
+import unicodedata
 from itertools import combinations
 
+import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
-from pyvil.data.decoding.dicom_files import patient_of
-from pyvil.data.decoding.formats import is_dicom
-from pyvil.data.examples import ImageFile
-from pyvil.data.indexing.index import Data
-from pyvil.errors import listing, warn
+from pyvil.data.indexing.index import Data, whole_number
+from pyvil.errors import PyvilError, listing, warn
 
+#: The group of the labelled images that have none, at a site whose others do.
+NO_ID = "(no id)"
 _RUNNING_NUMBER = re.compile(r"\D*([0-9]{1,12})")
+_ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}", re.IGNORECASE)
+#: A spreadsheet keeps 15 digits of a number, and makes the rest 0.
+_CUT_SHORT = re.compile(r"[0-9]{15}0+")
+
+
+def with_settled_groups(data: Data, for_scoring: bool = False) -> Data:
+    """With one spelling of each patient's id. What a spreadsheet has spoilt is refused."""
+    data = group_by_patient(data, for_scoring)
+    table = data.table
+    ids = sorted(set(table["group"]) - {""})
+    _refuse_lost_digits(ids)
+    first: dict[str, str] = {}
+    spelt = {name: first.setdefault(spellings(name)[0], name) for name in ids}
+    table["group"] = table["group"].map(spelt | {"": ""}).astype(object)
+    for domain, groups in table["group"][data.labelled].groupby(table["domain"]):
+        _check_blanks(groups, f" of '{domain}'" if domain else "")
+    return data
+
+
+def with_blanks_as_one(data: Data) -> Data:
+    """Where only some of a domain's labels name a patient, the rest could all be of one."""
+    table = data.table
+    has_id = (table["group"] != "") & data.labelled
+    is_blank = (
+        (table["group"] == "") & data.labelled & has_id.groupby(table["domain"]).transform("any")
+    )
+    return Data(table.assign(group=table["group"].mask(is_blank, NO_ID)))
+
+
+def spellings(name: str) -> list[str]:
+    """An id as any spreadsheet would leave it, and then as it was given. A blank has none."""
+    plain = whole_number(unicodedata.normalize("NFKC", name).strip().lstrip("'")).casefold()
+    if plain.isdecimal():
+        plain = plain.lstrip("0") or "0"
+    return list(dict.fromkeys([plain, name])) if name else []
+
+
+def units(data: Data) -> np.ndarray:
+    """A number that rows share if they show one patient or one picture, in whatever domain."""
+    keys, rows = patient_keys(data.table), np.arange(len(data))
+    first_of_patient = pd.Series(rows).groupby(keys).transform("min").where(keys != "", rows)
+    links = np.r_[rows, rows], np.r_[first_of_patient, data.originals()]
+    graph = coo_array((np.ones(2 * len(data)), links), shape=(len(data),) * 2)
+    return connected_components(graph, directed=False)[1]
 
 
 def group_by_patient(data: Data, for_scoring: bool = False, expect_one: bool = False) -> Data:
@@ -23,9 +70,9 @@ def group_by_patient(data: Data, for_scoring: bool = False, expect_one: bool = F
     :param expect_one: one patient is nothing to warn of.
     """
     found = {
-        index: (row.domain, *patient_of(row.example.path))
+        index: (row.domain, *row.example.patient())
         for index, row in enumerate(data.rows)
-        if not row.group and isinstance(row.example, ImageFile) and is_dicom(row.example.path)
+        if not row.group
     }
     rows = pd.DataFrame(found.values(), found.keys(), ["domain", "id", "issuer"], dtype=object)
     if (rows := rows[rows["id"] != ""]).empty:
@@ -74,3 +121,28 @@ def is_running_number(group: str) -> bool:
 def _counts_from_the_start(ids: pd.Series) -> bool:
     numbers = [int(found[1]) for name in ids if (found := _RUNNING_NUMBER.fullmatch(str(name)))]
     return 2 * len(numbers) > len(ids) and min(numbers) <= len(ids)
+
+
+def _refuse_lost_digits(ids: list[str]) -> None:
+    spoilt = [name for name in ids if _ROUNDED.fullmatch(name)]
+    long = [name for name in ids if len(name) > 15 and name.isdecimal()]
+    if len(long) > 3 and all(map(_CUT_SHORT.fullmatch, long)):
+        spoilt += long
+    if spoilt:
+        raise PyvilError(
+            f"the group '{spoilt[0]}' is an id that a spreadsheet took for a number, and it has "
+            "lost digits, so its patient cannot be recognised. Export the ids again, as text."
+        )
+
+
+def _check_blanks(groups: pd.Series, where: str) -> None:
+    given = groups[groups != ""]
+    if not 0 < len(given) < len(groups):
+        return
+    fault = f"{len(groups) - len(given):,} labelled images{where} have no group, and others do"
+    if given.is_unique and 1 < len(given) <= len(groups) / 2:
+        raise PyvilError(
+            f"{fault}. Each id stands once, as when cells were merged over a patient's rows. "
+            "Give every row its patient."
+        )
+    warn(f"{fault}. As evidence of a new site they count as one patient: give each its own.")

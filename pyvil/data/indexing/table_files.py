@@ -67,7 +67,10 @@ def _workbook_records(path: Path, wanted: Collection[str]) -> Records:
     try:
         if _unpacked_size(path) > MAX_WORKBOOK_BYTES:
             raise PyvilError("unpacked, it is over the limit of 128 MiB for a workbook")
-        sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False)
+        with pd.ExcelFile(path, "openpyxl", engine_kwargs={"read_only": False}) as book:
+            for sheet in book.book.worksheets:
+                _unmerge(sheet)
+            sheets = book.parse(None, header=None, dtype=object, na_filter=False)
     except Exception as error:  # A damaged workbook may raise anything.
         raise PyvilError(f"cannot read {path}: {error}. Save it as 'CSV UTF-8'.") from error
     tables = {name: sheet.map(_cell_text).to_numpy().tolist() for name, sheet in sheets.items()}
@@ -85,6 +88,14 @@ def _workbook_records(path: Path, wanted: Collection[str]) -> Records:
             f"{path} has such a table in the sheets {listing(sorted(rivals))}. Keep one."
         )
     return [(f"row {number}", cells) for number, cells in enumerate(tables[name], 1)][start:]
+
+
+def _unmerge(sheet: Any) -> None:
+    """A cell that is merged over several rows speaks for each of them."""
+    for cells in list(sheet.merged_cells.ranges):
+        sheet.unmerge_cells(cells.coord)
+        for row in range(cells.min_row + 1, min(cells.max_row, sheet.max_row) + 1):
+            sheet.cell(row, cells.min_col, sheet.cell(cells.min_row, cells.min_col).value)
 
 
 def _unpacked_size(path: Path) -> int:

@@ -1,0 +1,82 @@
+"""Every kind of run, each with made-up sites that it can be taken to."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from helpers import ROOT, TINY, picture
+from release import store_v1, store_v2
+
+import pyvil
+
+STORED = ROOT / "tests" / "stored"
+QUICK = {"steps": 12, "validations": 1}
+
+
+@dataclass
+class World:
+    run: object
+    #: What it was trained on.
+    data: pyvil.Data
+    is_images: bool = False
+
+    def site(self, rng, patients):
+        """Two new examples of each of these patients, as a table."""
+        labels = np.arange(len(patients)).repeat(2) % len(self.run.classes)
+        names = np.array(self.run.classes)[labels]
+        if self.is_images:
+            inputs = [np.asarray(picture(label, 3, rng)) for label in labels]
+        else:
+            known = np.stack([example.content() for example in self.data.examples])
+            means = pd.DataFrame(known).groupby(self.data.table["label"]).mean()
+            inputs = (
+                means.loc[names].to_numpy() + 0.4 + rng.normal(size=(len(labels), len(known[0])))
+            )
+        return pd.DataFrame({"x": list(inputs), "label": names, "group": np.repeat(patients, 2)})
+
+
+def _pictures():
+    rng, cells = np.random.default_rng(0), list(np.ndindex(3, 3, 8))
+    images = [picture(label, domain, rng) for domain, label, _ in cells]
+    domains, labels, _ = zip(*cells)
+    return pyvil.load_data(images, labels=[f"c{label}" for label in labels], domains=domains)
+
+
+def _own_svi(data):
+    torch.manual_seed(0)
+    model = pyvil.models.Classifier(None, in_features=64, num_classes=3, feature_dim=6)
+    guide = pyvil.guides.MeanFieldGuide.from_model(model, torch.zeros(1, 64))
+    split = np.where(np.arange(len(data)) // 2 % 5, "train", "val")
+    marked = pyvil.Data(data.table.assign(split=split).astype(object))
+    return pyvil.from_pyro(model, guide, classes=data.classes, data=marked, holdout="d")
+
+
+def _train(data, method=None, **settings):
+    return pyvil.train(data, method, "d", **QUICK | settings)
+
+
+KINDS = {
+    "default": _train,
+    "erm": lambda data: _train(data, "erm", feature_dim=6, temperature="validation"),
+    "own prior": lambda data: _train(data, prior=pyvil.models.NormalPrior(torch.tensor(0.05))),
+    "refined": lambda data: pyvil.refine(_train(data), data, steps=2),
+    "discriminant": lambda data: pyvil.train(data, "discriminant", "d"),
+    "combined": lambda data: pyvil.combine(*(pyvil.summarize(data[name]) for name in "abc")),
+    "from_pyro": _own_svi,
+    "ensemble": lambda data: pyvil.ensemble([_train(data, seed=seed) for seed in range(2)]),
+    "format 1": lambda data: pyvil.load(STORED / "v1" / "vil"),
+    "format 2": lambda data: pyvil.load(STORED / "v2" / "default"),
+    "format 3": lambda data: pyvil.load(STORED / "v3" / "default"),
+    "images": lambda data: pyvil.train(data, "vil", **TINY | QUICK),
+    "Bayesian backbone": lambda data: pyvil.train(data, "ptg", **TINY | QUICK, refine_steps=1),
+}
+
+
+@functools.cache
+def world(kind):
+    is_images = kind in ("images", "Bayesian backbone")
+    data = _pictures() if is_images else (store_v1 if kind == "format 1" else store_v2).data()
+    with pyvil.quiet():
+        return World(KINDS[kind](data), data, is_images)
