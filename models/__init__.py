@@ -6,6 +6,7 @@ from .bayesian import make_bayesian
 from .classifier import Classifier
 from .invariance import Pairs, bernoulli_invariance, categorical_invariance, gaussian_invariance
 from .layers import activation_moments
+from .likelihoods import Likelihood
 from .objectives import VIL, Activations, Objective
 from .priors import NormalPrior, ScaleMixture, ScaleMixturePrior
 from .sites import SiteModel, SitePriors, Summary, site_model
@@ -15,6 +16,7 @@ __all__ = [
     "Activations",
     "Backbone",
     "Classifier",
+    "Likelihood",
     "NormalPrior",
     "Objective",
     "Pairs",

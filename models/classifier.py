@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .bayesian import make_bayesian, with_weights
 from .layers import Dense, SiteEffect, Standardize, Whiten
+from .likelihoods import Likelihood, Softmax
 from .priors import Prior, ScaleMixturePrior
 
 
@@ -26,6 +27,7 @@ class Classifier(PyroModule):
     torch.Size([4, 3])
 
     :param backbone: maps a batch to ``[images, in_features]``; ``None`` for feature vectors.
+    :param likelihood: how the label follows from ψ's outputs; by default, through a softmax.
     :param feature_dim: units of φ; 0 leaves the layer out.
     :param extra_layer: add φ' (VIL Table 2).
     :param linear: leave out the ReLU, give φ a unit per class, and start ψ at the identity.
@@ -42,6 +44,7 @@ class Classifier(PyroModule):
         in_features: int,
         num_classes: int,
         *,
+        likelihood: Likelihood | None = None,
         feature_dim: int = 512,
         extra_layer: bool = False,
         linear: bool = False,
@@ -66,6 +69,7 @@ class Classifier(PyroModule):
         self.features = Dense(width if extra_layer else in_features, width) if feature_dim else None
         self.dropout = nn.Dropout(dropout)
         self.classifier: nn.Module = Dense(width, num_classes)
+        self.likelihood = likelihood or Softmax()
         self.site_effect: SiteEffect | None = None
         if classifier_hidden:
             self.classifier = nn.Sequential(
@@ -105,7 +109,7 @@ class Classifier(PyroModule):
     @pyro.nn.pyro_method
     def classify(self, z: Tensor, embedding: Tensor | None = None) -> Tensor:
         """The logits. Those of a model with a site's effect also depend on the ``embedding``."""
-        logits = self.classifier(self.dropout(z))
+        logits = self.likelihood(self.classifier(self.dropout(z)))
         if self.site_effect is None or embedding is None:
             return logits
         return self.site_effect(logits, embedding)
@@ -123,8 +127,8 @@ class Classifier(PyroModule):
     def at(self, weights: Mapping[str, Tensor]) -> "Network":
         """The network at one draw, as an ``nn.Sequential`` that is free of Pyro.
 
-        Its parts are ``backbone``, ``standardize``, ``represent``, ``classify`` and any
-        ``site_effect``.
+        Its parts are ``backbone``, ``standardize``, ``represent``, ``classify``, ``likelihood``
+        and any ``site_effect``.
         """
         parts = {
             n: with_weights(part, weights, f"{n}.")
@@ -133,12 +137,13 @@ class Classifier(PyroModule):
         }
         hidden = [parts["whiten"]] if "whiten" in parts else []
         for name in (name for name in ("extra", "features") if name in parts):
-            hidden += [parts[name]] + [nn.ReLU()] * (not self.linear)
+            hidden += [parts[name]] if self.linear else [parts[name], nn.ReLU()]
         layers = OrderedDict(
             backbone=parts["backbone"],
             standardize=parts["standardize"],
             represent=nn.Sequential(*hidden),
             classify=parts["classifier"],
+            likelihood=parts["likelihood"],
         )
         return Network(layers | {n: parts[n] for n in ["site_effect"] if n in parts})
 
@@ -150,6 +155,7 @@ class Network(nn.Sequential):
     standardize: nn.Module
     represent: nn.Module
     classify: nn.Module
+    likelihood: nn.Module
 
     def forward(self, input: Tensor) -> Tensor:
         """The logits."""
@@ -159,4 +165,5 @@ class Network(nn.Sequential):
         """The logits and z, from the standardised output of the backbone."""
         site: Any = self._modules.get("site_effect")
         z = self.represent(embedding if site is None else embedding - site.shift)
-        return self.classify(z) if site is None else site(self.classify(z), embedding), z
+        logits = self.likelihood(self.classify(z))
+        return logits if site is None else site(logits, embedding), z

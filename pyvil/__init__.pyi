@@ -5,6 +5,7 @@ from . import methods as methods
 from . import models as models
 from . import plots as plots
 from .analysis.prediction import Prediction as Prediction
+from .analysis.target import Target as Target
 from .consortium.combine import combine as combine
 from .consortium.federate import federate as federate
 from .consortium.federate import flower_app as flower_app

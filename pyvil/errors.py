@@ -68,4 +68,6 @@ def explain(error: "ValidationError") -> PyvilError:
 
 def listing(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
     shown = [str(item) for item in items[:most]]
-    return separator.join(shown + [f"and {len(items) - most} more"] * (len(items) > most))
+    if len(items) > most:
+        shown.append(f"and {len(items) - most} more")
+    return separator.join(shown)

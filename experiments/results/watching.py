@@ -53,7 +53,7 @@ def trial(run, site, plain, blurred, rng):
     mix = changes([*unchanged[:10], *batches(10, plain, later, weights)])[10:]
 
     prediction = run.predict(site)
-    guesses = np.array(prediction.predicted, dtype=object)
+    guesses = np.array(prediction.answer_names, dtype=object)
     # Each image keeps its label, and is given the luck of another.
     is_right = rng.permutation(guesses == labels)
     called = (prediction.labels.numpy() + ~is_right) % len(run.classes)

@@ -10,6 +10,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from .constants import SitePriors
 from .laplace_fit import fit_laplace
 from .summary import Summary
 
@@ -17,44 +18,8 @@ from .summary import Summary
 _MOST_CLASSES, _MOST_AXES = 32, 32
 #: The scale of the prior on class means, which is as good as flat.
 _WIDE = 30.0
-_RIDGES, _LEAST_VARIANCE = (0.1, 1.5), 0.01
-
-
-@dataclass(frozen=True)
-class SitePriors:
-    """What is believed before any image is seen. Sizes are relative to the noise within a cell."""
-
-    #: The prior medians of the scale of a site's shift, and of its effect on one class.
-    shift_scale: float = 0.4
-    effect_scale: float = 0.2
-    #: The prior median of how many images the usual class mix is worth at a site.
-    concentration: float = 10.0
-    #: Views show how sites could differ. They count this many times the variance between sites.
-    view_weight: float = 5.0
-    #: Each feature may also move by itself: more so with few images per feature, and unlike sites.
-    ridge_per_feature: float = 0.35
-    ridge_per_site_variance: float = 0.2
-    #: A few sources understate how sites differ, so an unseen site's offsets to the logits have,
-    #: in all, ``unseen_factor * (variance between sources + unseen_floor)`` times their noise.
-    unseen_factor: float = 6.0
-    unseen_floor: float = 0.1
-    #: A site whose shift has less variance than this is taken for one like the sources.
-    alike: float = 0.09
-    #: A site needs about this many images before its shift, or a class effect, is half believed.
-    shift_images: float = 30.0
-    effect_images: float = 35.0
-    #: The share of the distance between classes that is left at a site unlike the sources.
-    contrast: float = 0.9
-    #: The share of a classifier's bias at the centre of the classes that such a site undoes. As it
-    #: draws the classes together, one that lay far from the rest would otherwise never be chosen.
-    levelling: float = 0.8
-    #: There, the prior medians of the weights on the sources' opinion and on the site's own.
-    source_trust: float = 0.3
-    site_trust: float = 2.5
-    #: As evidence of a site's mix, its inferred labels are worth this many images.
-    inferred_labels: float = 12.0
-    #: What a shift that is left wholly in place adds to the temperature.
-    leftover_doubt: float = 2.0
+#: Keeps sources that do not differ at all from dividing by zero.
+_LEAST_VARIANCE = 0.01
 
 
 def site_model(counts: Tensor, means: Tensor, priors: SitePriors, collapse: bool = False) -> None:
@@ -181,7 +146,8 @@ class SiteModel:
         s, priors, variance = self.summary, self.priors, self.site_variance
         view_weight = priors.view_weight * variance if view_weight is None else view_weight
         ridge = priors.ridge_per_feature * len(s.variance) / s.counts.sum()
-        ridge = (ridge + priors.ridge_per_site_variance * variance).clamp(*_RIDGES)
+        ridge += priors.ridge_per_site_variance * variance
+        ridge = ridge.clamp(priors.least_ridge, priors.most_ridge)
         covariance = view_weight * s.view_scatter / s.views.clamp(min=1) + ridge * s.variance.diag()
         if not between:
             return covariance

@@ -16,18 +16,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ..layers import SiteEffect
+from .constants import SitePriors
 from .hierarchy import SiteModel
 from .laplace_fit import fit_laplace
 from .summary import Summary
-
-_SWEEPS = 24
-#: The prior scale of the offsets, and of the logarithms of the trusts.
-_SPREAD = 0.5
-#: Labels are inferred this much more firmly than they are reported, or they would never settle.
-_FIRMNESS = 2.5
-#: Added to the site's covariance, in units of its mean variance; and the share of that which
-#: smooths the site's opinions into a linear map.
-_RIDGE, _SMOOTHING = 8.0, 0.1
 
 
 class SitePosterior(NamedTuple):
@@ -46,10 +38,12 @@ class SitePosterior(NamedTuple):
     doubt: float
 
 
-def trust_model(opinions: Tensor, prior: Tensor, labels: Tensor, usual_trust: Tensor) -> None:
+def trust_model(
+    opinions: Tensor, prior: Tensor, labels: Tensor, usual_trust: Tensor, spread: float = 0.5
+) -> None:
     """A site's labels, given ``opinions [images, classes, kinds]`` and the ``prior`` logits."""
-    log_trust = pyro.sample("log_trust", dist.Normal(usual_trust.log(), _SPREAD).to_event(1))
-    offset = pyro.sample("offset", dist.Normal(torch.zeros_like(prior), _SPREAD).to_event(1))
+    log_trust = pyro.sample("log_trust", dist.Normal(usual_trust.log(), spread).to_event(1))
+    offset = pyro.sample("offset", dist.Normal(torch.zeros_like(prior), spread).to_event(1))
     with pyro.plate("labelled", len(labels)):
         logits = opinions @ log_trust.exp() + prior + offset
         pyro.sample("label", dist.Categorical(logits=logits), obs=labels)
@@ -75,12 +69,12 @@ def infer_site(
     labels = torch.full([size], -1) if labels is None else labels
     given = labels >= 0
     truth = one_hot(labels[given], len(class_mean)).float()
-    neighbours = _Neighbours(embeddings, sources.summary, priors.effect_images)
+    neighbours = _Neighbours(embeddings, sources.summary, priors)
     variance = _shift_variance(sources, embeddings)
     unlike = share(variance, priors.alike)
     strength = share(size, priors.shift_images) * unlike
     # The further the site lies from the sources, the less their votes say of its mix.
-    counts = sources.mix + truth.sum(0) + votes.mean(0) / (variance + 0.02 + 1 / size)
+    counts = sources.mix + truth.sum(0) + votes.mean(0) / (variance + 1 / size)
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
     level = strength * priors.levelling * classify(class_mean.mean(0, keepdim=True))[0]
 
@@ -88,20 +82,21 @@ def infer_site(
     usual = torch.tensor([1 - strength * (1 - priors.source_trust), own_share * priors.site_trust])
     trust, offset = usual, torch.zeros(len(class_mean))
     # Without labels, the offsets are as unsure as the mean of this many noisy logits.
-    offset_scale = torch.full_like(offset, (_SPREAD**-2 + size) ** -0.5)
+    offset_scale = torch.full_like(offset, (priors.trust_spread**-2 + size) ** -0.5)
     beliefs, own = votes.clone(), torch.zeros_like(votes)
-    for sweep in range(1, _SWEEPS + 1):
+    for sweep in range(1, priors.sweeps + 1):
         shares = counts + strength * priors.inferred_labels * beliefs.mean(0)
         shares = shares if mix is None else mix + 1e-4
         shares = shares / shares.sum()
         # A site's mean confounds its shift with its mix: only what the mix leaves is shift.
         shift = strength * (neighbours.centre - shares @ contrast)
         opinions = torch.stack([classify(embeddings - shift) - level, own], -1)
-        if len(truth) and sweep % (_SWEEPS // 2) == 0:
-            found = fit_laplace(trust_model, opinions[given], shares.log(), labels[given], usual)
+        if len(truth) and sweep % (priors.sweeps // 2) == 0:
+            known = opinions[given], shares.log(), labels[given]
+            found = fit_laplace(trust_model, *known, usual, priors.trust_spread)
             trust, (offset, known_scale) = found["log_trust"][0].exp(), found["offset"]
             offset_scale = offset_scale.minimum(known_scale)
-        firmness = 1 + strength * (_FIRMNESS - 1)
+        firmness = 1 + strength * (priors.firmness - 1)
         update = (firmness * (opinions @ trust + offset) + shares.log()).softmax(1)
         beliefs = (beliefs + update) / 2
         beliefs[given] = truth
@@ -134,8 +129,8 @@ def share(amount: float, half: float) -> float:
 class _Neighbours:
     """What the other images of a site say of each one, with the class effects integrated out."""
 
-    def __init__(self, embeddings: Tensor, sources: Summary, effect_images: float) -> None:
-        self.centre, self.effect_images, within = embeddings.mean(0), effect_images, sources.within
+    def __init__(self, embeddings: Tensor, sources: Summary, priors: SitePriors) -> None:
+        self.centre, self.priors, within = embeddings.mean(0), priors, sources.within
         floor = within.diagonal().mean() + 0.01 * sources.variance.mean()
         self.root = torch.linalg.cholesky(within + floor * torch.eye(len(within)))
         whitened = torch.linalg.solve_triangular(
@@ -143,14 +138,14 @@ class _Neighbours:
         )
         self.left, self.values, self.right = torch.linalg.svd(whitened.T, full_matrices=False)
         variances = self.values.square() / len(embeddings)
-        self.ridge = _RIDGE * variances.sum() / len(self.centre) + 1e-9
+        self.ridge = priors.site_ridge * variances.sum() / len(self.centre) + 1e-9
         self.z = self.left * self.values / (variances + self.ridge).sqrt()
 
     def opinions(self, beliefs: Tensor) -> Tensor:
         """``z·m − |m|²/2``, where m is a class effect's posterior mean given all other images."""
         totals = self.z.T @ beliefs
         products, own = self.z @ totals, self.z.square().sum(1, keepdim=True) * beliefs
-        sizes = beliefs.sum(0) - beliefs + self.effect_images
+        sizes = beliefs.sum(0) - beliefs + self.priors.effect_images
         squares = totals.square().sum(0) - beliefs * (2 * products - own)
         logits = (products - own) / sizes - squares / sizes.square() / 2
         return logits - logits.mean(1, keepdim=True)
@@ -160,7 +155,8 @@ class _Neighbours:
 
         The class effects themselves would count each of these images as a witness for itself.
         """
-        gain = self.values / (self.values.square() + _SMOOTHING * len(opinions) * self.ridge)
+        smoothing = self.priors.smoothing * len(opinions) * self.ridge
+        gain = self.values / (self.values.square() + smoothing)
         slopes = self.right.T @ (gain[:, None] * (self.left.T @ opinions))
         weight = torch.linalg.solve_triangular(self.root.T, slopes, upper=True).T
         return weight, opinions.mean(0) - weight @ self.centre

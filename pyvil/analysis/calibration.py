@@ -27,7 +27,7 @@ class Calibration:
     max_error: float | None = None
     #: An image is referred to a person if its confidence is below this.
     referral_threshold: float | None = None
-    #: Whether a temperature over 1 raises the mutual information, as it does in runs of format 1.
+    #: Whether a temperature over 1 raises the mutual information too.
     scales_information: bool = False
     #: An image is also referred if its novelty is above this.
     novelty_threshold: float | None = None
@@ -94,10 +94,10 @@ def temper(
     )
 
 
-def prediction_sets(probs: Tensor, calibration: Calibration) -> Tensor:
-    """``[images, classes]``: the top class, and those that reach their threshold."""
-    least = probs.new_tensor(calibration.class_thresholds or calibration.set_threshold)
-    return (probs >= least) | (probs == probs.amax(-1, keepdim=True))
+def prediction_sets(scores: Tensor, calibration: Calibration) -> Tensor:
+    """``[images, classes]``: the top class, and those whose score reaches their threshold."""
+    least = scores.new_tensor(calibration.class_thresholds or calibration.set_threshold)
+    return (scores >= least) | (scores == scores.amax(-1, keepdim=True))
 
 
 def referrals(probs: Tensor, novelty: Tensor | None, calibration: Calibration) -> Tensor:
@@ -141,10 +141,14 @@ def fit_temperature(
 
 def conformal_threshold(probs: Any, labels: Any, coverage: float) -> float:
     """Split conformal prediction: classes this probable hold the truth ``coverage`` of the time."""
+    return threshold_of(*check_probabilities(probs, labels), coverage)
+
+
+def threshold_of(scores: np.ndarray, labels: np.ndarray, coverage: float) -> float:
+    """The same for any scores from 0 to 1."""
     if not 0 < coverage < 1:
         raise PyvilError(f"coverage is {coverage}; it must lie between 0 and 1, such as 0.9")
-    probs, labels = check_probabilities(probs, labels)
-    truth = np.where(labels >= 0, probs[np.arange(len(labels)), labels], 0)
+    truth = np.where(labels >= 0, scores[np.arange(len(labels)), labels], 0)
     rank = math.floor((len(labels) + 1) * (1 - coverage) + 1e-9)
     if not rank:
         warn(f"{len(labels)} images are too few for {coverage:.1%} coverage: sets hold every class")

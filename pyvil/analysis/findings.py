@@ -37,14 +37,16 @@ class Adaptation:
         if not self.images:
             return "a class mix"
         labels = f"{self.labels:,} of them labelled" if self.labels else "none of them labelled"
-        return f"{self.images:,} images, {labels}" + ", and their class mix" * self.mix_given
+        return f"{self.images:,} images, {labels}" + (
+            ", and their class mix" if self.mix_given else ""
+        )
 
     def __str__(self) -> str:
         shares = sorted(self.mix.items(), key=lambda item: -item[1])
         mix = listing([f"{name} ({share:.0%})" for name, share in shares], 8)
         lines = [
             f"Adapted to {self.given}."
-            + f" {self.changed:.0%} of their predictions changed." * bool(self.images),
+            + (f" {self.changed:.0%} of their predictions changed." if self.images else ""),
             f"{'Stated' if self.mix_given else 'Predicted'} class mix: {mix}.",
         ]
         if self.score:

@@ -8,6 +8,8 @@ import numpy as np
 import scipy
 
 COVERAGE = 0.8
+#: More sources than this are left out in batches.
+MOST_LEFT_OUT = 8
 #: On the scale of log-odds: how much sites differ in accuracy before any is seen, how many sites
 #: that belief is worth, and what a fit gains from a second source.
 _SPREAD, _SPREAD_SITES, _SECOND_SOURCE = 0.85, 6, 0.5
@@ -19,7 +21,6 @@ class Forecast:
 
     accuracies: dict[str, float]
     #: ``sites``, for the model of sites; ``fine-tuned``, if its backbone had seen every source.
-    #: Runs of format 2 have ``probe`` or ``retraining``.
     basis: str = "sites"
     #: The low end, the median and the high end; ``None`` where only the sources' range is known.
     interval: list[float] | None = None

@@ -61,12 +61,16 @@ def images_needed(failures: float, confidence: float) -> int:
     return math.ceil(math.log(1 - confidence) / math.log(1 - failures))
 
 
-def certified_referral(probs: Any, labels: Any, max_error: float, confidence: float = 0.9) -> float:
+def certified_referral(
+    probs: Any, labels: Any, max_error: float, confidence: float = 0.9, answers: Any = None
+) -> float:
     """A threshold such that, with this ``confidence``, the images kept err within ``max_error``.
 
     This is Learn-then-Test (Angelopoulos et al., 2021). From each of a few starts, thresholds are
     lowered image by image while an exact binomial test passes; the starts share the risk. If none
     passes, the threshold is above 1, and refers every image.
+
+    :param answers: the class that is given to each image, if that is not its most probable.
     """
     check_share("confidence", confidence, 0.9)
     if not 0 <= max_error < 1:
@@ -76,7 +80,8 @@ def certified_referral(probs: Any, labels: Any, max_error: float, confidence: fl
     if not max_error or size < (needed := images_needed(max_error, confidence)):
         return NEVER
     order = np.argsort(-probs.max(1))
-    sure, errors = probs.max(1)[order], np.append(0, (probs.argmax(1) != labels)[order].cumsum())
+    is_wrong = (probs.argmax(1) if answers is None else answers) != labels
+    sure, errors = probs.max(1)[order], np.append(0, is_wrong[order].cumsum())
     # Given the first image that is left out, those above it are a random sample of what is kept.
     thresholds = np.append(np.nextafter(sure[1:], 2.0), 0.0)
     kept = np.searchsorted(-sure, -thresholds, side="right")
@@ -91,14 +96,14 @@ def certified_referral(probs: Any, labels: Any, max_error: float, confidence: fl
     return best
 
 
-def tightest_referral(probs: Any, labels: Any, confidence: float = 0.9) -> tuple[float, float]:
+def tightest_referral(
+    sure: np.ndarray, wrong: np.ndarray, confidence: float = 0.9
+) -> tuple[float, float]:
     """The lowest error limit that holds with this ``confidence``, and its threshold.
 
     It refers at most half of the images. The few thresholds tried share the risk, so the limit of
     each holds whichever is chosen.
     """
-    probs, labels = check_probabilities(probs, labels)
-    sure, wrong = probs.max(1), probs.argmax(1) != labels
     ranked = np.append(np.nextafter(np.sort(sure)[::-1], 2.0), 0.0)
     risk, choices = (1 - confidence) / len(_KEPT), []
     for share in _KEPT:
@@ -121,8 +126,7 @@ def class_thresholds(probs: Any, labels: Any, coverage: float) -> list[float]:
     A class with too few images gets 0, and so is in every set.
     """
     check_share("coverage", coverage, 0.9)
-    probs, labels = check_probabilities(probs, labels)
-    thresholds = []
+    probs, labels, thresholds = np.asarray(probs, dtype=float), np.asarray(labels), []
     for index, column in enumerate(probs.T):
         truth = np.sort(column[labels == index])
         rank = math.floor((len(truth) + 1) * (1 - coverage) + 1e-9)

@@ -11,16 +11,19 @@ from pyvil.errors import PyvilError
 BINS = 15
 
 
-def classification_metrics(probs: Any, labels: Any) -> dict[str, Any]:
+def classification_metrics(probs: Any, labels: Any, answers: Any = None) -> dict[str, Any]:
     """Metrics of ``probs [images, classes]`` against class indices, as fractions and nats.
 
     A label of -1 is a class that the model does not know. It counts as an error everywhere but in
     the NLL, which it would make infinite. A metric that is undefined is ``None``.
+
+    :param answers: the class that is given to each image, if that is not its most probable.
     """
     probs, labels = check_probabilities(probs, labels)
-    confidence, correct = probs.max(1), probs.argmax(1) == labels
+    answers, rows = probs.argmax(1) if answers is None else answers, np.arange(len(probs))
+    confidence, correct = probs[rows, answers], answers == labels
     nll, brier = proper_scores(probs, labels)
-    sureness = rank_scores(probs, np.log(probs.clip(min=np.finfo(float).tiny))).max(1)
+    sureness = rank_scores(probs, np.log(probs.clip(min=np.finfo(float).tiny)))[rows, answers]
     return {
         "n": len(labels),
         "accuracy": float(correct.mean()),
@@ -53,6 +56,7 @@ def bootstrap_intervals(
     resamples: int = 1000,
     seed: int = 0,
     groups: Any = None,
+    answers: Any = None,
 ) -> dict[str, list[float]]:
     """Percentile intervals of accuracy, NLL, Brier score and ECE, resampling images or groups.
 
@@ -64,7 +68,8 @@ def bootstrap_intervals(
     codes = np.arange(len(labels)) if groups is None else group_codes(groups)
     if (count := codes.max() + 1) < 2:  # One group shows nothing of another.
         return {}
-    confidence, correct = probs.max(1), probs.argmax(1) == labels
+    answers = probs.argmax(1) if answers is None else answers
+    confidence, correct = probs[np.arange(len(probs)), answers], answers == labels
     nll, brier = proper_scores(probs, labels)
     gaps = (confidence - correct)[:, None] * np.eye(BINS)[_bin_of(confidence, BINS)]
     each = pd.DataFrame(gaps).assign(n=1, known=labels >= 0, right=correct, nll=nll, brier=brier)

@@ -30,7 +30,7 @@ _LEAST_PAIRS = 200
 class Reference:
     """The embeddings of some images that the run has seen, in half precision.
 
-    They give each new image its novelty. Format 1 has them at unit length, with no label or domain.
+    They give each new image its novelty. Without labels, they are at unit length.
     """
 
     embeddings: Tensor
@@ -137,13 +137,13 @@ class Reference:
         is_itself = nearest[:, 0] < _ITSELF * embeddings.square().sum(1)
         return torch.where(is_itself, nearest[:, -1], nearest[:, 0]).sqrt()
 
-    def alarm(self, embeddings: Tensor, predicted: Tensor) -> str | None:
+    def alarm(self, embeddings: Tensor, predicted: np.ndarray) -> str | None:
         """A warning, if there is a :meth:`finding`."""
         finding = self.finding(embeddings, predicted)
         advice = "see `pyvil check`, `pyvil adapt` and `pyvil calibrate`"
         return finding and f"{finding}. Their confidence may mislead: {advice}."
 
-    def finding(self, embeddings: Tensor, predicted: Tensor) -> str | None:
+    def finding(self, embeddings: Tensor, predicted: np.ndarray) -> str | None:
         """In words, that many of the images are unfamiliar or the batch as a whole is shifted.
 
         Features that follow content more than style can find a whole new domain familiar; it then
@@ -164,7 +164,7 @@ class Reference:
             and scipy.special.bdtrc(unfamiliar - 1, size, _FALSE_ALARMS) < 1e-3
         ):
             return f"{unfamiliar} of {size} images look unlike every source domain"
-        if _agreement(torch.cat(departures), predicted) > _SHIFTED:
+        if _agreement(torch.cat(departures), torch.as_tensor(predicted)) > _SHIFTED:
             return f"these {size} images share a look that is unlike every source domain"
         return None
 

@@ -61,7 +61,7 @@ class Comparison:
         known = labels >= 0
         nll = [proper_scores(each, labels)[0][known] for each in probs]
         found = {
-            "accuracy": _of_means([each.argmax(1) == labels for each in probs], groups, unseen=1),
+            "accuracy": _of_means([p.correct.numpy() for p in (first, second)], groups, unseen=1),
             "nll": _of_means(nll, groups[known]),
             "auroc": _of_aurocs([first.rank_scores, second.rank_scores[:, order]], labels, groups),
         }

@@ -43,7 +43,7 @@ class Posterior:
         self.site_model, self.classes = site_model, list(classes)
         self.gaussian = on_cpu(guide)
         self.moments = self.gaussian.moments()
-        if not self.moments:
+        if not self.gaussian.scale:
             raise PyvilError(
                 "this model has point weights, and so no posterior. Train with method vil or ptg, "
                 "or refine this run with ptg."
@@ -59,7 +59,7 @@ class Posterior:
     @property
     def sites(self) -> list[str]:
         """The Pyro sites of the network's weights, in its order."""
-        return [site for site in self.priors if site in self.moments and site != SITE_OFFSET]
+        return [site for site in self.priors if site in self.gaussian.scale and site != SITE_OFFSET]
 
     def site_effects(self) -> pd.DataFrame:
         """A row per source domain: its images, its class mix and how far it lies from the rest.

@@ -1,7 +1,6 @@
 """A model's predictions for a set of images, and what can be computed from them."""
 
 import html
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,13 +17,13 @@ from pyvil.analysis.guarantees import share_interval
 from pyvil.analysis.metrics import (
     bootstrap_intervals,
     check_probabilities,
-    classification_metrics,
     group_codes,
     mean_recall,
     rank_scores,
 )
 from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint, screening_metrics
 from pyvil.analysis.subgroups import column_of, other_columns, subgroups
+from pyvil.analysis.target import Target
 from pyvil.data.indexing.index import Problem, natural_order
 from pyvil.errors import PyvilError, listing, unknown
 
@@ -35,7 +34,8 @@ COLUMNS = ["path", "label", "domain", "role"]
 class Prediction:
     """``probs``, ``entropy`` and ``mutual_information`` are CPU tensors with a row per image.
 
-    ``prediction["sketch"]`` is one domain.
+    ``prediction["sketch"]`` is one domain, ``prediction[0]`` a row of :meth:`to_frame`, and
+    ``prediction[:10]`` the first ten images.
     """
 
     #: Averaged over weight draws, before the temperature; so is ``raw_information``.
@@ -53,6 +53,8 @@ class Prediction:
     novelty: Tensor | None = None
     #: What a row is: ``images``, or after :meth:`by_group` ``patients or groups``.
     unit: str = "images"
+    #: What was asked of the images, if not simply one of the ``classes``.
+    asked: Target | None = None
 
     @classmethod
     def from_probabilities(
@@ -78,6 +80,21 @@ class Prediction:
         information = (torch.special.entr(mean).sum(-1) - entropy).clamp(min=0)
         return cls(mean.clamp(min=1e-300).log(), information, names, images, draws=draws.float())
 
+    @property
+    def target(self) -> Target:
+        """What was asked of the images."""
+        return self.asked or Target(self.classes)
+
+    @cached_property
+    def answers(self) -> np.ndarray:
+        """Each image's predicted class, as a position in ``classes``."""
+        return self.target.decide(self.exact_probs)
+
+    @property
+    def set_scores(self) -> Tensor:
+        """``[images, classes]``: what the thresholds of the prediction sets apply to."""
+        return self.target.set_scores(self._exact[0])
+
     @cached_property
     def _exact(self) -> tuple[Tensor, Tensor, Tensor]:
         log_probs, information = self.raw_log_probs.double(), self.raw_information.double()
@@ -102,7 +119,7 @@ class Prediction:
     @property
     def confidence(self) -> Tensor:
         """The probability of the predicted class."""
-        return self.probs.amax(-1)
+        return self.probs[np.arange(len(self)), self.answers]
 
     @property
     def entropy(self) -> Tensor:
@@ -120,9 +137,14 @@ class Prediction:
         return self.entropy - self.mutual_information
 
     @property
-    def predicted(self) -> list[str]:
-        """The name of each image's most probable class."""
-        return [self.classes[index] for index in self.raw_log_probs.argmax(-1).tolist()]
+    def predicted(self) -> list[Any]:
+        """Each image's predicted class, as its labels were given: a name, or an integer."""
+        return self.target.decode(self.answers)
+
+    @property
+    def answer_names(self) -> list[str]:
+        """``predicted`` as text, as in ``classes`` and in the images' ``label`` column."""
+        return [str(answer) for answer in self.predicted]
 
     @property
     def labels(self) -> Tensor:
@@ -131,12 +153,12 @@ class Prediction:
             raise PyvilError("there are no predictions to score: the set is empty")
         if (self.images["label"] == "").any():
             raise PyvilError("these images have no labels. Predict data from pyvil.load_data.")
-        return torch.tensor(pd.Index(self.classes, dtype=object).get_indexer(self.images["label"]))
+        return torch.from_numpy(self.target.encode(self.images["label"]))
 
     @property
     def correct(self) -> Tensor:
         """Whether each image's label is the predicted class."""
-        return self.labels == self.raw_log_probs.argmax(-1)
+        return self.labels == torch.from_numpy(self.answers)
 
     @property
     def domains(self) -> list[str]:
@@ -146,7 +168,7 @@ class Prediction:
     @property
     def sets(self) -> Tensor:
         """``[images, classes]``: whether a class is in the image's conformal prediction set."""
-        return prediction_sets(self._exact[0], self._with("set_threshold"))
+        return prediction_sets(self.set_scores, self._with("set_threshold"))
 
     @property
     def referred(self) -> Tensor:
@@ -195,7 +217,7 @@ class Prediction:
         self, intervals: bool, positive: str | None, threshold: float | None
     ) -> dict[str, Any]:
         labels, correct = self.labels, self.correct
-        metrics = classification_metrics(self._exact[0], labels)
+        metrics = self.target.metrics(self.exact_probs, labels.numpy())
         # By name, so that each unknown class counts.
         metrics["balanced_accuracy"] = mean_recall(correct.numpy(), self.images["label"].to_numpy())
         metrics["aleatoric"] = self.aleatoric.mean().item()
@@ -214,11 +236,13 @@ class Prediction:
                 metrics[name] = hits.double().mean().item() if len(hits) else None
         point, probs = OperatingPoint(positive, threshold), self.exact_probs
         point, groups = point.or_flag_of(self.calibration), self.groups if intervals else None
-        calls = point.calls(probs, self.classes)
+        calls = point.calls(probs, self.answers, self.classes)
         metrics |= screening_metrics(self.rank_scores, labels.numpy(), calls, self.classes, groups)
         metrics |= vars(point)
         if intervals:
-            metrics["intervals"] |= bootstrap_intervals(probs, labels, groups=groups)
+            metrics["intervals"] |= bootstrap_intervals(
+                probs, labels, groups=groups, answers=self.answers
+            )
             # Resampling a few groups, or images that are all right, gives one far too narrow.
             metrics["intervals"]["accuracy"] = list(self.accuracy_interval())
         return metrics
@@ -294,8 +318,7 @@ class Prediction:
 
     def error_counts(self) -> np.ndarray:
         """``[true, predicted]``, which count for less where the images of a group err together."""
-        predicted = self.raw_log_probs.argmax(-1).numpy()
-        return error_counts(predicted, self.labels.numpy(), self.groups, len(self.classes))
+        return error_counts(self.answers, self.labels.numpy(), self.groups, len(self.classes))
 
     def to_group_frame(self, errors: Any = None) -> pd.DataFrame:
         """The table that ``pyvil predict --by-group`` writes.
@@ -305,7 +328,7 @@ class Prediction:
         """
         (pooled, codes), classes = self._pooled(), self.classes
         counted = np.zeros((len(pooled), len(classes)), dtype=int)
-        np.add.at(counted, (codes, self.raw_log_probs.argmax(-1).numpy()), 1)
+        np.add.at(counted, (codes, self.answers), 1)
         errors = self.calibration.errors if errors is None else errors
         if errors is None:
             shares = counted_shares(counted, self.exact_probs)
@@ -336,14 +359,12 @@ class Prediction:
             "confidence": self.confidence.numpy(),
             "entropy": self.entropy.numpy(),
             "mutual_information": self.mutual_information.numpy(),
-            **{f"p_{name}": column for name, column in zip(self.classes, self.probs.T.numpy())},
+            **self.target.columns(self.probs),
         }
         if self.novelty is not None:
             columns["novelty"] = self.novelty.numpy()
         if self.calibration.set_threshold is not None:
-            names = np.array(self.classes, dtype=object)
-            sets = (list(names[members]) for members in self.sets.numpy())
-            columns["prediction_set"] = [json.dumps(each, ensure_ascii=False) for each in sets]
+            columns["prediction_set"] = self.target.listed(self.sets)
             columns["refer"] = self.referred.numpy()
         if self.calibration.positive is not None:
             columns["flag"] = self.flagged.numpy()
@@ -379,10 +400,14 @@ class Prediction:
             novelty=torch.cat(novelty) if len(novelty) == len(parts) else None,
         )
 
-    def __getitem__(self, domain: str) -> "Prediction":
-        if domain not in self.domains:
-            raise unknown("domain", domain, self.domains)
-        return self.select(self.images["domain"] == domain)
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int | np.integer):
+            return self.select([range(len(self))[key]]).to_frame().iloc[0].rename(key)
+        if not isinstance(key, str):
+            return self.select(np.arange(len(self))[key])
+        if key not in self.domains:
+            raise unknown("domain", key, self.domains)
+        return self.select(self.images["domain"] == key)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -431,7 +456,7 @@ class Prediction:
             images["others"] = [tuple(row.items()) for row in agreed(others).to_dict("records")]
         log_probs, unit = torch.from_numpy(means).clamp(min=1e-300).log(), "patients or groups"
         pooled = Prediction(log_probs, torch.tensor(information.tolist()), self.classes, images)
-        return replace(pooled, unit=unit), codes
+        return replace(pooled, unit=unit, asked=self.asked), codes
 
     def _with(self, threshold: str) -> Calibration:
         if getattr(self.calibration, threshold) is None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyvil.analysis import guarantees
-from pyvil.analysis.calibration import Calibration, conformal_threshold
+from pyvil.analysis.calibration import Calibration, threshold_of
 from pyvil.analysis.novelty import NOVEL
 from pyvil.analysis.prediction import Prediction
 from pyvil.errors import PyvilError, listing, unknown, warn
@@ -62,7 +62,9 @@ class Promises:
         calibration = replace(
             calibration,
             coverage=self.coverage if can_cover else None,
-            set_threshold=conformal_threshold(covered.exact_probs, covered.labels, self.coverage),
+            set_threshold=threshold_of(
+                covered.set_scores.numpy(), covered.labels.numpy(), self.coverage
+            ),
             class_thresholds=self._class_thresholds(evidence) if self.per_class else None,
             novelty_threshold=NOVEL,
             confidence=self.confidence,
@@ -99,13 +101,15 @@ class Promises:
         limit = USUAL_ERROR if self.max_error is None else self.max_error
         size, confidence, threshold = len(sample), self.confidence, guarantees.NEVER
         if size:
-            probs, labels = sample._exact[0], sample.labels
-            threshold = guarantees.certified_referral(probs, labels, limit, confidence)
+            probs, labels, answers = sample.exact_probs, sample.labels, sample.answers
+            threshold = guarantees.certified_referral(probs, labels, limit, confidence, answers)
         if threshold <= 1:
             return {"max_error": limit, "referral_threshold": threshold}
         if self.max_error is None and size >= guarantees.images_needed(0.5, confidence):
-            limit, threshold = guarantees.tightest_referral(probs, labels, confidence)
-            kept = sample.correct[probs.amax(1) >= threshold]
+            limit, threshold = guarantees.tightest_referral(
+                probs.max(1), answers != labels.numpy(), confidence
+            )
+            kept = sample.correct[probs.max(1) >= threshold]
             short = guarantees.labels_short(int((~kept).sum()), len(kept), USUAL_ERROR, confidence)
             short_of = {"labels_short": short} if limit > USUAL_ERROR else {}
             return {"max_error": limit, "referral_threshold": threshold} | short_of
@@ -123,7 +127,7 @@ class Promises:
         labels = evidence.labels.numpy()
         rows = np.concatenate([_independent(evidence, labels == c) for c in np.unique(labels)])
         thresholds = guarantees.class_thresholds(
-            evidence._exact[0][rows], labels[rows], self.coverage
+            evidence.set_scores[rows], labels[rows], self.coverage
         )
         if rare := [name for name, least in zip(evidence.classes, thresholds) if not least]:
             warn(f"every set holds {listing(rare)}: too few labels for {self.coverage:.1%}")
@@ -132,7 +136,7 @@ class Promises:
     def _screen(self, evidence: Prediction, calibration: Calibration, unit: str) -> Calibration:
         positive, sensitivity = str(self.positive), self.sensitivity or USUAL_SENSITIVITY
         index, confidence = evidence.classes.index(positive), self.confidence
-        scores, is_positive = evidence._exact[0][:, index].numpy(), evidence.labels.numpy() == index
+        scores, is_positive = evidence.exact_probs[:, index], evidence.labels.numpy() == index
         if not is_positive.any():
             raise PyvilError(f"no label is '{positive}', so nothing shows how to flag it")
         found = scores[_independent(evidence, is_positive)]
@@ -242,7 +246,7 @@ def _clear_of_ties(c: Calibration, evidence: Prediction) -> Calibration:
     """Each threshold lies at a labelled image's own score, where other hardware would round it to
     either side. So it moves a little, in the safe direction.
     """
-    least, sure = c.referral_threshold or 0, evidence._exact[0].amax(1)
+    least, sure = c.referral_threshold or 0, evidence.exact_probs.max(1)
     if 0 < least <= 1:
         least = min(least / _JUST_BELOW, (least + sure[sure >= least].min().item()) / 2)
     return replace(

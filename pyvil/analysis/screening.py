@@ -45,10 +45,10 @@ class OperatingPoint:
             positive, calibration.flag_threshold if is_flagged else self.threshold
         )
 
-    def calls(self, probs: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-        """``[images, classes]``: whether the image is called that class."""
+    def calls(self, probs: np.ndarray, answers: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+        """``[images, classes]``: whether an image with that answer is called that class."""
         self.check(classes)
-        calls = probs.argmax(1)[:, None] == np.arange(len(classes))
+        calls = answers[:, None] == np.arange(len(classes))
         if self.threshold is None:
             return calls
         if self.positive is None:
@@ -139,7 +139,8 @@ def describe(metrics: dict[str, Any], name: str) -> str:
         return "not defined"
     factor, digits, sign = (1, 3, "") if name in AREAS else (100, 1, "%")
     ends = [f"{factor * end:.{digits}f}" for end in metrics["intervals"][name] or []]
-    return f"{factor * metrics[name]:.{digits}f}{sign}" + f" ({' to '.join(ends)})" * bool(ends)
+    figure = f"{factor * metrics[name]:.{digits}f}{sign}"
+    return f"{figure} ({' to '.join(ends)})" if ends else figure
 
 
 def _area_intervals(bounds: np.ndarray | None) -> dict[str, list[float] | None]:

@@ -16,33 +16,46 @@ from pyvil.version import __version__
 __all__ = ["main"]
 
 #: Each command's module and summary. Only the chosen one is imported, which keeps --help instant.
-_COMMANDS = {
-    "demo": ("training", "Train on rotated digits and adapt to a new site, offline, in a minute"),
-    "data": ("data", "Count images by domain and class, and find what is wrong with them"),
-    "train": ("training", "Train on every domain but the held-out one, then score that one"),
-    "refine": ("training", "Refine a trained run with PTG or PTG-Lite"),
-    "evaluate": ("run", "Show a run's metrics by domain and by class"),
-    "predict": ("run", "Score image files and folders, as CSV"),
-    "calibrate": ("run", "Fit a temperature, prediction sets and a referral threshold"),
-    "check": ("site", "Say whether to trust a run at a new site, and why"),
-    "suggest": ("site", "Pick which of a site's images to label next, as CSV or as a page"),
-    "adapt": ("site", "Fit a run to one new site, with or without labels"),
-    "compare": ("run", "Say whether one run beats another, on images that neither has used"),
-    "report": ("run", "Write report.html: a run's model card, or a sweep's tables"),
-    "explain": ("watch", "Show where in each image a run finds its class, as a page"),
-    "serve": ("watch", "Score uploaded images over HTTP"),
-    "monitor": ("watch", "Say whether later batches still look like the site"),
-    "export": ("run", "Write an ONNX model that runs without Pyro or torch"),
-    "sweep": ("sweep", "Compare methods, holding out each domain in turn"),
-    "table": ("sweep", "Print a sweep's results table"),
-    "summarize": ("consortium", "Write the one file that a site shares in place of its images"),
-    "combine": ("consortium", "Make a run from summaries, or grow a run by further sites"),
-    "federate": ("consortium", "Exchange summaries and PTG's rounds between sites, with Flower"),
-    "extract": ("consortium", "Fill the feature cache in shards, on many cores, GPUs or Slurm"),
-    "download": ("data", "Fetch and lay out a benchmark"),
-    "key": ("data", "Take the key to your runs' patients to another machine"),
-    "cache": ("data", "Show or clear the cache of features and decoded images"),
+_JOBS = {
+    "start": {
+        "demo": ("training", "Train on rotated digits and adapt to a new site, offline"),
+        "data": ("data", "Count images by domain and class, and find what is wrong"),
+    },
+    "train": {
+        "train": ("training", "Train on every domain but the held-out one, then score that"),
+        "refine": ("training", "Refine a trained run with PTG or PTG-Lite"),
+        "evaluate": ("run", "Show a run's metrics by domain and by class"),
+    },
+    "prove it at a new site": {
+        "suggest": ("site", "Pick which of a site's images to label, as CSV or as a page"),
+        "adapt": ("site", "Fit a run to one new site, with or without labels"),
+        "check": ("site", "Say whether to trust a run at a new site, and why"),
+        "calibrate": ("run", "Fit a temperature, prediction sets and a referral threshold"),
+        "compare": ("run", "Say whether one run beats another, on images new to both"),
+        "report": ("run", "Write report.html: a run's model card, or a sweep's tables"),
+    },
+    "ship and watch": {
+        "predict": ("run", "Score image files and folders, as CSV"),
+        "serve": ("watch", "Score uploaded images over HTTP"),
+        "export": ("run", "Write an ONNX model that runs without Pyro or torch"),
+        "explain": ("watch", "Show where in each image a run finds its class, as a page"),
+        "monitor": ("watch", "Say whether later batches still look like the site"),
+    },
+    "compare methods": {
+        "download": ("data", "Fetch and lay out a benchmark"),
+        "sweep": ("sweep", "Compare methods, holding out each domain in turn"),
+        "table": ("sweep", "Print a sweep's results table"),
+    },
+    "work across machines": {
+        "summarize": ("consortium", "Write the one file that a site shares in place of its images"),
+        "combine": ("consortium", "Make a run from summaries, or grow a run by further sites"),
+        "federate": ("consortium", "Exchange summaries and PTG's rounds between sites"),
+        "extract": ("consortium", "Fill the feature cache in shards, on cores, GPUs or Slurm"),
+        "key": ("data", "Take the key to your runs' patients to another machine"),
+        "cache": ("data", "Show or clear the cache of features and decoded images"),
+    },
 }
+_COMMANDS = {name: command for commands in _JOBS.values() for name, command in commands.items()}
 #: How a message shows an argument: in backticks, with an underscore, or as "seed is ...".
 #: A name within quotes or a path is the user's own text.
 _ARGUMENT = re.compile(
@@ -86,13 +99,14 @@ def _dispatch(argv: list[str], flags: dict[str, str]) -> int:
     parser = _Parser(
         prog="pyvil",
         description="Image classifiers that hold up in an unseen domain and say how sure they are.",
+        epilog=_overview(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"pyvil {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    commands = parser.add_subparsers(metavar="COMMAND", dest="command", help="one of those below")
     for name, (module, summary) in _COMMANDS.items():
         command = commands.add_parser(
             name,
-            help=summary,
             description=f"{summary}.",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
@@ -110,6 +124,13 @@ def _dispatch(argv: list[str], flags: dict[str, str]) -> int:
 
     with quiet(arguments.pop("quiet", False)):
         return action(**arguments) or 0
+
+
+def _overview() -> str:
+    return "\n\n".join(
+        "\n".join([f"{job}:", *(f"  {name:<11}{text}" for name, (_, text) in commands.items())])
+        for job, commands in _JOBS.items()
+    )
 
 
 def _name_flags(message: str, flags: dict[str, str]) -> str:

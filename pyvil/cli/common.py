@@ -17,6 +17,9 @@ Action = Callable[..., int | None]
 Parser = argparse.ArgumentParser
 
 _DATA = "a folder <domain>/<class>/<image>, a CSV or Excel table, or NAME:DIR for a benchmark"
+#: The settings that ``--help`` shows. The last have no one default.
+_BY_RECIPE = ("steps", "batch_size", "lr")
+_COMMON = ("backbone", "finetune", "image_size", "seed", "device", "skip_unreadable", *_BY_RECIPE)
 
 
 def add_data(parser: Parser, name: str = "data", **options: Any) -> None:
@@ -69,37 +72,55 @@ def add_out(parser: Parser, metavar: str) -> None:
 
 def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) -> None:
     """A flag for each setting of each method, including those of a ``--plugin``."""
+    from pyvil.analysis.target import TARGETS
     from pyvil.methods.base import METHODS
-    from pyvil.settings import Settings
-    from pyvil.training.options import gather_options
+    from pyvil.settings import SECTIONS, Settings
     from pyvil.training.recipes import PRESETS, RECIPES
 
-    early = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for each in (parser, early):
-        each.add_argument("--config", metavar="FILE.toml", help="settings; flags override them")
-        each.add_argument("--plugin", metavar="FILE.py", help="a file that defines more methods")
-    files = vars(early.parse_known_args(argv)[0])
-    gather_options(files.pop("config", None), files)
+    _add_files(parser, argv)
     if "preset" not in skip:
         parser.add_argument("--preset", metavar="NAME", help=f"one of {', '.join(PRESETS)}")
+    for target in (each for each in TARGETS.values() if each.flag and "target" not in skip):
+        parser.add_argument(f"--{target.name}", metavar="NAMES", help=target.flag)
+    for flag in {a.partition("=")[0] for a in argv if re.match(r"--[\w-]+\.[\w-]+(=|$)", a)}:
+        parser.add_argument(flag, dest=flag[2:], nargs="?", const=True, help=argparse.SUPPRESS)
 
     def other_defaults(name: str) -> str:
         return "".join(f"; {n}: {values[name]}" for n, values in RECIPES.items() if name in values)
 
-    parser.epilog = (
-        f"The recipes are {', '.join(RECIPES)}. vil over a frozen backbone takes linear, and other "
-        "methods hidden-layer. --STAGE.SETTING, such as --ptg.lr, sets one stage's alone."
-    )
-    for flag in {a.partition("=")[0] for a in argv if re.match(r"--[\w-]+\.[\w-]+(=|$)", a)}:
-        parser.add_argument(flag, dest=flag[2:], nargs="?", const=True, help=argparse.SUPPRESS)
-    done = set(skip)
-    models: list[type[Settings]] = [Settings, *(m.settings_type for m in METHODS.values())]
+    headings: dict[str, tuple[str, type[BaseModel]]] = {}
+    models: list[Any] = [*SECTIONS, Settings, *(each.settings_type for each in METHODS.values())]
     for model in models:
-        for name in [name for name in model.model_fields if name not in done]:
+        for name in (name for name in model.model_fields if name not in skip):
             users = [n for n, m in METHODS.items() if name in m.settings_type.model_fields]
-            heading = f"settings of {'all methods' if model is Settings else ', '.join(users)}"
+            whose = f"[{model.title}]" if model in SECTIONS else f"of {', '.join(users)}"
+            headings.setdefault(
+                name, ("settings" if model is Settings else f"settings {whose}", model)
+            )
+    shows_all = "--help-all" in argv
+    parser.add_argument("--help-all", action="help", help="show every setting, and exit")
+    for name, (heading, model) in headings.items():
+        if shows_all:
             add_fields(parser, heading, model, [name], other_defaults)
-            done.add(name)
+        else:
+            add_fields(parser, "common settings", model, [name], is_shown=name in _COMMON)
+    if shows_all:
+        parser.epilog = (
+            f"The recipes are {', '.join(RECIPES)}. vil over a frozen backbone takes linear, and "
+            "other methods hidden-layer. --STAGE.SETTING, such as --ptg.lr, sets one stage's alone."
+        )
+
+
+def _add_files(parser: Parser, argv: list[str]) -> None:
+    """Any plugin runs now, so that its settings get flags."""
+    from pyvil.training.options import gather_options
+
+    early = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for each in (parser, early):
+        each.add_argument("--config", metavar="FILE.toml", help="settings; flags override them")
+        each.add_argument("--plugin", metavar="FILE.py", help="defines more methods or targets")
+    files = vars(early.parse_known_args(argv)[0])
+    gather_options(files.pop("config", None), files)
 
 
 def add_fields(
@@ -108,6 +129,7 @@ def add_fields(
     model: type[BaseModel],
     names: Iterable[str] | None = None,
     remark: Callable[[str], str] = lambda name: "",
+    is_shown: bool = True,
 ) -> None:
     """Flags for a model's described fields. Their values stay text until the model checks them."""
     groups = parser.__dict__.setdefault("groups_by_heading", {})
@@ -122,7 +144,9 @@ def add_fields(
         default = (
             "" if field.default in (None, []) else f" (default: {field.default}{remark(name)})"
         )
-        options: dict[str, Any] = {"help": (field.description + default).replace("%", "%%")}
+        default = " (default: by recipe)" if not remark(name) and name in _BY_RECIPE else default
+        text = (field.description + default).replace("%", "%%")
+        options: dict[str, Any] = {"help": text if is_shown else argparse.SUPPRESS}
         if bool in kinds:
             options["action"] = argparse.BooleanOptionalAction
         else:

@@ -98,7 +98,7 @@ def print_comparison(found: dict[str, Any], first: str, second: str) -> None:
         ends = f"{each['low']:{signed}} to {each['high']:{signed}}" if has_ends else "not defined"
         rows.append([name, *cells, ends])
     print_table(rows)
-    whose = f", from {found['groups']:,} patients or groups" * (found["groups"] < found["n"])
+    whose = f", from {found['groups']:,} patients or groups" if found["groups"] < found["n"] else ""
     print(f"\nOn {found['n']:,} labels that neither run has used{whose}. {found['sentence']}")
 
 

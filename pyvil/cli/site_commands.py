@@ -10,6 +10,7 @@ from pyvil.cli.common import (
     Action,
     Parser,
     add_data,
+    add_new_patients,
     add_out,
     add_requirements,
     take_data,
@@ -80,6 +81,7 @@ def adapt(parser: Parser, argv: list[str]) -> Action:
         "--class-mix", metavar="a=3,b=1", help="every class's share or count at the site, if known"
     )
     add_promises(parser)
+    add_new_patients(parser)
 
     def action(**arguments: Any) -> None:
         run = _call(pyvil.adapt, arguments)

@@ -51,6 +51,7 @@ def train(parser: Parser, argv: list[str]) -> Action:
         help=f"{', '.join(METHODS)}, ptg-shrink, or a chain such as vil+ptg "
         f"(default: {DEFAULT_METHOD})",
     )
+    parser.usage = "%(prog)s DATA --out RUN [--holdout DOMAIN] [options]"
     add_settings(parser, argv)
     return lambda **arguments: _show(pyvil.train(take_data(arguments), **arguments))
 

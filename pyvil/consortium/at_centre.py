@@ -47,9 +47,9 @@ def check_job(sites: Sequence[str], rounds: int, settings: Mapping[str, Any]) ->
         raise PyvilError(f"a federation needs two sites or more, named apart, not {listing(sites)}")
     if rounds < 0:
         raise PyvilError(f"rounds is {rounds}; it must be 0, for the summaries alone, or more")
-    known = [name for name in FEATURE_SETTINGS if name != "device"] + [*ROUND_SETTINGS] * bool(
-        rounds
-    )
+    known = [name for name in FEATURE_SETTINGS if name != "device"]
+    if rounds:
+        known += ROUND_SETTINGS
     refuse_other_settings(settings, known, f"a federation of {rounds} rounds")
     first = Config.resolve(_of_features(settings) | {"method": "discriminant"})
     if rounds:
@@ -128,7 +128,7 @@ def _refined(exchange: Exchange, start: Run, config: Config, path: Path, backbon
             facts | {"kind": "features"}, shared=messages.shared_tensors(method)
         )
         total, _ = total_of(_summaries(exchange(dict.fromkeys(sites, request))))
-        sources = replace(sources, model=SiteModel.fit(total))
+        sources = replace(sources, model=SiteModel.fit(total, sources.model.priors))
     learner = sources.at_unseen_site(learner, is_bayesian=True)
     learner.model.eval()
     predictor = replace(start.predictor, learner=learner, settings=config.settings, sources=sources)

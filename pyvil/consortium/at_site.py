@@ -6,24 +6,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyvil.analysis.target import Target
 from pyvil.consortium import messages
 from pyvil.consortium.summarize import header_for, load_own_data, read_own_data, summarize
 from pyvil.consortium.summary_file import SiteSummary
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, listing
-from pyvil.fitting.closed_form import attach_posterior
 from pyvil.guides import MeanFieldGuide
 from pyvil.methods.base import take_step
+from pyvil.methods.discriminant import attach_posterior
 from pyvil.methods.learner import Batch, Task
 from pyvil.methods.ptg import PTG
 from pyvil.models.sites import Summary
 from pyvil.training.checkpoints import assign
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed, to_device, training_entry
-from pyvil.training.inference import infer
 from pyvil.training.isolation import isolated, reseed
 from pyvil.training.networks import build_learner
-from pyvil.training.summarising import summaries
+from pyvil.training.summarising import site_summaries
 
 
 def answer(
@@ -43,10 +43,8 @@ def answer(
         if facts["kind"] == "round":
             return _round(method, images, facts, tensors["own"])
         learner, settings, classes = method.learner, config.settings, images.classes
-        feed = Feed(learner, images, settings, training_entry(learner, settings))
-        embeddings = infer(learner, feed, draws=0).embedding
-        labels = torch.from_numpy(images.codes("label", classes))
-        found = Summary.total(summaries(images, embeddings.__getitem__, labels, len(classes)))
+        plain = settings.model_copy(update={"views": 0})
+        found = Summary.total(site_summaries(learner, images, plain, classes))
         learner.collapse(list(learner.guide.sites))
         return SiteSummary(
             header_for(learner, settings, reading, [site], classes), found
@@ -56,7 +54,7 @@ def answer(
 def _network(config: Config, facts: dict[str, Any], images: Data, shared: messages.Tensors) -> PTG:
     """The centre's. Only what trains has travelled; the rest is the pretrained backbone."""
     width = len(images.examples[0].content()) if images.is_features else None
-    learner = build_learner(config, facts["backbone"], len(facts["classes"]), width)
+    learner = build_learner(config, facts["backbone"], Target(facts["classes"]), width)
     names = learner.model.layer_weights("features")
     weights = {name: learner.model.get_parameter(name) for name in names}
     attach_posterior(learner, MeanFieldGuide.from_weights(weights))

@@ -14,6 +14,7 @@ from torch import nn
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.safeguards import warn_of_lost_safeguards
+from pyvil.analysis.target import Target
 from pyvil.consortium.summarize import backbone_identity, header_for
 from pyvil.consortium.summary_file import SiteSummary
 from pyvil.data.fitted_reading import Reading
@@ -21,8 +22,9 @@ from pyvil.data.indexing.index import check_spelling, natural_order
 from pyvil.data.indexing.labels import near_class
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import fingerprint
-from pyvil.fitting.closed_form import fit_closed_form, simulated_forecast
 from pyvil.fitting.partition import refuse_confounding
+from pyvil.fitting.source_findings import with_closed_form
+from pyvil.methods.discriminant import fit_discriminant
 from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models.sites import Summary
 from pyvil.runs.chain import Chain, Step
@@ -30,6 +32,7 @@ from pyvil.runs.ledger import TRAINING, Entry
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Provenance, Record
 from pyvil.runs.run import Run
+from pyvil.runs.simulation import simulated_forecast
 from pyvil.runs.storage import as_run, folder_for, store
 from pyvil.training.config import Config
 from pyvil.training.networks import build_learner
@@ -74,11 +77,11 @@ def combine(
     counts = pd.DataFrame(total.counts.long().numpy(), total.sites, classes)
 
     config = _config(summaries, len(classes), device)
-    learner = _learner(summaries[0], config, len(classes), runs, backbone)
+    target = Target(classes, is_numbered=all(part.is_numbered for part in summaries))
+    learner = _learner(summaries[0], config, target, runs, backbone)
+    fit_discriminant(learner, total, config.settings)
     reading = Reading.from_dict(summaries[0].header.reading)
-    predictor = fit_closed_form(
-        Predictor(learner, classes, config.settings, reading=reading), total
-    )
+    predictor = with_closed_form(Predictor(learner, target, config.settings, reading=reading))
     assert predictor.sources is not None
     prints = {
         site: fingerprint(classes, row.tolist(), tensor_digest({"means": means}))
@@ -132,7 +135,8 @@ def _of_run(run: Run) -> SiteSummary:
     header = header_for(
         predictor.learner, predictor.settings, predictor.reading, list(kept.sites), run.classes
     )
-    return SiteSummary(header, kept.mapped(standardize.std.cpu(), standardize.mean.cpu()), name)
+    raw = kept.mapped(standardize.std.cpu(), standardize.mean.cpu())
+    return SiteSummary(header, raw, name, run.target.is_numbered)
 
 
 def _check_alike(first: SiteSummary, second: SiteSummary) -> None:
@@ -223,7 +227,7 @@ def _config(parts: Sequence[SiteSummary], classes: int, device: str) -> Config:
 
 
 def _learner(
-    summary: SiteSummary, config: Config, classes: int, runs: list[Run], given: Any
+    summary: SiteSummary, config: Config, target: Target, runs: list[Run], given: Any
 ) -> Learner:
     """A run lends its backbone, so that growing it needs no download."""
     if given is None and runs and config.settings.backbone:
@@ -232,7 +236,7 @@ def _learner(
         given = os.fspath(given)
     width = summary.statistics.means.shape[-1]
     try:
-        learner = build_learner(config, given, classes, None if config.settings.backbone else width)
+        learner = build_learner(config, given, target, None if config.settings.backbone else width)
     except PyvilError as error:
         advice = "If it lies here under another name, pass that as `backbone`."
         raise PyvilError(f"for {summary.name}, {error} {advice}") from error

@@ -18,11 +18,12 @@ from pyvil.data.loading import is_table, load_data, load_site
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import check_output, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
+from pyvil.models.sites import Summary
 from pyvil.runs.picture_filter import filter_of
 from pyvil.settings import FEATURE_SETTINGS, Settings
 from pyvil.training.networks import new_learner, set_precision
 from pyvil.training.options import gather_options, refuse_ignored, refuse_other_settings, resolve
-from pyvil.training.summarising import summary_by_site
+from pyvil.training.summarising import site_summaries
 
 #: A mean of fewer distinct images, or of fewer patients, is nearly one of them.
 LEAST_IMAGES, LEAST_PATIENTS = 5, 3
@@ -67,7 +68,8 @@ def summarize(
     header = header_for(learner, chain.settings, reading, data.domains, data.classes)
     marks = {"folders": _folder_digests(data), "pictures": filter_of(data.pictures.tolist())}
     header = header.model_copy(update=marks)
-    summary = SiteSummary(header, summary_by_site(learner, data, chain.settings, data.classes))
+    each = site_summaries(learner, data, chain.settings, data.classes)
+    summary = SiteSummary(header, Summary.total(each), is_numbered=data.is_numbered)
     if out is not None:
         summary.save(out)
     return summary

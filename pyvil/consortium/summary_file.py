@@ -53,6 +53,8 @@ class SiteSummary:
     statistics: Summary
     #: What a message calls it.
     name: str = "a summary"
+    #: Whether its labels were given as integers. Its file does not say.
+    is_numbered: bool = False
 
     @property
     def counts(self) -> pd.DataFrame:
@@ -119,8 +121,12 @@ class SiteSummary:
             *(f"    {line}" for line in self.counts.T.to_string().splitlines()),
             f"- the mean of each class's {width:,} features;",
             f"- one {width:,} × {width:,} matrix of how images vary around those means;",
-            *[f"- another of how {views:,} altered copies differ from their images;"] * bool(views),
-            *["- the names of the features;"] * bool(header.reading.get("columns")),
+        ]
+        if views:
+            lines.append(f"- another of how {views:,} altered copies differ from their images;")
+        if header.reading.get("columns"):
+            lines.append("- the names of the features;")
+        lines += [
             "- checksums of the images as a whole, and of the backbone.",
             "It holds no image, file name or patient id, and no row for any image. Even so,",
             "whoever has one of your images can test whether it was among these.",

@@ -2,7 +2,8 @@
 
 A picture's look is ImageHash's pHash: the signs of its 16 × 16 lowest frequencies. Resizing and
 compressing flip a few of them. Trimming flips nearly as many as a look-alike differs in, so a near
-miss is framed again, and counts only if some framing makes it a close match.
+miss is framed again, and counts only if some framing makes it a close match. Where many pictures
+look alike, as under a fixed camera, a match must be that much closer.
 """
 
 import itertools
@@ -16,6 +17,9 @@ _SIDE = 16
 BITS = _SIDE**2
 #: The most bits in which a copy differs, and in which a trimmed one does before it is framed again.
 _SAME, _NEAR = 28, 70
+#: Few pictures have this many copies, so the neighbour of that rank shows how alike others are.
+#: A copy may differ in a share of the bits by which that one lies beyond mere noise.
+_CROWD, _SHARE, _NOISE = 8, 0.4, 16
 #: How far each edge is moved, in pixels of the small grey copy on which that is tried.
 _MOVES, _GREY = (-5, -3.5, -2, -1, 0, 1, 2, 3.5, 5), 128
 #: Trimming a picture that is smaller than this makes another picture.
@@ -46,12 +50,18 @@ def find_copies(
     new, old = _signs(looks), _signs(known)
     for rows in np.array_split(np.arange(len(new)), 1 + len(new) * len(old) // _MOST_PAIRS):
         distances = (BITS - new[rows] @ old.T) / 2
+        allowed = np.full(len(rows), _SAME)
+        if len(old) > _CROWD:
+            crowd = np.partition(distances, _CROWD, axis=1)[:, _CROWD]
+            allowed = np.minimum(_SHARE * (crowd - _NOISE), _SAME)
         if earlier_only:
             distances[rows[:, None] <= np.arange(len(old))] = BITS
-        for row, nearest, distance in zip(rows, distances.argmin(1), distances.min(1)):
-            if _SAME < distance <= _NEAR:
+        for row, nearest, distance, most in zip(
+            rows, distances.argmin(1), distances.min(1), allowed
+        ):
+            if _SAME < distance <= _NEAR and most > 0.8 * _SAME:
                 distance = _distance_once_framed(picture(row), old[nearest] > 0)
-            if distance <= _SAME:
+            if distance <= most:
                 found[row] = nearest
     return found
 

@@ -18,7 +18,7 @@ from PIL import Image
 from pyvil.data.copies import look_of
 from pyvil.data.decoding.band_arrays import Raster, from_array, guess_axes
 from pyvil.data.decoding.dicom_files import patient_of
-from pyvil.data.decoding.formats import from_pillow, is_dicom, is_plain
+from pyvil.data.decoding.file_types import from_pillow, is_dicom, is_plain
 from pyvil.data.decoding.pillow_files import UnreadableImage, as_viewed, blamed_on, is_deep
 from pyvil.data.decoding.rendering import UNFITTED, Rendering
 from pyvil.errors import PyvilError, listing
@@ -248,7 +248,7 @@ def _positions(given: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
 
 def _array_digest(content: Any, exact: bool = False) -> str:
     array = np.ascontiguousarray(content)
-    header = str(array.shape) + array.dtype.str * exact
+    header = f"{array.shape}{array.dtype.str}" if exact else str(array.shape)
     return hashlib.sha256(header.encode() + array.tobytes()).hexdigest()[:32]
 
 

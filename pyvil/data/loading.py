@@ -10,7 +10,7 @@ import pandas as pd
 from PIL import Image
 
 from pyvil.data.benchmarks.catalogue import BENCHMARKS, load_benchmark
-from pyvil.data.decoding.formats import is_image
+from pyvil.data.decoding.file_types import is_image
 from pyvil.data.indexing.arrays import (
     array_rows,
     dataset_rows,
@@ -20,7 +20,7 @@ from pyvil.data.indexing.arrays import (
     read_parquet,
     row_of,
 )
-from pyvil.data.indexing.columns import Columns
+from pyvil.data.indexing.columns import Columns, folded
 from pyvil.data.indexing.folders import read_folder, site_rows, unlabelled_rows
 from pyvil.data.indexing.index import Data, Row
 from pyvil.data.indexing.label_files import ElsewhereImage, with_images, with_patients
@@ -77,17 +77,25 @@ def load_data(
     elif isinstance(source, str | os.PathLike):
         return with_settled_groups(_from_disk(os.fspath(source), splits, named))
     elif isinstance(source, pd.DataFrame):
-        return with_settled_groups(Data.from_rows(_table_rows(source, _LABELLED, named)))
+        column = named.label_column if isinstance(named.label_column, str) else "label"
+        given = [cells for name, cells in source.items() if folded(name) == folded(column)]
+        return _from_memory(_table_rows(source, _LABELLED, named), given)
     elif isinstance(source, Mapping):
         rows = [row for item in source.items() for row in _domain_rows(*item)]
-        return with_settled_groups(Data.from_rows(rows))
+        return _from_memory(rows, list(map(_given_labels, source.values())))
     if labels is None or domains is None:
         raise PyvilError(
             f"cannot load a {type(source).__name__} alone: give labels= and domains= too, "
             "or pass a folder, a CSV file, a DataFrame or a dict of datasets"
         )
-    given = {"label": labels, "domain": domains, "group": groups}
-    return with_settled_groups(Data.from_rows(array_rows(source, given, _LABELLED)))
+    cells = {"label": labels, "domain": domains, "group": groups}
+    return _from_memory(array_rows(source, cells, _LABELLED), [labels])
+
+
+def are_integers(labels: Any) -> bool:
+    """Whether these are plain integers, and not text, booleans or rows of one-hot values."""
+    values = labels.tolist() if hasattr(labels, "tolist") else labels
+    return isinstance(values, Sequence) and pd.api.types.infer_dtype(values) == "integer"
 
 
 def load_inputs(source: Any, *, vectors: bool = True, **columns: Any) -> Data:
@@ -158,6 +166,20 @@ def is_table(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         return Path(source).suffix.lower() in _TABLES and not Path(source).is_dir()
     return isinstance(source, pd.DataFrame)
+
+
+def _from_memory(rows: Sequence[Row], labels: Sequence[Any]) -> Data:
+    data = with_settled_groups(Data.from_rows(rows))
+    if labels and all(map(are_integers, labels)):
+        data.table["is_numbered"] = True
+    return data
+
+
+def _given_labels(content: Any) -> Any:
+    """Of one domain's entry in a dict, as far as they show their type."""
+    if isinstance(content, tuple):
+        return content[-1]
+    return [content[0][1]] if _is_labelled_dataset(content) else None
 
 
 def _as_site(rows: Sequence[Row], classes: _Classes) -> Data:
@@ -251,7 +273,7 @@ def _input_rows(source: Any, vectors: bool, named: Columns, classes: _Classes = 
         source = [source.to_frame().T]  # One row of a table.
     elif not isinstance(source, pd.Series) and (shape := getattr(source, "shape", None)):
         is_colour = len(shape) == 3 and (shape[0] == 3 or shape[2] in (1, 3, 4))
-        if is_colour or len(shape) == (1 if _is_numeric(source) and vectors else 2 * (not vectors)):
+        if is_colour or len(shape) == (int(_is_numeric(source)) if vectors else 2):
             source = [source]
     elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         raise PyvilError(f"a {type(source).__name__} names no images. Pass paths, images or Data.")

@@ -20,7 +20,7 @@ def split_sources(
     each domain gives up ``val_fraction`` of its groups; an image without a group is one by itself.
 
     Rows are drawn and returned in the order of their digests. Without ``by_content`` they are taken
-    in the order given, which reproduces the split of a run that stored no reading.
+    in the order given.
     """
     sources = sources.in_content_order() if by_content else sources
     table = sources.table

@@ -85,7 +85,7 @@ def explain(
     images, skipped = run.readable(given, cache=False)
     outputs = run.infer(images, cache=False)
     prediction = replace(run.prediction_of(images, outputs), skipped=skipped)
-    targets = prediction.predicted if target is None else [str(target)] * len(images)
+    targets = prediction.answer_names if target is None else [str(target)] * len(images)
     indices = torch.tensor([run.classes.index(name) for name in targets])
     neighbours = pd.DataFrame(columns=_COLUMNS)
     if labelled is not None and len(labelled):

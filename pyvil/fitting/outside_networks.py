@@ -12,7 +12,8 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from torch import nn
 
-from pyvil.data.loading import load_data
+from pyvil.analysis.target import Target, target_named
+from pyvil.data.loading import are_integers, load_data
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.fitting.partition import repartition
 from pyvil.fitting.produce import scored_run, with_temperature
@@ -61,7 +62,7 @@ def from_modules(
     backbone.set_finetune(config.settings.finetune)
     with isolated(), torch.no_grad():
         width = feature_width(backbone, config.settings)
-        model = new_network(backbone, width, len(classes), config.to_dict())
+        model = new_network(backbone, width, Target(list(map(str, classes))), config.to_dict())
         own = copy.deepcopy(classifier).cpu().eval().requires_grad_(True)
         try:
             outputs = own(torch.zeros(1, width)).shape[-1]
@@ -160,8 +161,16 @@ def from_pyro(
 
 def _imported(learner: Learner, classes: Sequence[Any], config: Config) -> Run:
     step = Step("import", given={"weights": learner.digest()}, config=config)
-    predictor = Predictor(learner, [str(name) for name in classes], config.settings)
-    return Run(predictor, Record(Chain((step,)), learner.digest()))
+    kind, argument = target_named(config.settings.target)
+    target = kind(list(map(str, classes)), argument, are_integers(classes))
+    if type(learner.model.likelihood) is not type(target.likelihood()):
+        raise PyvilError(
+            "a run stores no code, so its likelihood must be its target's. Register a "
+            "pyvil.Target that has this one, and name it with `target`."
+        )
+    return Run(
+        Predictor(learner, target, config.settings), Record(Chain((step,)), learner.digest())
+    )
 
 
 def _posterior(guide: Any, network: Classifier) -> Gaussian:

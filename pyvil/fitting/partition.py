@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
+from pyvil.analysis.target import target_for
 from pyvil.data.audit import gaps, prepare
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.index import Data
@@ -55,7 +56,7 @@ class Partition:
             paths = listing([problem.path for problem in data.left_out], 3)
             warn(f"{len(data.left_out)} images are in no class folder and are left out: {paths}")
         if reading is None and "intensity" not in config.stages[0].values:
-            reading = Reading()  # Begun by a release that had no other.
+            reading = Reading()  # Its settings choose none.
         options = settings.model_dump(include={"intensity", "bands", "frame", "skip_unreadable"})
         data, reading = prepare(data, holdout, reading=reading, **options)
         is_held_out = data.table["domain"].isin(holdout)
@@ -65,6 +66,7 @@ class Partition:
         train, validation = split_sources(
             sources, settings.val_fraction, settings.seed, settings.split_by == "content"
         )
+        target_for(settings.target, data)  # It refuses labels that it cannot take.
         if len(train.classes) < 2:
             raise PyvilError(f"the source domains have only the class '{train.classes[0]}'")
         if untrained := sorted(set(validation.classes) - set(train.classes)):
@@ -98,6 +100,11 @@ class Partition:
     @property
     def everything(self) -> Data:
         return Data(pd.concat([self.sources.table, self.held_out.table]))
+
+    def as_needed_by(self, config: Config) -> "Partition":
+        """Itself; or for a chain that begins with no use for validation, with all to train on."""
+        is_needed = config.stages[0].method.needs_validation
+        return self.training_on(np.full(len(self.validation), not is_needed))
 
     def training_on(self, rows: np.ndarray) -> "Partition":
         """With these validation images among the training ones, and so their patients too."""

@@ -13,12 +13,12 @@ from torch import nn
 
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.target import Target, target_for
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.patients import units
 from pyvil.errors import PyvilError, listing, within_memory
-from pyvil.fitting.closed_form import fit_closed_form
 from pyvil.fitting.partition import Partition
-from pyvil.fitting.source_findings import summarise
+from pyvil.fitting.source_findings import summarise, with_closed_form
 from pyvil.methods.learner import Learner
 from pyvil.progress import say
 from pyvil.runs.anonymity import anonymous, names_in
@@ -33,8 +33,7 @@ from pyvil.training.chains import run_chain
 from pyvil.training.checkpoints import STAGE_FILES
 from pyvil.training.config import Config
 from pyvil.training.isolation import pick_device
-from pyvil.training.networks import new_learner, set_precision
-from pyvil.training.summarising import summary_by_site
+from pyvil.training.networks import new_learner, refuse_unsuited, set_precision
 
 #: Of the prior on a source-fitted log temperature.
 _SPREAD = 0.5
@@ -55,12 +54,12 @@ def produce(
     device = chain.config.settings.device
     path, work = (folder.path, folder.work) if folder else (None, None)
     if folder is None or not folder.is_finished(chain):
+        # This may fail, so nothing is written before it.
         if isinstance(start, Run):
             learner = copy.deepcopy(start.predictor.learner.at_site(None)).to(pick_device(device))
+            refuse_unsuited(chain.config, start.target)
         else:
-            learner = new_learner(
-                chain.config, start, data.train
-            )  # It may fail: write nothing yet.
+            learner = new_learner(chain.config, start, data.train)
         learner.priors |= priors
         with folder.claimed(chain, shared_work is not None) if folder else nullcontext() as done:
             if not done:
@@ -78,49 +77,49 @@ def produce(
 
 
 def _fit(learner: Learner, chain: Chain, data: Partition, start: Start, work: Path | None) -> Run:
-    config, provenance = chain.config, data.provenance
-    classes = start.classes if isinstance(start, Run) else data.train.classes
-    is_closed_form = [stage.name for stage in config.stages] == ["discriminant"]
-    count = len(data.train) + is_closed_form * len(data.validation)
-    say(
-        f"Training {config.method} on {count:,} images of {listing(data.train.domains)} "
-        f"({learner.device.type})"
+    config, fitted_to = chain.config, data.as_needed_by(chain.config)
+    is_refined = isinstance(start, Run)
+    target = (
+        start.target if isinstance(start, Run) else target_for(config.settings.target, data.train)
     )
-    if is_closed_form:
-        run = _closed_form_run(Predictor(learner, classes, config.settings), chain, data)
-        return _finished(run, data, start, work)
-    history = pd.DataFrame(run_chain(learner, config, data.split, classes, work))
+    untrained = Predictor(learner, target, config.settings, reading=data.reading)
+    say(
+        f"Training {config.method} on {len(fitted_to.train):,} images of "
+        f"{listing(data.train.domains)} ({learner.device.type})"
+    )
+    # A lone stage that takes the validation images too has them scored by a fit without them.
+    is_blind = fitted_to is not data and len(config.stages) == 1 and not is_refined
+    validator = (
+        _trained_on(untrained, config, data.train, data.validation, work) if is_blind else None
+    )
+    history = pd.DataFrame(run_chain(learner, config, fitted_to.split, target, work))
+    record = Record(chain.completed({}, *fitted_to.used), "", data.provenance, history)
     if isinstance(start, Run):
-        history = pd.concat([start.history, history], ignore_index=True)
-        sources = list(dict.fromkeys(start.sources + provenance.sources))
-        provenance = replace(provenance, sources=sources)
-    record = Record(chain.completed({}, *data.used), "", provenance, history)
-    run = scored_run(Predictor(learner, classes, config.settings), record, data)
-    return _finished(run, data, start, work)
-
-
-def _closed_form_run(untrained: Predictor, chain: Chain, data: Partition) -> Run:
-    """Fitted to every source image. The validation images are scored by a fit without them."""
-    untrained, settings = replace(untrained, reading=data.reading), untrained.settings
-    set_precision(untrained.learner, settings.precision, "extract")
-
-    def fitted(images: Data) -> Predictor:
-        learner = copy.deepcopy(untrained.learner)
-        summary = summary_by_site(learner, images, settings, untrained.classes)
-        return fit_closed_form(replace(untrained, learner=learner), summary)
-
-    used = data.training_on(np.ones(len(data.validation), dtype=bool)).used
-    whole, record = fitted(data.sources), Record(chain.completed({}, *used), "", data.provenance)
-    return scored_run(whole, record, data, validator=fitted(data.train))
-
-
-def _finished(run: Run, data: Partition, start: Start, work: Path | None) -> Run:
-    config, learner = run.record.config, run.predictor.learner
+        record = _continuing(start, record)
+    run = scored_run(untrained, record, data if is_blind else fitted_to, validator)
     if leaves_sources_out(config, start, len(data.train.domains)):
-        left_out = predict_left_out(start, config, data, run.classes, work, learner.priors)
+        left_out = predict_left_out(start, config, data, target, work, learner.priors)
         run = Run(run.predictor, replace(run.record, left_out=left_out))
     set_precision(run.predictor.learner, config.settings.precision)
-    return with_temperature(run) if len(data.validation) else run
+    return with_temperature(run)
+
+
+def _continuing(parent: Run, record: Record) -> Record:
+    sources = list(dict.fromkeys(parent.sources + record.provenance.sources))
+    history = pd.concat([parent.history, record.history], ignore_index=True)
+    return replace(record, history=history, provenance=replace(record.provenance, sources=sources))
+
+
+def _trained_on(
+    untrained: Predictor, config: Config, train: Data, validation: Data, work: Path | None
+) -> Predictor:
+    """A copy, taken through the whole chain on a part of the sources."""
+    predictor = replace(untrained, learner=copy.deepcopy(untrained.learner))
+    split = train, validation if len(validation) else train
+    run_chain(predictor.learner, config, split, predictor.target, work)
+    if predictor.learner.closed_form:
+        return with_closed_form(predictor)
+    return summarise(predictor, config, train, validation)[0]
 
 
 def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
@@ -164,10 +163,11 @@ def scored_run(
 
 
 def with_temperature(run: Run) -> Run:
-    if (source := run.predictor.settings.temperature) == "none":
-        return run
+    source, scored = run.predictor.settings.temperature, run.record.scored
     if source == "auto" and run.predictor.settings.site_model:
         return Run(replace(run.predictor, calibration=Calibration(fitted_on="model")), run.record)
+    if source == "none" or scored is None or not (scored.images["role"] == "source").any():
+        return run
     source = "validation" if run.record.left_out is None or source == "validation" else "domains"
     calibration = fitted_temperature(source_evidence(run, source), source)
     if source == "domains" and run.predictor.settings.temperature == "auto":
@@ -182,15 +182,16 @@ def predict_left_out(
     start: Start,
     config: Config,
     data: Partition,
-    classes: list[str],
+    target: Target,
     work: Path | None,
     priors: Mapping[str, Any] = {},
 ) -> Prediction | None:
     """Each source domain, predicted by the whole chain trained anew on the others."""
     module = start.predictor.learner.backbone if isinstance(start, Run) else start
     config, parts = replace(config, done=0), []
-    untrained = new_learner(config, module, data.train)
-    untrained.priors |= start.predictor.learner.priors if isinstance(start, Run) else priors
+    learner = new_learner(config, module, data.train)
+    learner.priors |= start.predictor.learner.priors if isinstance(start, Run) else priors
+    untrained = Predictor(learner, target, config.settings, reading=data.reading)
     unit, is_train = units(data.sources), np.arange(len(data.sources)) < len(data.train)
     for domain in data.train.domains:
         # Its patients and pictures go with it, in whatever other source they are.
@@ -199,10 +200,7 @@ def predict_left_out(
         if len(train.classes) < 2 or len(train.domains) < min(2, len(data.train.domains) - 1):
             continue
         say(f"Calibrating: training again without {domain}")
-        learner = copy.deepcopy(untrained)
-        predictor = Predictor(learner, classes, config.settings, reading=data.reading)
-        run_chain(learner, config, (train, validation if len(validation) else train), classes, work)
-        predictor = summarise(predictor, config, train, validation)[0]
+        predictor = _trained_on(untrained, config, train, validation, work)
         # A class that only this domain has could not be learnt, and says nothing about shift.
         left_out = data.sources[domain]
         left_out = left_out.select(left_out.table["label"].isin(train.classes))

@@ -9,20 +9,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyvil.analysis.calibration import fit_temperature
-from pyvil.analysis.forecast import Forecast
+from pyvil.analysis.calibration import Calibration, fit_temperature
+from pyvil.analysis.forecast import MOST_LEFT_OUT, Forecast
 from pyvil.analysis.novelty import Reference
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.patients import units
+from pyvil.methods.shifts import site_priors
 from pyvil.models.sites import SiteModel, Summary
 from pyvil.runs.anonymity import without_paths
 from pyvil.runs.predictor import Predictor
+from pyvil.runs.simulation import simulated_sources
 from pyvil.runs.sources import Sources
 from pyvil.training.config import Config
-from pyvil.training.feed import Feed
-from pyvil.training.summarising import first_by_content, summaries, view_shifts
+from pyvil.training.summarising import site_summaries
 
-_MOST_IMAGES, _MOST_LEFT_OUT = 20_000, 8
+_MOST_IMAGES = 20_000
 _FOLDS, _MOST_LISTED = 5, 200
 #: A label is doubtful if another class is this many times as likely.
 _ODDS = 10.0
@@ -35,28 +36,25 @@ def summarise(
     # A backbone that was trained on an image embeds it as it would no new one.
     is_biased = config.trains_backbone and validation.classes == train.classes
     parts = [validation] if is_biased else [part for part in (train, validation) if len(part)]
-    parts = list(map(_sample, parts))
-    settings, classes = predictor.settings, len(predictor.classes)
+    parts, learner, classes = list(map(_sample, parts)), predictor.learner, predictor.classes
     embeddings = [predictor.infer(part, draws=0).embedding.float() for part in parts]
-    labels = [torch.from_numpy(part.codes("label", predictor.classes)) for part in parts]
-    viewed: list[Any] = [None, None]
-    if settings.views and not config.trains_backbone:
-        viewed[0] = view_shifts(Feed(predictor.learner, parts[0], settings, "features"), parts[0])
-    each = [
-        summary
-        for part, x, y, shifts in zip(parts, embeddings, labels, viewed)
-        for summary in summaries(part, x.__getitem__, y, classes, shifts)
-    ]
-    if predictor.sources:  # The closed form brings its own.
-        model = predictor.sources.model
+    labels = [torch.from_numpy(part.codes("label", classes)) for part in parts]
+    each = list(site_summaries(learner, parts[0], predictor.settings, classes))
+    if len(parts) > 1:  # Only training images have views.
+        plain = predictor.settings.model_copy(update={"views": 0})
+        each += site_summaries(learner, parts[1], plain, classes)
+    if learner.closed_form:
+        predictor = with_closed_form(predictor)
     else:
-        model = SiteModel.fit(Summary.total(each))
+        model = SiteModel.fit(Summary.total(each), site_priors(predictor.settings))
         predictor = _with_sources(predictor, config, model, embeddings[-1], labels[-1])
+    assert predictor.sources is not None
+    model = predictor.sources.model
     data = Data(pd.concat([part.table for part in parts]))
     x, y = torch.cat(embeddings), torch.cat(labels)
     table = without_paths(data.table.assign(digest=data.digests, picture=data.pictures))
     predictor = replace(predictor, reference=Reference.fit(x, table, y))
-    table["unit"] = units(data)
+    table["unit"] = units(data, namesakes=True)
     forecast = _forecast(model, each, x, y, table)
     if forecast and config.trains_backbone:
         forecast = Forecast(forecast.accuracies, "fine-tuned")
@@ -64,9 +62,19 @@ def summarise(
     return predictor, {"forecast": forecast and asdict(forecast), "doubts": doubts}
 
 
+def with_closed_form(predictor: Predictor) -> Predictor:
+    """A predictor whose head is the discriminant, ready for an unseen site. It takes no image."""
+    assert predictor.learner.closed_form is not None
+    sources = simulated_sources(predictor.learner.closed_form, predictor.settings.val_fraction)
+    learner = sources.at_unseen_site(predictor.learner, is_bayesian=True)
+    return replace(
+        predictor, learner=learner, sources=sources, calibration=Calibration(fitted_on="model")
+    )
+
+
 def _sample(data: Data) -> Data:
     """Chosen by content, as the images with views are."""
-    ordered = data.table.iloc[first_by_content(data, len(data))]
+    ordered = data.table.iloc[data.digests.argsort(kind="stable")]
     kept = ordered.groupby("domain").head(_MOST_IMAGES // len(data.domains) + 1)
     return data.select(np.sort(kept.index))
 
@@ -93,7 +101,7 @@ def _forecast(
     if len(names) < 2:
         return None
     is_right = np.full(len(y), np.nan)
-    for batch in np.array_split(names, min(len(names), _MOST_LEFT_OUT)):
+    for batch in np.array_split(names, min(len(names), MOST_LEFT_OUT)):
         others = Summary.total([summary for summary in each if summary.sites[0] not in batch])
         for summary, rows in _without_their_patients(others, x, y, table):
             if (is_known := summary.counts.sum(0) > 0).sum() > 1:
@@ -142,7 +150,7 @@ def _doubts(
         (weight, bias), rows = others.discriminant(), folds == fold
         # An image whose class the others lack is no evidence against its label.
         is_known = (others.summary.counts.sum(0) > 0)[y[rows], None]
-        logits[rows] = (x[rows] @ weight.T + bias) * is_known
+        logits[rows] = (x[rows] @ weight.T + bias).where(is_known, 0)
     log_probs = (logits / fit_temperature(logits, y)).log_softmax(1)
     best, likely = log_probs.max(1)
     log_odds = best - log_probs[torch.arange(len(y)), y]

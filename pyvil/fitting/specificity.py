@@ -46,7 +46,7 @@ def domain_specificity(
         for _ in range(permutations + 1):
             learner = copy.deepcopy(run.predictor.learner.at_site(None))
             with quiet():
-                run_chain(learner, config, (Data(table), parts.split[1]), run.classes, None)
+                run_chain(learner, config, (Data(table), parts.split[1]), run.target, None)
             posterior = Posterior(learner.model, learner.guide, learner.domain_guides)
             first = "features" if learner.model.extra is None else "extra"
             shares.append(posterior.domain_specificity(f"{first}.weight", by="input").numpy())

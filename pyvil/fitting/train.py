@@ -26,6 +26,9 @@ def train(
     method: str | None = None,
     holdout: str | Sequence[str] | None = None,
     *,
+    labels: Sequence[Any] | None = None,
+    domains: Sequence[Any] | None = None,
+    groups: Sequence[Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     config: str | Path | None = None,
@@ -35,7 +38,8 @@ def train(
 ) -> Run:
     """Train on every domain but ``holdout``, calibrate on the sources, then score all domains.
 
-    :param data: anything that :func:`load_data` takes.
+    :param data: anything that :func:`load_data` takes, with any ``labels``, ``domains`` and
+        ``groups``.
     :param method: ``vil`` (the default), ``erm``, ``coral``, ..., or a chain such as ``vil+ptg``.
     :param out: a folder for checkpoints and the result. The same call resumes an unfinished run
         there, and returns a finished one.
@@ -44,7 +48,7 @@ def train(
         ``AutoDelta``, a ``functools.partial`` of one, or the setting's name for it.
     :param prior: of the head's Bayesian weights: a Pyro distribution that broadcasts to them, a
         function from their centre to one, or a dict of these by layer or site.
-    :param settings: ``preset``, or any setting of ``pyvil train --help``, with underscores.
+    :param settings: ``preset``, or any setting of ``pyvil train --help-all``, with underscores.
         ``backbone`` may also be an ``nn.Module``, which is copied. ``ptg={"lr": 1e-4}`` sets one
         stage's alone. The keywords of :func:`load_data` that name a table's columns work here too.
 
@@ -55,7 +59,8 @@ def train(
     settings = ({} if guide is None else guide_settings(guide)) | settings
     options = gather_options(config, settings, method=method, holdout=holdout, preset=preset)
     holdout = as_names(options.pop("holdout", None))
-    data, backbone = load_data(data, **columns), options.get("backbone")
+    data = load_data(data, labels=labels, domains=domains, groups=groups, **columns)
+    backbone = options.get("backbone")
     module = backbone if isinstance(backbone, nn.Module) else None
     stages = resolve(options, data, holdout)
     folder = None if out is None else RunFolder(Path(out), overwrite)

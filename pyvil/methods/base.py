@@ -15,6 +15,7 @@ from pyvil.files import fingerprint
 from pyvil.methods.elbo import Terms, loss_terms
 from pyvil.methods.learner import Batch, Learner, Task
 from pyvil.methods.search import Around, LogUniform, Space
+from pyvil.methods.shifts import Shifts
 from pyvil.models import Activations, Objective
 from pyvil.settings import Settings
 
@@ -44,6 +45,10 @@ class Method:
     min_domains: ClassVar[int] = 1
     #: Whether it works on a trained network, and so follows a ``+``.
     refines: ClassVar[bool] = False
+    #: Whether it keeps some source images aside, to watch and to choose a checkpoint by.
+    needs_validation: ClassVar[bool] = True
+    #: Whether it assumes that the classifier's outputs are the logits, and so suits no likelihood.
+    needs_softmax: ClassVar[bool] = False
     #: The shared settings that this method does not obey, and so does not have.
     sets_itself: ClassVar[frozenset[str]] = frozenset()
     #: For a method from outside pyvil, a digest of the files that define it and its bases.
@@ -74,9 +79,25 @@ class Method:
     def prepare(self) -> None:
         """Reshape the learner and fill ``helpers``, from nothing but the learner and the seed."""
 
-    def start_from(self, weights: Mapping[str, Tensor], view_variance: float) -> None:
-        """Set a linear head to the discriminant of the model of sites."""
-        self.learner.start_at(weights)
+    def fit_sites(self, is_new: bool) -> Shifts | None:
+        """The model of sites of a frozen backbone's features, if this stage has a use for it.
+
+        A new linear head reads whitened features, and starts at its discriminant.
+        """
+        s, is_whitened = self.settings, self.learner.model.whiten is not None
+        if not (s.views or (s.site_model and is_whitened)):
+            return None
+        shifts = Shifts(self.learner, self.task.summary(s), s, self.pairs_images)
+        if is_new and is_whitened:
+            shifts.whiten(self.learner)
+            if s.site_model:
+                self.start_at(shifts)
+        return shifts
+
+    def start_at(self, shifts: Shifts) -> None:
+        """Set a linear head to the discriminant."""
+        weight, bias = shifts.discriminant()
+        self.learner.start_at({"features.weight": weight, "features.bias": bias})
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Any optimiser, over parameter groups that carry their rates. The loop schedules those."""
@@ -132,7 +153,8 @@ class Method:
         for name, weight in (item for m in modules for item in m.named_parameters()):
             is_scale = name.endswith(".rho") and s.scale_lr_factor != 1
             group: Any = backbone if name.startswith("backbone.") else scales if is_scale else head
-            group["params"] += [weight] * weight.requires_grad
+            if weight.requires_grad:
+                group["params"].append(weight)
         return self.make_optimizer([group for group in (backbone, head, scales) if group["params"]])
 
     def _penalty(self, *args: Any, ramp: float = 1, sources: Any = None, **kwargs: Any) -> None:

@@ -31,7 +31,7 @@ def trace_model(objective: Objective, guide_trace: Trace, batch: Batch, **kwargs
     model = poutine.trace(poutine.replay(objective.model, guide_trace))
     kwargs.setdefault("domain_slices", batch.domain_slices())
     if batch.views is not None:
-        kwargs |= {"views": batch.views}
+        kwargs |= {"views": batch.views, "view_weight": batch.view_weight}
     return model.get_trace(batch.inputs, batch.labels, batch.domains, **kwargs)
 
 

@@ -25,6 +25,7 @@ class Fishr(Delayed, name="fishr"):
     """
 
     settings: FishrSettings
+    needs_softmax = True
     settings_type = FishrSettings
     search_space = {  # noqa: RUF012
         **Delayed.search_space,

@@ -63,6 +63,7 @@ class Laplace(Method, name="laplace"):
     settings_type = LaplaceSettings
     search_space: ClassVar[dict[str, Space]] = {}
     refines = True
+    needs_softmax = True
     sets_itself = frozenset(
         {"steps", "select", "validations", "average_from", "augment", "views", "balance_classes"}
         | {"lr", "head_lr_factor", "scale_lr_factor", "weight_decay", "schedule"}

@@ -14,11 +14,14 @@ from torch import Tensor
 
 from pyvil.guides import Gaussian, GaussianGuide, MeanFieldGuide
 from pyvil.guides.mean_field import guide_for
+from pyvil.methods.shifts import Shifts
 from pyvil.models import Backbone, Classifier
 from pyvil.models.bayesian import make_bayesian, make_point, weight_names, weight_sites
 from pyvil.models.layers import SITE_OFFSET, SiteEffect
 from pyvil.models.priors import NormalPrior, Prior
 from pyvil.models.sharing import twin
+from pyvil.models.sites import Summary
+from pyvil.settings import Settings
 
 
 @dataclass(eq=False)
@@ -34,6 +37,8 @@ class Learner:
     helpers: dict[str, Tensor] = field(default_factory=dict)
     #: The user's own prior for some of the head's weights, should a method make them Bayesian.
     priors: dict[str, Any] = field(default_factory=dict)
+    #: The model of sites, for as long as the head is nothing but its discriminant.
+    closed_form: Shifts | None = None
 
     @property
     def backbone(self) -> Backbone:
@@ -73,7 +78,7 @@ class Learner:
             own = GaussianGuide(Gaussian(loc, {SITE_OFFSET: offset_scale.to(self.device)}))
             guide.add_module("site_effect", own.site("site_effect"))
             guide.sites += (SITE_OFFSET,)
-        return replace(self, model=model, guide=guide)
+        return replace(self, model=model, guide=guide, closed_form=None)
 
     def start_at(self, weights: Mapping[str, Tensor]) -> None:
         """Set these weights, or the means of their posterior."""
@@ -137,6 +142,8 @@ class Task:
     domain_names: list[str]
     #: Computes each example's standardised features under the learner as it is now, on the CPU.
     embeddings: Callable[[], Tensor] = lambda: torch.empty(0)
+    #: Computes their summary, with the views that these settings ask for.
+    summary: Callable[[Settings], Summary] = lambda settings: Summary.total([])
 
 
 @dataclass(frozen=True)
@@ -150,6 +157,7 @@ class Batch:
     host_domains: np.ndarray
     #: The inputs as cached views would shift them, if there are any.
     views: Tensor | None = None
+    view_weight: float = 0.3
 
     def __len__(self) -> int:
         return len(self.host_domains)
@@ -161,9 +169,7 @@ class Batch:
 
     def by_domain(self) -> list["Batch"]:
         """A batch for each domain."""
-        names = ["inputs", "labels", "domains", "host_domains"] + ["views"] * (
-            self.views is not None
-        )
+        names = [name for name, value in vars(self).items() if hasattr(value, "shape")]
         return [
             replace(self, **{name: getattr(self, name)[rows] for name in names})
             for rows in self.domain_slices()

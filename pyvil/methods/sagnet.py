@@ -27,6 +27,7 @@ class SagNet(OwnRisk, name="sagnet"):
     """
 
     settings: SagNetSettings
+    needs_softmax = True
     settings_type = SagNetSettings
     search_space = {**Method.search_space, "sagnet_weight": LogUniform(0.01, 10)}  # noqa: RUF012
 

@@ -6,12 +6,10 @@ PTG widens a weight on which the domains disagree, but goes on using its mean. C
 
 from typing import Any, ClassVar
 
-import torch
-
 from pyvil.methods.continuing import Continue, RefineSettings
 from pyvil.methods.search import Choice, Space
 from pyvil.models.layers import Dense
-from pyvil.models.sites import Summary, unstable_directions
+from pyvil.models.sites import unstable_directions
 from pyvil.progress import say
 from pyvil.settings import setting
 
@@ -37,12 +35,7 @@ class Shrink(Continue, name="shrink"):
 
     def prepare(self) -> None:
         super().prepare()
-        x, labels = self.task.embeddings(), torch.from_numpy(self.task.labels)
-        classes, domains = int(labels.max()) + 1, self.task.domains
-        summary = Summary.total(
-            Summary.of(name, x[domains == index], labels[domains == index], classes)
-            for index, name in enumerate(self.task.domain_names)
-        )
+        summary = self.task.summary(self.settings.model_copy(update={"views": 0}))
         read, write = unstable_directions(summary, self.settings.shrink_tolerance)
         removed = (read * write).sum().item()
         say(

@@ -31,8 +31,8 @@ def new_guide(moments: Moments, settings: PosteriorSettings) -> GaussianGuide:
     q = Gaussian.of(moments)
     if settings.guide == "point":
         return guide_for(Gaussian(q.loc))
-    rank = settings.guide_rank * (settings.guide == "low-rank")
-    for name, scale in q.scale.items() if rank else ():
+    rank = settings.guide_rank
+    for name, scale in q.scale.items() if settings.guide == "low-rank" else ():
         # Not zero, where its gradient vanishes, but adding only a hundredth to the variance.
         noise = torch.randn(*scale.shape, rank, device=scale.device)
         q.factor[name] = 0.1 * scale[..., None] * noise / rank**0.5

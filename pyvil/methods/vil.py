@@ -4,7 +4,6 @@ Xiao, Shen, Zhen, Shao and Snoek, "A Bit More Bayesian: Domain-Invariant Learnin
 Uncertainty", ICML 2021. The objective itself is :class:`pyvil.models.VIL`.
 """
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -18,6 +17,7 @@ from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms, loss_terms
 from pyvil.methods.learner import Batch
 from pyvil.methods.search import Around
+from pyvil.methods.shifts import Shifts
 from pyvil.methods.variational import PosteriorSettings, mean_field_scales, new_guide
 from pyvil.settings import SCALE, setting
 
@@ -114,10 +114,19 @@ class VILMethod(Method, name="vil"):
         s, model = self.settings, self.learner.model
         for term in _LAYERS:  # The norms of the likelihood's gradient and of the term's, summed.
             self.helpers.register_buffer(term, torch.zeros(2))
+        # A checkpoint or an earlier stage brings its measurements.
+        self._unmeasured = set(_LAYERS)
+        self.helpers.register_load_state_dict_post_hook(
+            lambda _, keys: self._unmeasured.intersection_update(keys.missing_keys)
+        )
         if self.learner.kl_weight:  # A later stage repeats this one, on the layers as they are.
             return
-        layers = ["extra"] + ["features"] * s.bayesian_features
-        layers += ["classifier"] * s.bayesian_classifier
+        wanted = {
+            "extra": True,
+            "features": s.bayesian_features,
+            "classifier": s.bayesian_classifier,
+        }
+        layers = [layer for layer, is_bayesian in wanted.items() if is_bayesian]
         # A classifier that starts from trusted class names is drawn back to them, not to zero.
         centred = bool(self.learner.helpers.get("name_trust", False))
         prior: Any = models.ScaleMixturePrior(s.prior_sigma1, s.prior_sigma2, s.prior_pi, centred)
@@ -136,9 +145,9 @@ class VILMethod(Method, name="vil"):
         self.learner.kl_weight |= {"features": s.kl_features, "classifier": s.kl_classifier}
 
     @torch.no_grad()
-    def start_from(self, weights: Mapping[str, Tensor], view_variance: float) -> None:
+    def start_at(self, shifts: Shifts) -> None:
         """Its scales start at their optimum too, which a short run would never reach."""
-        super().start_from(weights, view_variance)
+        super().start_at(shifts)
         model, guide = self.learner.model, self.learner.guide
         if "features.weight" not in guide.gaussian().scale or not self.settings.kl_features:
             return
@@ -146,10 +155,9 @@ class VILMethod(Method, name="vil"):
         inputs = model.whiten(self.task.embeddings().to(self.learner.device))
         shares = torch.from_numpy(self.sampler.chances(self.task.domains)).to(inputs)
         images = len(inputs) / self.settings.kl_features
-        for site, (loc, scale) in mean_field_scales(
-            model, guide.gaussian(), inputs, shares * images, view_variance * images
-        ).items():
-            guide.assign(site, loc, scale)
+        weights = shares * images, shifts.penalised_variance * images
+        for site, moments in mean_field_scales(model, guide.gaussian(), inputs, *weights).items():
+            guide.assign(site, *moments)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         if self._sources is None:
@@ -177,9 +185,9 @@ class VILMethod(Method, name="vil"):
             kl_weight=self.kl_weight(len(self.task.labels)),
             feature_draws=s.feature_draws,
             classifier_draws=s.classifier_draws,
-            lambda_psi=psi * s.invariant_classifier,
-            lambda_phi=phi * (invariant and "features.weight" in sites),
-            lambda_extra=phi * (s.extra_layer == "invariant" and "extra.weight" in sites),
+            lambda_psi=psi if s.invariant_classifier else 0,
+            lambda_phi=phi if invariant and "features.weight" in sites else 0,
+            lambda_extra=phi if s.extra_layer == "invariant" and "extra.weight" in sites else 0,
             classifier_kl=form if s.classifier_kl == "auto" else s.classifier_kl,
             penalty=self._penalty,
         )
@@ -210,11 +218,6 @@ class VILMethod(Method, name="vil"):
             gradients = [torch.autograd.grad(x, weights[0], retain_graph=True)[0] for x in losses]
             norms.mul_(_MEMORY).add_(torch.stack([gradient.norm() for gradient in gradients]))
         return (norms[0] / norms[1].clamp(min=1e-4 * norms[0] + 1e-30)).clone()
-
-    @cached_property
-    def _unmeasured(self) -> set[str]:
-        """Read once, after any checkpoint or earlier stage has filled the helpers."""
-        return {term for term in _LAYERS if not self.helpers.get_buffer(term).any()}
 
     @property
     def _sources(self) -> int | None:

@@ -43,6 +43,7 @@ def adapt(
     run: Run | str | Path,
     *site: Any,
     class_mix: Mapping[Any, float] | str | None = None,
+    new_patients: bool = False,
     domain: str | None = None,
     labels: int | None = None,
     data: Any = None,
@@ -62,6 +63,7 @@ def adapt(
     :param site: what :func:`pyvil.load_site` takes: folders, CSV files, tables or arrays.
     :param class_mix: each class's share or count at the site, as a dict or as ``"a=3,b=1"``.
         It may come alone, without images.
+    :param new_patients: as for :func:`pyvil.check`.
     :param domain: in place of ``site``, rehearse on this held-out domain.
     :param labels: how many of that domain's labels to show, drawn by ``seed``.
     :param data: the run's data, if it has moved. A rehearsal needs it, and so does a run
@@ -89,6 +91,8 @@ def adapt(
     found = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
+    found = replace(found, is_locked=False) if new_patients else found
+    settings["unchecked_patients"] = found.has_unchecked_patients
     run = Run(run.predictor, run.record.then(Step("adapt", settings, _digests(found))))
     found = found.hiding(found.sampled)
     _check_site(found, run.classes, mix, wanted)
@@ -177,7 +181,8 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
             sample = validated.select(random)
             score = _score(sample, (before.log_probs.argmax(1) == codes)[labelled & ~picked])
         weights = stands_for(before.embedding, labelled) if picked.any() else None
-        temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, 0.75)
+        spread = fit.priors.temperature_spread
+        temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, spread)
         guarantee = "cross-validation" if sample and not site.has_unchecked_patients else "none"
         calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
     else:

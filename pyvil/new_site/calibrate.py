@@ -99,15 +99,15 @@ def calibrate(
     keeps_temperature = on is None and site is None and run.calibration.fitted_on == "model"
     on = on or ("site" if site is not None else "domains" if has_left_out else "validation")
     settings: dict[str, Any] = {"on": on, "promises": promises.facts(), "limit": max_error}
-    settings["new_patients"] = new_patients
     before, guarantee = run.calibration, "none"
     if on == "site":
         settings["drawn_by"] = "content" if out is None or overwrite else _drawn_by(Path(out))
         scored = _score(run, site, skip_unreadable)
         rows = _draw(scored, images, seed, settings["drawn_by"])
+        guarantee = "none" if scored.site.has_unchecked_patients and not new_patients else "sample"
+        settings["guarantee"] = guarantee
         step = Step("calibrate", settings, _digests(scored.site.data.select(rows)))
         run, evidence = _use_site(_with_step(run, step), scored, rows)
-        guarantee = "none" if scored.site.has_unchecked_patients and not new_patients else "sample"
     elif any(member.adaptation for member in run.members):
         raise PyvilError(
             "this run is adapted to a site, of which source images say nothing: "
@@ -268,6 +268,6 @@ def _retrain_without_each(run: Run, data: Data | None) -> Run:
     partition = repartition(
         run, (run.provenance.reload() if data is None else data)[run.sources], config
     )
-    if (left_out := predict_left_out(run, config, partition, run.classes, None)) is None:
+    if (left_out := predict_left_out(run, config, partition, run.target, None)) is None:
         raise PyvilError("no source can be left out: they share no class, or all their patients")
     return Run(run.predictor, replace(run.record, left_out=left_out))

@@ -95,7 +95,7 @@ def judge(
             f"{novel:.0%} of the site's {images:,} images are novel, against "
             f"{1 - NOVEL:.0%} of familiar ones."
         )
-    reference, predicted = first.predictor.reference, scored.prediction.raw_log_probs.argmax(-1)
+    reference, predicted = first.predictor.reference, scored.prediction.answers
     if reference and (finding := reference.finding(scored.embeddings, predicted)):
         reasons.append(f"As a batch, {finding}.")
     if verdict.verdict == "not-ready" and not first.adaptation:

@@ -10,10 +10,9 @@ from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
-from pyvil.models.sites import SitePosterior, infer_site
+from pyvil.models.sites import SitePosterior, SitePriors, infer_site
 from pyvil.progress import progress
 from pyvil.runs.predictor import Predictor
-from pyvil.training.feed import Feed
 from pyvil.training.isolation import isolated
 from pyvil.training.summarising import view_embeddings
 
@@ -37,6 +36,11 @@ class SiteFit:
     @property
     def labels(self) -> Tensor:
         return torch.from_numpy(self.data.codes("label", self.base.classes))
+
+    @property
+    def priors(self) -> SitePriors:
+        assert self.base.sources is not None
+        return self.base.sources.model.priors
 
     def posterior(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
         # The site is in the order of its digests, so its first images are a random sample.
@@ -89,7 +93,7 @@ class SiteFit:
             return Calibration(found.doubt, "model")
         rows = np.flatnonzero(self.belongs)[:_MOST_VIEWED]
         shown = self.data.select(rows)
-        views = view_embeddings(Feed(adapted.learner, shown, adapted.settings, "features"), shown)
+        views = view_embeddings(adapted.learner, shown, adapted.settings)
         classes = adapted.read_out(self.embeddings[rows]).log_probs.argmax(1)
         temperature = fit_temperature(adapted.read_out(views).log_probs, classes)
         # At a site like the sources, their labels have already said how sure to be.

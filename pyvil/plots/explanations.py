@@ -64,11 +64,11 @@ def weak_spots(spots: Sequence[WeakSpot], data: Data | None = None, ax: Axes | N
         cells = [
             (
                 (examples.get(path) or ImageFile(path)).content(),
-                plain(label, 13) + f"\nas {plain(called, 11)}" * (called != label),
+                plain(label, 13) + ("" if called == label else f"\nas {plain(called, 11)}"),
                 called != label,
             )
             for path, label, called in zip(
-                *shown.images[["path", "label"]].T.values, shown.predicted
+                *shown.images[["path", "label"]].T.values, shown.answer_names
             )
         ]
         rows.append(
@@ -118,7 +118,7 @@ def _sheet(
             cell.imshow(picture)
             cell.set(xticks=[], yticks=[])
             cell.spines[:].set(
-                color=ACCENT if is_marked else "#CCCCCC", linewidth=1 + 2 * is_marked
+                color=ACCENT if is_marked else "#CCCCCC", linewidth=3 if is_marked else 1
             )
             cell.set_xlabel(caption, fontsize=8, labelpad=2)
     return ax

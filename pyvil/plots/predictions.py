@@ -122,7 +122,7 @@ def confusion(prediction: Prediction | tuple[Any, Any], ax: Axes | None = None) 
         counts,
         (
             labels.map({n: i for i, n in enumerate(rows)}).to_numpy(int),
-            prediction.probs.argmax(1).numpy(),
+            prediction.answers,
         ),
         1,
     )
@@ -188,7 +188,7 @@ def gallery(
     ax.set_axis_off()
     if not len(shown):
         ax.text(0.5, 0.5, "No mistakes", ha="center", va="center", color=GREY)
-    captions = zip(pictures, shown.predicted, shown.confidence, shown.images["label"])
+    captions = zip(pictures, shown.answer_names, shown.confidence, shown.images["label"])
     for index, (picture, predicted, confidence, label) in enumerate(captions):
         row, column = divmod(index, columns)
         cell = ax.inset_axes(

@@ -134,7 +134,8 @@ def _curves(
     curves = []
     for label, part, name, style in lines:
         index, probs = part.classes.index(name), part.exact_probs
-        is_positive, calls = part.labels.numpy() == index, point.calls(probs, part.classes)
+        is_positive = part.labels.numpy() == index
+        calls = point.calls(probs, part.answers, part.classes)
         if 0 < is_positive.sum() < len(part):
             scores = probs[:, index], part.rank_scores[:, index]
             curves.append(_Curve(label, *scores, is_positive, calls[:, index], style))

@@ -31,7 +31,10 @@ def contact_sheet(data: Any, image_size: int = 224, ax: Axes | None = None) -> A
         raise PyvilError("a contact sheet needs images, and the data holds none")
     if data.examples[0].rendering is UNFITTED:
         data = Reading.fit(data).apply(data)
-    all_domains, all_classes = data.domains, data.classes + [""] * ("" in set(data.table["label"]))
+    all_domains, all_classes = (
+        data.domains,
+        data.classes if data.labelled.all() else [*data.classes, ""],
+    )
     domains, classes = all_domains[:_MOST_DOMAINS], all_classes[:_MOST_COLUMNS]
     count = min(_MOST_COLUMNS // len(classes), _MOST_IN_A_CELL)
     step = _TILE + _BORDER

@@ -85,7 +85,7 @@ class Card:
         for site, part in self._by_site().items():
             counts = part.images["label"].value_counts().reindex(classes, fill_value=0).tolist()
             groups = pd.Series(part.groups)[part.groups != ""].nunique() or None
-            use = _USES.get(part.role, "test") + ", by patient" * (part.unit != "images")
+            use = _USES.get(part.role, "test") + ("" if part.unit == "images" else ", by patient")
             rows.append({"site": site, "use": use, "counts": counts, "groups": groups})
         return sorted(rows, key=lambda row: row["site"] not in self.run.sources)
 

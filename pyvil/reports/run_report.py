@@ -91,7 +91,7 @@ def _readable(run: Run, data: Any) -> Data | None:
 
 
 def _has_weight_posterior(run: Run) -> bool:
-    return bool(run.guide.sites and run.posterior().sites)
+    return bool(run.guide.gaussian().scale and run.posterior().sites)
 
 
 def _scores(card: Card) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def _site_figures(run: Run, data: Data | None) -> Iterator[Figure]:
         held_out = {name: m["accuracy"] for name, m in metrics.items() if m["role"] == "held-out"}
         caption = "Each source, scored without training on it. The band is the forecast."
         yield figure("Forecast", caption, forecast_range, run.forecast, held_out)
-    if run.guide.sites and run.predictor.sources and len(run.sources) > 1:
+    if run.guide.gaussian().scale and run.predictor.sources and len(run.sources) > 1:
         caption = (
             "Each class's overall mean, and its mean at each source. Long lines are big shifts."
         )

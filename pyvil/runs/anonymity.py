@@ -7,7 +7,7 @@ import pandas as pd
 
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
-from pyvil.data.indexing.patients import spellings
+from pyvil.data.indexing.patients import plain_id
 from pyvil.runs.keys import Pseudonyms
 from pyvil.runs.ledger import own_ids
 
@@ -24,7 +24,7 @@ def anonymous(prediction: Prediction, salt: str) -> Prediction:
     ids = own_ids(images)
     if (is_new := (ids != "") & (images["role"] != "source").to_numpy()).any():
         pseudonyms = Pseudonyms.new(salt)
-        groups[is_new] = [pseudonyms.of(spellings(name)[0]) for name in ids[is_new]]
+        groups[is_new] = [pseudonyms.of(plain_id(name)) for name in ids[is_new]]
     return replace(prediction, images=without_paths(images).assign(group=groups))
 
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import platformdirs
 
-from pyvil.errors import PyvilError
+from pyvil.errors import PyvilError, warn
 from pyvil.files import create_secret
 
 _OWN, _KEY_BYTES = "own.key", 32
+#: Serves this process alone, where no key can be kept.
+_PASSING = secrets.token_bytes(_KEY_BYTES)
 
 
 def key_folder() -> Path:
@@ -26,6 +28,8 @@ def export_key(path: str | os.PathLike[str]) -> Path:
     """Write this user's key to a new file, for :func:`import_key` on another machine."""
     if Path(path).exists():
         raise PyvilError(f"{path} exists. Write the key to a new file.")
+    if _own_key() == _PASSING:
+        raise PyvilError(f"there is no key in {key_folder()} to export")
     create_secret(Path(path), _own_key().hex().encode())
     return Path(path)
 
@@ -89,10 +93,11 @@ def _own_key() -> bytes:
         try:
             create_secret(path, secrets.token_hex(_KEY_BYTES).encode())
         except OSError as error:
-            raise PyvilError(
-                f"cannot keep the key to patients' pseudonyms in {path.parent}: {error.strerror}. "
-                "Set PYVIL_KEYS to a folder of your own that lasts."
-            ) from error
+            warn(
+                f"cannot keep a key in {path.parent} ({error.strerror}), so a run that is saved "
+                "here can never check its patients. Set PYVIL_KEYS to a folder that lasts."
+            )
+            return _PASSING
     return _read(path)
 
 
@@ -100,6 +105,7 @@ def _keys() -> Iterator[bytes]:
     for path in sorted(key_folder().glob("*.key")):
         with suppress(PyvilError):  # A damaged file opens nothing, and spoils no other.
             yield _read(path)
+    yield _PASSING
 
 
 def _read(path: Path) -> bytes:

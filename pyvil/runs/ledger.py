@@ -10,7 +10,13 @@ import pandas as pd
 from pyvil.data.copies import find_copies
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.merging import UNNAMED_SITE
-from pyvil.data.indexing.patients import NO_ID, counts_separately, is_running_number, spellings
+from pyvil.data.indexing.patients import (
+    NO_ID,
+    counts_separately,
+    is_running_number,
+    plain_id,
+    spellings,
+)
 from pyvil.files import fingerprint
 from pyvil.runs.keys import Pseudonyms
 from pyvil.runs.picture_filter import in_filter
@@ -123,7 +129,7 @@ class Ledger:
         pseudonyms, places = Pseudonyms.new(salt), dict[str, set[str]]()
         for name, domain in people:
             place = domain if is_local and is_running_number(name) else _ANYWHERE
-            places.setdefault(pseudonyms.of(spellings(name)[0]), set()).add(place)
+            places.setdefault(pseudonyms.of(plain_id(name)), set()).add(place)
         patients = {pseudonym: sorted(places[pseudonym]) for pseudonym in sorted(places)}
         return replace(entry, patients=patients, salt=pseudonyms.sealed)
 

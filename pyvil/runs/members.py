@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pyvil.analysis.paired import check_same_classes
+from pyvil.analysis.target import Target
 from pyvil.data.audit import require_readable
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.label_files import RUN_COLUMN, as_cell, cells_of
@@ -42,6 +43,11 @@ class Members(ABC):
     def classes(self) -> list[str]:
         """In the order of the probabilities' columns."""
         return list(self.reader.classes)
+
+    @property
+    def target(self) -> Target:
+        """What it asks of an image."""
+        return self.reader.target
 
     @property
     def sources(self) -> list[str]:

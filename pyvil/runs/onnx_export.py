@@ -67,7 +67,7 @@ def export(
             _Graph(run, draws, safeguards).eval(),
             (example,),
             input_names=["features" if vectors else "pixels"],
-            output_names=OUTPUTS + SAFEGUARDS * safeguards,
+            output_names=OUTPUTS + SAFEGUARDS if safeguards else OUTPUTS,
             dynamic_shapes=({0: "batch"},),
             opset_version=OPSET,
             dynamo=True,
@@ -120,7 +120,7 @@ class _Graph(nn.Module):
         )
         for backbone in (each for each in self.modules() if isinstance(each, Backbone)):
             backbone.autocast = None
-        self.calibration = run.calibration
+        self.calibration, self.target = run.calibration, run.target
         self.reference = run.predictor.reference if safeguards else None
         self.familiar = self.reference.familiar() if self.reference else ()
 
@@ -138,7 +138,8 @@ class _Graph(nn.Module):
             embedding = self.at_mean.standardize(self.at_mean.backbone(inputs))
         novelty = self.reference.rank(embedding, *self.familiar)
         refer = referrals(probs, novelty, self.calibration)
-        return *outputs, prediction_sets(probs, self.calibration), refer, novelty, embedding
+        sets = prediction_sets(self.target.set_scores(probs), self.calibration)
+        return *outputs, sets, refer, novelty, embedding
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import COLUMNS, Prediction
+from pyvil.analysis.target import Target
 from pyvil.data.examples import ImageFile
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.index import Data
@@ -27,12 +28,16 @@ class Predictor:
     """Nothing changes it, so runs and threads may share one."""
 
     learner: Learner
-    classes: list[str]
+    target: Target
     settings: Settings
     calibration: Calibration = field(default_factory=Calibration)
     reference: Reference | None = None
     reading: Reading = field(default_factory=Reading)
     sources: Sources | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return self.target.classes
 
     @property
     def takes_vectors(self) -> bool:
@@ -94,9 +99,12 @@ class Predictor:
         )
         images = images[[*COLUMNS, "group", "digest", "picture", "look", "others"]].astype(object)
         novelty = self.reference.novelty(outputs.embedding) if self.reference else None
-        return Prediction(
-            *outputs[:2], self.classes, images, self.calibration, (), outputs.draws, novelty
-        )
+        optional: dict[str, Any] = {
+            "draws": outputs.draws,
+            "novelty": novelty,
+            "asked": self.target,
+        }
+        return Prediction(*outputs[:2], self.classes, images, self.calibration, **optional)
 
 
 def _are_files(data: Data) -> bool:

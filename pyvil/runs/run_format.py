@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.target import Target, target_named
 from pyvil.data.fitted_reading import Reading
 from pyvil.errors import PyvilError
 from pyvil.files import file_sha256, read_json
@@ -98,6 +99,7 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
     return {
         "format_version": FORMAT_VERSION,
         "classes": predictor.classes,
+        "is_numbered": predictor.target.is_numbered,
         "preprocessing": preprocessing(predictor),
         "config": record.config.to_dict(),
         "calibration": asdict(predictor.calibration),
@@ -159,7 +161,7 @@ def deserialize(
     set_precision(learner.to(pick_device(device)), settings.precision)
     reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
     parts = settings, calibration, reference, reading, sources
-    return Predictor(learner, manifest["classes"], *parts), record
+    return Predictor(learner, _target(manifest), *parts), record
 
 
 def read_files(folder: Path, weights: bool = True) -> Stored:
@@ -238,7 +240,13 @@ def saved_predictions(stored: Stored, name: str = "predictions") -> Prediction |
     images = pd.DataFrame(stored.documents[name], dtype=object)
     columns = tensors["log_probs"], tensors["mutual_information"]
     classes, calibration = manifest["classes"], Calibration(**manifest["calibration"])
-    return Prediction(*columns, classes, images, calibration, novelty=tensors.get("novelty"))
+    novelty, target = tensors.get("novelty"), _target(manifest)
+    return Prediction(*columns, classes, images, calibration, novelty=novelty, asked=target)
+
+
+def _target(manifest: dict[str, Any]) -> Target:
+    kind, argument = target_named(manifest["config"].get("target", Target.name))
+    return kind(manifest["classes"], argument, manifest["is_numbered"])
 
 
 def locate(folder: Path, name: str) -> Path:
@@ -271,7 +279,7 @@ def _learner(
     except ValueError as error:
         raise PyvilError(str(error)) from error
     backbone.set_finetune(network["finetune"])
-    model = new_network(backbone, network["width"], len(manifest["classes"]), manifest["config"])
+    model = new_network(backbone, network["width"], _target(manifest), manifest["config"])
     model.whiten = Whiten(network["width"]) if network["whiten"] else None
     if network["own_classifier"]:
         if classifier is None:

@@ -14,7 +14,7 @@ from pyvil.runs.site import Site
 from pyvil.training.inference import Outputs
 
 
-class Scorer(Protocol):
+class Predicting(Protocol):
     def infer(self, data: Data) -> Outputs: ...
 
     def prediction_of(self, data: Data, outputs: Outputs) -> Prediction: ...
@@ -51,7 +51,7 @@ class Scored:
 
 
 def score_site(
-    runs: Sequence[Scorer], site: Site, sources: Collection[str] = (), allowing: str = ""
+    runs: Sequence[Predicting], site: Site, sources: Collection[str] = (), allowing: str = ""
 ) -> list[Scored]:
     """Each run's, on the labels that are fair to all. The rest is as for :meth:`Site.scorable`."""
     # That a source is scored on its validation images alone goes without saying.

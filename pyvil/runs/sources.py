@@ -15,12 +15,6 @@ from pyvil.models.sites.laplace_fit import fit_laplace
 from pyvil.models.sites.one_more_site import share
 from pyvil.training.inference import read_out
 
-#: The penalty on the shifts holds a whitened head's logits to about half of their due.
-WHITENED_SCALE = 2.0
-#: The prior scale of the logarithm of ``Sources.scale``.
-_SPREAD = 0.3
-#: A head places a class of this many training images to within one unit of its logits.
-_FEW_IMAGES = 15.0
 #: Offsets are fitted for the rarest classes alone, which keeps the fit small.
 _MOST_OFFSETS = 32
 
@@ -46,7 +40,7 @@ class Sources:
         trained_mix: Tensor,
     ) -> "Sources":
         """From source images that the head was not trained on, and the mix of those that it was."""
-        usual = 1.0 if learner.model.whiten is None else WHITENED_SCALE
+        usual = 1.0 if learner.model.whiten is None else model.priors.logit_scale
         logits = head_logits(learner, embeddings)
         return cls.of_logits(model, logits, labels, trained_mix, usual, len(labels))
 
@@ -65,7 +59,8 @@ class Sources:
         logits, classes = logits - logits.mean(1, keepdim=True), len(trained_mix)
         cells = Summary.of("", logits, labels, classes)
         noise = (cells.within.diagonal().mean() + 1e-6).sqrt()
-        spreads = _FEW_IMAGES / model.summary.counts.sum(0).clamp(min=_FEW_IMAGES / 3)
+        few, spread = model.priors.few_images, model.priors.logit_scale_spread
+        spreads = few / model.summary.counts.sum(0).clamp(min=few / 3)
         rarest = spreads.argsort(descending=True, stable=True)[:_MOST_OFFSETS]
         weights = (model.mix / cells.counts[0].clamp(min=1))[labels] * worth
         usual = torch.tensor(usual_scale)
@@ -74,7 +69,7 @@ class Sources:
             return torch.zeros(classes).index_add(0, rarest, some)
 
         def calibration_model() -> None:
-            scale = pyro.sample("log_scale", dist.Normal(usual.log(), _SPREAD)).exp()
+            scale = pyro.sample("log_scale", dist.Normal(usual.log(), spread)).exp()
             some = pyro.sample("offsets", dist.Normal(0, spreads[rarest]).to_event(1))
             with pyro.plate("images", len(labels)), pyro.poutine.scale(scale=weights):
                 likely = dist.Categorical(
@@ -106,7 +101,7 @@ class Sources:
             scale=scale,
             offset=-scale * unlike * priors.levelling * (at_centre - at_centre.mean()),
             centre=model.summary.centre,
-            precision=1 / model.summary.variance.sum(),
+            precision=priors.distance_doubt / model.summary.variance.sum(),
         )
         spread = scale * self.logit_noise * variance**0.5
         return learner.at_site(effect, spread.expand_as(self.offsets) if is_bayesian else None)

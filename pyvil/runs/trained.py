@@ -71,10 +71,10 @@ class Trained(Members):
         data, skipped = self.readable(self.reader.read(inputs), is_indexed)
         data = data if is_indexed else group_by_patient(data, for_scoring=True, expect_one=True)
         outputs = self.infer(data, is_indexed, draws, seed, keep_draws)
-        reference, predicted = self.reader.reference, outputs.log_probs.argmax(-1)
-        if reference and (alarm := reference.alarm(outputs.embedding, predicted)):
+        prediction, reference = self.prediction_of(data, outputs), self.reader.reference
+        if reference and (alarm := reference.alarm(outputs.embedding, prediction.answers)):
             warn(alarm)
-        return replace(self.prediction_of(data, outputs), skipped=skipped)
+        return replace(prediction, skipped=skipped)
 
     def readable(self, data: Data, cache: bool) -> tuple[Data, list[Problem]]:
         """The images that can be read, of which there must be some; and a warning of the rest."""

@@ -118,7 +118,7 @@ class _Local:
     poll_seconds = 0.3
 
     def __init__(self, worker: Any, resources: Resources, use_gpus: bool) -> None:
-        count = torch.cuda.device_count() * use_gpus
+        count = torch.cuda.device_count() if use_gpus else 0
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         self.gpus = visible.split(",")[:count]
         threads = resources.cpus or (4 if count else 1)

@@ -21,6 +21,7 @@ from pyvil.data.pixel_batches import usable_cores
 from pyvil.data.views import views_of
 from pyvil.errors import PyvilError, explain, listing
 from pyvil.files import write_bytes
+from pyvil.models.sites import SitePriors
 from pyvil.progress import quiet, say
 from pyvil.settings import FEATURE_SETTINGS
 from pyvil.sweeps.executors import Resources, execute
@@ -30,12 +31,11 @@ from pyvil.training.config import Config
 from pyvil.training.feed import Feed
 from pyvil.training.networks import new_learner, set_precision
 from pyvil.training.options import as_names, gather_options, refuse_other_settings, resolve
-from pyvil.training.summarising import MOST_VIEWED, first_by_content
 
 #: About so many images make a Slurm job, and a local shard.
 _PER_JOB, _PER_LOCAL_SHARD = 5000, 256
 #: A run views the first images that its split leaves for training, so these reach a little further.
-_VIEWED = round(1.4 * MOST_VIEWED)
+_VIEWED = round(1.6 * SitePriors.most_viewed)
 
 
 def extract(
@@ -153,7 +153,7 @@ class Extractor:
 
 def _viewed(part: Data, shards: int) -> Data:
     """This shard's share of each domain's images that a run may take views of."""
-    ordered = part.table.iloc[first_by_content(part, len(part))]
+    ordered = part.table.iloc[part.digests.argsort(kind="stable")]
     return Data(ordered.groupby("domain").head(math.ceil(_VIEWED / shards)))
 
 

@@ -42,7 +42,7 @@ class Selected:
 
     @property
     def tables(self) -> list[tuple[str, list[list[str]]]]:
-        suffix = ", oracle selection" * (self.selection == "oracle")
+        suffix = ", oracle selection" if self.selection == "oracle" else ""
         groups = self.statistics.groupby("metric", sort=False)
         return [(tables.METRICS[name][0] + suffix, tables.cells(rows)) for name, rows in groups]
 

@@ -1,32 +1,34 @@
 """Taking a learner through the stages of a chain."""
 
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from pyvil.analysis.target import Target
 from pyvil.data.indexing.index import Data
 from pyvil.files import fingerprint, locked
 from pyvil.methods.base import Method
 from pyvil.methods.continuing import Continue
 from pyvil.methods.learner import Learner, Task
+from pyvil.models.sites import Summary
 from pyvil.settings import AFTERWARDS, Settings
 from pyvil.training.checkpoints import CHECKPOINT
 from pyvil.training.class_names import centre_on_names
 from pyvil.training.config import Config, Stage
-from pyvil.training.feed import Feed, training_entry
-from pyvil.training.inference import infer
 from pyvil.training.isolation import isolated
 from pyvil.training.loop import Rows, run_stage
 from pyvil.training.networks import set_precision
+from pyvil.training.summarising import embedder, site_summaries
 
 
 def run_chain(
     learner: Learner,
     config: Config,
     split: tuple[Data, Data],
-    classes: list[str],
+    target: Target,
     folder: Path | None,
 ) -> Rows:
     """Run the stages that are not yet done. Their checkpoints go below ``folder``.
@@ -34,28 +36,27 @@ def run_chain(
     A checkpoint is named by its first weights, its data, and the settings and code of the stages
     up to it. So chains that begin alike and use one folder train that beginning once.
     """
-    train = split[0]
-    labels, domains = train.codes("label", classes), train.codes("domain", train.domains)
-    task = Task(
-        labels, domains, train.domains, partial(_embeddings, learner, train, config.settings)
-    )
+    task, classes = task_of(learner, split[0], config.settings, target), target.classes
     key = fingerprint(learner.digest(), classes, [part.fingerprints() for part in split])
     history: Rows = []
     precision = config.settings.precision
-    set_precision(learner, precision, "finetune" if config.trains_backbone else "extract")
-    if config.trains_backbone:
-        learner.backbone.set_memory_format(torch.channels_last)
     if not config.done:
-        centre_on_names(learner, config.settings, train, classes)
+        set_precision(learner, precision, "extract")
+        centre_on_names(learner, config.settings, split[0], classes)
     for index, stage in enumerate(config.stages):
         names = stage.method.settings_type.model_fields.keys() - AFTERWARDS
         values = {name: value for name, value in stage.values.items() if name in names}
         key = fingerprint(key, stage.name, values, *filter(None, [stage.code]))
         if index >= config.done:
+            # By the stages so far, so that what comes later changes nothing before it.
+            trains_backbone = replace(config, stages=config.stages[: index + 1]).trains_backbone
+            set_precision(learner, precision, "finetune" if trains_backbone else "extract")
+            if trains_backbone:
+                learner.backbone.set_memory_format(torch.channels_last)
             with isolated(), locked(folder / key, wait=True) if folder else nullcontext():
                 method = build_method(stage, config, learner, task)
                 path = folder and folder / key / CHECKPOINT
-                history += run_stage(method, index, split, classes, path)
+                history += run_stage(method, index, split, target, path)
     set_precision(learner, precision, "extract")  # The caller has yet to score it.
     # Stock SVI would silently skip channels-last weights.
     learner.backbone.set_memory_format(torch.contiguous_format)
@@ -75,8 +76,11 @@ def build_method(stage: Stage, config: Config, learner: Learner, task: Task) -> 
     return method
 
 
-def _embeddings(learner: Learner, data: Data, settings: Settings) -> torch.Tensor:
-    learner.model.eval()
-    return infer(
-        learner, Feed(learner, data, settings, training_entry(learner, settings)), 0
-    ).embedding
+def task_of(learner: Learner, train: Data, settings: Settings, target: Target) -> Task:
+    return Task(
+        target.encode(train.table["label"]),
+        train.codes("domain", train.domains),
+        train.domains,
+        lambda: embedder(learner, train, settings)(np.arange(len(train))),
+        lambda own: Summary.total(site_summaries(learner, train, own, target.classes)),
+    )

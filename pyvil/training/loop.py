@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from pyvil.analysis.target import Target
 from pyvil.data.augmentation import augment
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, warn
 from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms
 from pyvil.methods.learner import Batch
+from pyvil.methods.shifts import Shifts
 from pyvil.progress import progress
 from pyvil.training.checkpoints import Checkpoint, State, assign, snapshot
 from pyvil.training.feed import Feed, to_device, training_entry
 from pyvil.training.inference import infer
 from pyvil.training.isolation import reseed
-from pyvil.training.shifts import Shifts
 
 #: Loss terms stay on the device for up to this many steps, since reading one waits for it.
 _READ_EVERY = 25
@@ -39,19 +41,21 @@ Rows = list[dict[str, Any]]
 
 
 def run_stage(
-    method: Method, index: int, split: tuple[Data, Data], classes: list[str], path: Path | None
+    method: Method, index: int, split: tuple[Data, Data], target: Target, path: Path | None
 ) -> Rows:
     """Train the method's learner in place, resuming from ``path``; returns the history."""
     reseed(method.settings.seed, index, "prepare")
     method.prepare()
     learner = method.learner
     method.helpers.to(learner.device)
-    for group in (group for optimizer in method.optimizers for group in optimizer.param_groups):
+    for group in _rate_groups(method):
         group.setdefault("initial_lr", group["lr"])
     checkpoint = Checkpoint(path, method)
     state = checkpoint.restore()
+    if method.settings.steps:
+        learner.closed_form = None
     if method.settings.steps and not state.finished:
-        _train(method, index, split, classes, checkpoint, state)
+        _train(method, index, split, target, checkpoint, state)
     learner.helpers |= {name: x.cpu() for name, x in method.helpers.state_dict().items()}
     return state.history
 
@@ -60,28 +64,19 @@ def _train(
     method: Method,
     index: int,
     split: tuple[Data, Data],
-    classes: list[str],
+    target: Target,
     checkpoint: Checkpoint,
     state: State,
 ) -> None:
-    s, learner, optimizers = method.settings, method.learner, method.optimizers
+    s, learner = method.settings, method.learner
     learner.model.eval()
     entry = training_entry(learner, s)
     feed = Feed(learner, split[0], s, entry)
-    validate = _validator(method, split[1], classes, Feed(learner, split[1], s, entry))
+    validate = _validator(method, split[1], target, Feed(learner, split[1], s, entry))
     is_new = not method.refines and not state.history
     if s.standardize and is_new:
         _fit_standardization(feed)
-    is_whitened = learner.model.whiten is not None
-    wants_shifts = s.views or (s.site_model and is_whitened)
-    shifts = (
-        Shifts.of(feed, split[0], method) if wants_shifts and feed.entry == "features" else None
-    )
-    if shifts and is_new and learner.model.whiten is not None:
-        learner.model.whiten.matrix.copy_(shifts.whitening())
-        if s.site_model:
-            weights = dict(zip(["features.weight", "features.bias"], shifts.discriminant()))
-            method.start_from(weights, shifts.view_variance)
+    shifts = method.fit_sites(is_new) if feed.entry == "features" else None
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
@@ -91,7 +86,7 @@ def _train(
     with progress(method.name, s.steps, len(state.history)) as advance:
         for step in range(len(state.history) + 1, s.steps + 1):
             rng = np.random.default_rng(reseed(s.seed, index, step))
-            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            for group in _rate_groups(method):
                 group["lr"] = group["initial_lr"] * rate_factor(s.schedule, step, s.steps)
             terms = method.step(draw_batch(method, feed, rng, shifts), step / s.steps)
             unread.append({name: term.detach() for name, term in terms.items()})
@@ -109,8 +104,12 @@ def _train(
 
     learner.model.backbone = whole
     assign(live, state.best or state.average or live)
-    _warn_of_collapse(state.history, method.name, len(classes))
+    _warn_of_collapse(state.history, method.name, len(target.classes))
     checkpoint.save(State(state.history, finished=True))
+
+
+def _rate_groups(method: Method) -> list[dict[str, Any]]:
+    return [group for optimizer in method.optimizers for group in optimizer.param_groups]
 
 
 def draw_batch(
@@ -120,9 +119,12 @@ def draw_batch(
     inputs, domains = feed[positions], method.task.domains[positions]
     if method.settings.augment != "none":
         inputs = augment(inputs, method.settings.augment)
-    views = inputs + shifts.draw(len(inputs)) if shifts else None
     labels = to_device(method.task.labels[positions], device)
-    return Batch(inputs, labels, to_device(domains, device), domains, views)
+    batch = Batch(inputs, labels, to_device(domains, device), domains)
+    if not shifts:
+        return batch
+    views = inputs + shifts.draw(len(inputs))
+    return replace(batch, views=views, view_weight=shifts.priors.shift_penalty)
 
 
 def rate_factor(schedule: str, step: int, steps: int) -> float:
@@ -141,16 +143,17 @@ def _fit_standardization(feed: Feed) -> None:
     feed.learner.model.standardize.fit(torch.cat([backbone(feed[chunk]) for chunk in chunks]))
 
 
-def _validator(method: Method, data: Data, classes: list[str], feed: Feed) -> Callable[[], dict]:
+def _validator(method: Method, data: Data, target: Target, feed: Feed) -> Callable[[], dict]:
     """Scores the posterior mean, with each domain counting alike."""
-    labels, domains = data.codes("label", classes), data.codes("domain", data.domains)
+    labels, domains = target.encode(data.table["label"]), data.codes("domain", data.domains)
     weights = 1 / np.bincount(domains)[domains]
 
     def validate() -> dict[str, float]:
         log_probs = infer(method.learner, feed, draws=0).log_probs.numpy()
         method.learner.model.train()
+        is_right = target.decide(np.exp(log_probs)) == labels
         return {
-            "val_accuracy": float(np.average(log_probs.argmax(1) == labels, weights=weights)),
+            "val_accuracy": float(np.average(is_right, weights=weights)),
             "val_nll": float(np.average(-log_probs[np.arange(len(data)), labels], weights=weights)),
         }
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from pyvil.analysis.target import Target, target_for
 from pyvil.data.indexing.index import Data
 from pyvil.data.pixel_batches import decode
 from pyvil.errors import PyvilError, is_out_of_memory
@@ -14,6 +15,7 @@ from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models import Backbone, Classifier, load_backbone
 from pyvil.models.backbones.acceleration import cpu_has_bf16, suits_bf16
 from pyvil.models.backbones.backbone import probe_pixels
+from pyvil.models.likelihoods import Softmax
 from pyvil.settings import Settings
 from pyvil.training.class_names import text_tower
 from pyvil.training.config import Config
@@ -27,10 +29,12 @@ _MANY_IMAGES = 500
 def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Learner:
     """An untrained head on the backbone named in the settings, or on a copy of ``module``."""
     width = len(sources.examples[0].content()) if sources.is_features else None
-    learner, settings = build_learner(config, module, len(sources.classes), width), config.settings
+    settings, target = config.settings, target_for(config.settings.target, sources)
+    refuse_unsuited(config, target)
+    learner = build_learner(config, module, target, width)
     backbone = learner.backbone
-    text_tower(backbone, settings, sources.classes)  # To fail, or download, before any work.
-    is_frozen_on_cpu = learner.device.type == "cpu" and not (config.trains_backbone or width)
+    text_tower(backbone, settings, target.classes)  # To fail, or download, before any work.
+    is_frozen_on_cpu = learner.device.type == "cpu" and settings.finetune == "none" and not width
     is_long = len(sources) >= _MANY_IMAGES
     if settings.precision == "auto" and is_frozen_on_cpu and is_long and cpu_has_bf16():
         pixels = next(decode(sources.examples[:4], settings.image_size, 4))
@@ -39,8 +43,14 @@ def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Lear
     return learner
 
 
+def refuse_unsuited(config: Config, target: Target) -> None:
+    unsuited = [stage.name for stage in config.stages if stage.method.needs_softmax]
+    if unsuited and not isinstance(target.likelihood(), Softmax):
+        raise PyvilError(f"{unsuited[0]} cannot take the target {target.name}. Use vil or erm.")
+
+
 def build_learner(
-    config: Config, source: nn.Module | str | None, classes: int, width: int | None
+    config: Config, source: nn.Module | str | None, target: Target, width: int | None
 ) -> Learner:
     """The same without any data. ``width`` is that of feature vectors, which need no backbone."""
     settings = config.settings
@@ -63,17 +73,20 @@ def build_learner(
             raise PyvilError(str(error)) from error
         # Reseeded, so that the head is the same however the backbone was made.
         reseed(settings.seed, "head")
-        model = new_network(backbone, width, classes, config.to_dict())
+        model = new_network(backbone, width, target, config.to_dict())
     return Learner(model).to(device)
 
 
-def new_network(backbone: Backbone, width: int, classes: int, config: dict[str, Any]) -> Classifier:
+def new_network(
+    backbone: Backbone, width: int, target: Target, config: dict[str, Any]
+) -> Classifier:
     """With point weights; a method makes Bayesian what it needs."""
     is_linear = config.get("head") == "linear"
     return Classifier(
         backbone,
         width,
-        classes,
+        len(target.classes),
+        likelihood=target.likelihood(),
         feature_dim=config["feature_dim"],
         extra_layer=config.get("extra_layer", "none") != "none",
         linear=is_linear,

@@ -9,11 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from pyvil.analysis.target import TARGETS
 from pyvil.data.indexing.index import Data
-from pyvil.errors import PyvilError, listing
+from pyvil.errors import PyvilError, listing, unknown
 from pyvil.methods.base import METHODS
-from pyvil.settings import HEAD_SIZES
+from pyvil.settings import HEAD_SIZES, SECTIONS
 from pyvil.training.config import Config
+
+_SECTIONS = {section.title: section for section in SECTIONS}
 
 
 def read_config_file(path: str | Path) -> dict[str, Any]:
@@ -44,11 +47,24 @@ def gather_options(
 
 
 def flatten(options: Mapping[str, Any]) -> dict[str, Any]:
-    """``ptg={"copy-back": True}`` is ``ptg.copy_back``."""
+    """``ptg={"copy-back": True}`` is ``ptg.copy_back``, and ``head={"dropout": 0}`` is ``dropout``.
+
+    A target's own keyword, such as ``grades``, is the setting ``target`` with that argument.
+    """
     flat: dict[str, Any] = {}
     for key, value in options.items():
         if isinstance(value, Mapping) and (stage := key.replace("_", "-")) in METHODS:
             flat |= flatten({f"{stage}.{name}": each for name, each in value.items()})
+        elif isinstance(value, Mapping) and key in _SECTIONS:
+            own = {key if name == "name" else name: each for name, each in flatten(value).items()}
+            for name in own.keys() - _SECTIONS[key].model_fields.keys():
+                raise unknown(f"setting of [{key}],", name, _SECTIONS[key].model_fields)
+            flat |= own
+        elif key in TARGETS and TARGETS[key].flag:
+            argument = value if isinstance(value, str) else ",".join(map(str, value))
+            flat["target"] = f"{key}:{argument}"
+        elif key == "target" and isinstance(value, type):
+            flat[key] = getattr(value, "name", value.__name__)
         else:
             stage, dot, name = key.rpartition(".")
             flat[stage + dot + name.replace("-", "_")] = value

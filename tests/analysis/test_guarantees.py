@@ -97,7 +97,10 @@ def test_patients_whose_images_all_agree_are_worth_one_image_each():
 @pytest.mark.parametrize("size", [30, 100])
 def test_the_tightest_limit_holds_although_the_labels_chose_it(size):
     rng = np.random.default_rng(0)
-    limit, threshold = np.transpose([tightest_referral(*calibrated(rng, size)) for _ in range(300)])
+    samples = [calibrated(rng, size) for _ in range(300)]
+    limit, threshold = np.transpose(
+        [tightest_referral(probs.max(1), probs.argmax(1) != labels) for probs, labels in samples]
+    )
     assert np.mean((1 - threshold.clip(min=0.5)) / 2 > limit) <= 0.1
     assert np.median(limit) < 0.4
 

@@ -173,7 +173,7 @@ def test_flags_beat_the_file_which_beats_the_preset(tree, tmp_path, cli):
 @pytest.mark.parametrize("command", ["train", "sweep"])
 def test_every_setting_shows_in_help(cli, capsys, command):
     with pytest.raises(SystemExit):
-        cli(command, "--help")
+        cli(command, "--help-all")
     text = capsys.readouterr().out
     assert [name for name in setting_names() if f"--{name.replace('_', '-')}" not in text] == []
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import pyvil
 from pyvil.data import read_image
-from pyvil.data.decoding.formats import SUFFIXES
+from pyvil.data.decoding.file_types import SUFFIXES
 
 RAMP = np.tile(np.linspace(0, 255, 32).round().astype(np.uint8), (16, 1))
 

@@ -10,6 +10,7 @@ import torch
 from pyro.infer import SVI, Trace_ELBO, autoguide
 from torch.distributions import MultivariateNormal, kl_divergence
 
+from pyvil import PyvilError
 from pyvil.analysis import Posterior
 from pyvil.guides import aggregate, gaussian_of
 from pyvil.methods import Batch
@@ -81,7 +82,12 @@ def test_a_bare_autoguide_trains_inside_vil(family):
     svi = SVI(vil.model, vil.guide, pyro.optim.Adam({"lr": 0.05}), Trace_ELBO())
     losses = [svi.step(INPUTS + 3 * LABELS[:, None], LABELS, DOMAINS) for _ in range(60)]
     assert np.mean(losses[-10:]) < np.mean(losses[:3])
-    assert len(Posterior(model, guide).summary()) == len(gaussian_of(aggregate([guide])).loc) == 4
+    assert len(gaussian_of(aggregate([guide])).loc) == 4
+    if family is autoguide.AutoDelta:
+        with pytest.raises(PyvilError, match="no posterior"):
+            Posterior(model, guide)
+    else:
+        assert len(Posterior(model, guide).summary()) == 4
 
 
 def test_an_autoguide_of_the_weighted_model_is_refused():

@@ -81,7 +81,11 @@ def test_any_guide_is_trained_saved_inspected_and_aggregated(family, kinds, tmp_
     )  # And a site's offset.
     torch.testing.assert_close(loaded.predict(data["d"]).probs, run.predictions["d"].probs)
     assert (run.predictions.mutual_information.max() > 0) == (kinds > 1)
-    assert len(loaded.posterior().summary()) == 4
+    if family is autoguide.AutoDelta:
+        with pytest.raises(pyvil.PyvilError, match="no posterior"):
+            loaded.posterior()
+    else:
+        assert len(loaded.posterior().summary()) == 4
     refined = pyvil.refine(loaded, data, steps=3)
     assert bool(refined.guide.gaussian().factor) == (kinds == 3)
     assert refined.posterior().domain_specificity("features.weight").max() > 0

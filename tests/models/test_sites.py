@@ -131,7 +131,7 @@ def world():
 
 def test_the_sites_opinion_of_an_image_leaves_that_image_out(world):
     model, _, _, x, _ = world
-    neighbours = one_more_site._Neighbours(x[:20], model.summary, 35)
+    neighbours = one_more_site._Neighbours(x[:20], model.summary, SitePriors())
     z, beliefs = neighbours.z, torch.rand(20, 3).softmax(1)
     effects = beliefs[1:].T @ z[1:] / (beliefs[1:].sum(0)[:, None] + 35)
     wanted = torch.distributions.Normal(effects, 1).log_prob(z[0]).sum(1)

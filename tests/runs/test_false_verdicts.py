@@ -93,6 +93,20 @@ def test_pictures_that_only_look_alike_still_count():
     assert (originals == np.arange(65)).all()
 
 
+@pytest.mark.parametrize("jitter", [0, 5])
+def test_the_frames_of_a_fixed_camera_are_no_copies(jitter):
+    rng, (y, x) = np.random.default_rng(0), np.indices((128, 128))
+
+    def frame():
+        a, b, c, d, e, f = rng.integers(-jitter, jitter + 1, 6)
+        box = (abs(x - 60 - a) < 40 + b) & (abs(y - 60 - c) < 32 + d)
+        hole = np.hypot(x - 45 - e, y - 55 - f) < 15
+        return np.uint8((30 + 120 * box - 70 * hole + rng.normal(0, 4, x.shape)).clip(0, 255))
+
+    originals = pyvil.data.load_inputs([Image.fromarray(frame()) for _ in range(150)]).originals()
+    assert (originals == np.arange(150)).mean() > 0.97
+
+
 @pytest.mark.parametrize("share", [1, 0.3])
 def test_the_sources_of_a_combined_run_are_never_scored_under_another_name(share):
     p, q = table(even(300), 1, domain="p"), table(even(300), 2, 0.6, domain="q")
@@ -130,17 +144,37 @@ def test_labels_without_a_patient_beside_those_with_one_are_no_independent_evide
     assert verdict.verdict == "unproven" and "296 labels name no patient" in str(verdict)
 
 
-@pytest.mark.parametrize("saved", [int, float, " {} ".format, "'{}".format, "{:0>12}".format])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        int,
+        float,
+        " {} ".format,
+        "'{}".format,
+        "{:0>12}".format,
+        '="{}"'.format,
+        lambda n: f"{int(n):,}",
+    ],
+)
 def test_an_id_is_known_as_a_spreadsheet_leaves_it(run, saved):
     ids = [saved(f"{4100 + 7 * (row // 2):07d}") for row in range(120)]
     with pytest.raises(pyvil.PyvilError, match="trained on 120 of the site's 120"):
         pyvil.check(run, table(even(120), 2, group=ids))
 
 
-@pytest.mark.parametrize("form", ["7.{:02}E+11", "7,{:02}e+11", "7340000000000{:02}000"])
+@pytest.mark.parametrize(
+    "form", ["7.{:02}E+11", "7,{:02}e+11", "7340000000000{:02}000", "7340{:02}000000.0"]
+)
 def test_an_id_that_has_lost_digits_is_refused(run, form):
     with pytest.raises(pyvil.PyvilError, match="lost digits"):
         pyvil.check(run, table(even(60), 2, group=[form.format(row) for row in range(60)]))
+
+
+def test_ids_that_may_be_each_sites_own_still_leave_the_forecast_honest():
+    who, quirks = np.tile(np.arange(24), 30), 2 * np.random.default_rng(0).normal(size=(24, 40))
+    ids, domains = [f"P{n + 1:02}" for n in who], np.repeat(list("pqr"), 240)
+    run = pyvil.train(table(who % 3, 1, quirks[who], group=ids, domain=domains), "discriminant")
+    assert max(run.forecast.accuracies.values()) < 0.7
 
 
 def test_leaving_a_source_out_leaves_its_patients_out():
@@ -174,7 +208,12 @@ def test_sets_are_promised_only_where_a_class_that_the_run_lacks_is_rare_enough(
 def test_metadata_is_a_feature_only_if_the_user_says_so(names):
     rows = sources()
     rows = pd.DataFrame(np.stack(rows.pop("v"))[:, :8], columns=names).join(rows)
-    rows = rows.assign(age=np.arange(600) % 70, **{"lactate": 2.5} if "f0" in names else {})
+    rows = rows.assign(
+        age=np.arange(600) % 70,
+        is_male=1,
+        AccessionNumber=5,
+        **{"lactate": 2.5} if "f0" in names else {},
+    )
     plain = pyvil.train(rows, "discriminant")
     assert plain.predictor.reading.columns == tuple(names)
     assert len(plain.predict(rows.assign(age=np.nan))) == 600

@@ -125,3 +125,20 @@ def test_saving_a_run_of_format_3_again_removes_its_key(name, tmp_path, elsewher
         pyvil.check(cleaned.path, others)
     elsewhere()
     assert "cannot check patients" in str(pyvil.check(cleaned.path, others))
+
+
+def test_a_calibration_without_the_key_is_not_finished_once_the_key_is_there(
+    run, monkeypatch, tmp_path
+):
+    with monkeypatch.context() as patch:
+        patch.setenv("PYVIL_KEYS", str(tmp_path / "none"))
+        pyvil.calibrate(run, table(9_000, 60, 9), out=tmp_path / "run")
+    with pytest.raises(pyvil.PyvilError, match="guarantee none, not sample"):
+        pyvil.calibrate(run, table(9_000, 60, 9), out=tmp_path / "run")
+
+
+def test_an_earlier_run_opens_where_no_key_can_be_kept(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PYVIL_KEYS", str(tmp_path / "file" / "keys"))
+    with pytest.warns(pyvil.PyvilWarning, match="cannot keep a key"):
+        assert len(pyvil.load(OLD / "default").score(store_v2.data(), "a")) < 60

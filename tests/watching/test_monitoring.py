@@ -60,7 +60,8 @@ def test_small_batches_add_up():
 
 
 def test_the_command_alerts_by_its_exit_status(trained, cli, tmp_path):
-    rng, run = np.random.default_rng(0), trained("erm")
+    # The sources' seed would draw their pictures again, in another tint.
+    rng, run = np.random.default_rng(7), trained("erm")
     for name, count in {"site": 90, "march": 45, "april": 45}.items():
         (tmp_path / name).mkdir()
         for index in range(count):

@@ -39,7 +39,7 @@ def test_a_planted_subgroup_is_found():
 @pytest.mark.parametrize("cause", ["chance", "a hard class", "hard patients"])
 def test_other_causes_of_errors_make_no_subgroup(cause):
     rng, alarms = np.random.default_rng(0), []
-    for _ in range(40):
+    for _ in range(300):
         labels, patients = rng.integers(2, size=120), np.arange(120) // 3
         rates = {
             "a hard class": 0.95 - 0.5 * labels,
@@ -48,7 +48,8 @@ def test_other_causes_of_errors_make_no_subgroup(cause):
         groups = patients.astype(str) if cause == "hard patients" else ""
         sample = scored(labels, rng.random(120) < rates.get(cause, 0.8), groups)
         alarms.append(bool(find_weak_spots(sample, looks(rng, labels, patients))))
-    assert sum(alarms) <= 4
+    # A test at its level of 4% passes this 98 times in 100, and one at 10% fails it 99 times.
+    assert sum(alarms) <= 19
 
 
 def test_check_and_the_report_show_a_sheet(trained, cli, tmp_path):

@@ -82,7 +82,7 @@ def frame_position(frames: int, frame: int | None, may_be_bands: bool = False) -
     if frame is None:
         raise PyvilError(
             f"it is a stack of {frames} frames; choose one with --frame, from 1 to {frames}"
-            + ", or pass --bands if they are bands" * may_be_bands
+            + (", or pass --bands if they are bands" if may_be_bands else "")
         )
     if frame > frames:
         raise PyvilError(f"it has {frames} frames, and --frame is {frame}")

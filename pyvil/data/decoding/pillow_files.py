@@ -62,7 +62,7 @@ def open_picture(path: str) -> Iterator[Image.Image]:
 
 def check_size(width: int, height: int, frames: int = 1, bands: int = 1) -> None:
     """Refuse, from its header, an image that is too large to decode."""
-    size = f"{width} x {height} pixels" + f" x {frames} frames" * (frames > 1)
+    size = f"{width} x {height} pixels" + (f" x {frames} frames" if frames > 1 else "")
     if not width * height * frames * bands:
         raise PyvilError("it has no pixels")
     if width * height * frames > MAX_PIXELS:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from pyvil.data.decoding.band_arrays import Bands, Raster, opaque_level
-from pyvil.data.decoding.formats import decode_file
+from pyvil.data.decoding.file_types import decode_file
 from pyvil.data.decoding.pillow_files import (
     blamed_on,
     full_range,
@@ -85,12 +85,12 @@ class Rendering:
         if raster.has_alpha or (self.bands == "rgba" and count in (2, 4)):
             return values[..., :-1], values[..., -1]
         if count not in (1, 3):
-            raise PyvilError(
-                f"it has {count} bands; choose one or three of 1 to {count}, as in "
-                f"--bands {'1,2,3' if count > 2 else 1}"
-                + f", or pass --bands rgba if band {count} is transparency"
-                * (count in (2, 4))
+            advice = (
+                f"choose one or three of 1 to {count}, as in --bands {'1,2,3' if count > 2 else 1}"
             )
+            if count in (2, 4):
+                advice += f", or pass --bands rgba if band {count} is transparency"
+            raise PyvilError(f"it has {count} bands; {advice}")
         return values, None
 
 

@@ -20,9 +20,11 @@ _SYNONYMS = {
     "group": r"(patient|subject|case|lesion|slide|study|seq(uence)?|series|specimen|participant)"
     r"[ _.-]?(id|no|number|(instance)?uid)?",
 }
+_ROW_NUMBER = re.compile(r"(.*[ _])?id|index|unnamed: \d+")
+#: A column with one of these words in its name describes a patient or a file.
 _METADATA = re.compile(
-    r"(.*[ _])?id|index|unnamed: \d+|(patient[ _]?)?(age([ _]?(years|approx))?|sex|gender|bmi)"
-    r"|year|month|day|date|time(stamp)?|visit|fold|batch|scanner|site|cent(er|re)|hospital"
+    "accession|age|batch|bmi|cent(er|re)|date|day|dob|(fe)?male|fold|gender|hospital|month|mrn|"
+    "patient|scanner|sex|site|subject|timestamp|visit|year|zip"
 )
 #: This many columns whose names differ only by a number are a series.
 _SERIES = 4
@@ -91,8 +93,7 @@ class Columns:
                 f"{listing([repr(name[:40]) for name in header], 20)}. Name its own columns with "
                 "path_column, label_column (several, if each class has one), domain_column and "
                 "group_column, and the folder of its images with image_folder."
-                + f" Perhaps: {', '.join(guesses)}."
-                * bool(guesses)
+                + (f" Perhaps: {', '.join(guesses)}." if guesses else "")
             )
         for role in ("label", "group", "split"):
             if role not in found and (near := looks_like(role, unused)):
@@ -114,12 +115,12 @@ class Columns:
             for pattern in (pattern for pattern, names in zip(patterns, found) if not names):
                 raise unknown("numeric column", str(pattern), map(str, numeric))
             return [name for name in numeric if any(name in names for names in found)]
-        kept = [
-            n for n in numeric if not (_METADATA.fullmatch(folded(n)) or is_named_as("group", n))
-        ]
-        stems = {name: re.sub(r"[0-9]+", "#", folded(name)) for name in kept}
+        stems = {name: re.sub(r"[0-9]+", "#", folded(name)) for name in numeric}
         lengths = Counter(stems.values())
-        series = [name for name in kept if lengths[stems[name]] >= _SERIES]
+        series = [name for name in numeric if lengths[stems[name]] >= _SERIES]
+        kept = [
+            name for name in numeric if lengths[stems[name]] >= _SERIES or not _is_metadata(name)
+        ]
         return series if 2 * len(series) > len(kept) else kept
 
     def _given(self, role: str, header: Sequence[str]) -> list[str]:
@@ -140,6 +141,12 @@ def take_columns(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def folded(name: object) -> str:
     return str(name).strip().casefold()
+
+
+def _is_metadata(name: object) -> bool:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(name))
+    is_id = bool(_ROW_NUMBER.fullmatch(folded(name))) or is_named_as("group", name)
+    return is_id or any(_METADATA.fullmatch(folded(word)) for word in words)
 
 
 def is_named_as(role: str, name: object) -> bool:

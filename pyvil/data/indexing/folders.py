@@ -91,13 +91,10 @@ def _refuse_splits(names: set[str], least: int, root: Path) -> None:
     """Refuse split folders as domains or classes. One class alone may be called ``train``."""
     splits = sorted(name for name in names if _level_name(name) in SPLIT_NAMES)
     if len(splits) >= least:
-        others = listing(sorted(names - set(splits)))
-        raise PyvilError(
-            f"in {root}, the split folders ({listing(splits)}) are not domains or classes"
-            + f", but they stand beside: {others}. Move those away, or rename the folders"
-            * bool(others)
-            + f". {_LAYOUT}"
-        )
+        fault = f"in {root}, the split folders ({listing(splits)}) are not domains or classes"
+        if others := listing(sorted(names - set(splits))):
+            fault += f", but they stand beside: {others}. Move those away, or rename the folders"
+        raise PyvilError(f"{fault}. {_LAYOUT}")
 
 
 def _barren_folders(files: Listing, homes: dict[_Path, _Path]) -> Iterator[Problem]:

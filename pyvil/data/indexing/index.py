@@ -166,6 +166,12 @@ class Data:
         return list(map(Row._make, self.table[list(Row._fields)].to_numpy()))
 
     @property
+    def is_numbered(self) -> bool:
+        """Whether the labels were given as integers. The table holds them as text."""
+        is_given_so = "is_numbered" in self.table and self.table["is_numbered"].eq(True).all()
+        return bool(is_given_so) and all(re.fullmatch(r"0|-?[1-9][0-9]*", n) for n in self.classes)
+
+    @property
     def is_features(self) -> bool:
         """Whether the examples are feature vectors, rather than images."""
         return bool(self.table["example"].iloc[0].is_features)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import pandas as pd
 
-from pyvil.data.decoding.formats import SUFFIXES, suffix_of
+from pyvil.data.decoding.file_types import SUFFIXES, suffix_of
 from pyvil.data.examples import Example, ImageFile
 from pyvil.data.indexing.columns import ROLES, Columns, folded
 from pyvil.data.indexing.index import SPLIT_NAMES, Data, Row, how_drawn
@@ -185,7 +185,9 @@ class _Finder:
         if paths:
             return f"names '{cell}', which could be {' or '.join(paths[:3])}"
         path = self.base / cell.replace("\\", "/")
-        return f"names a missing file, {path}" + " (see image_folder)" * (path.parent == self.base)
+        return f"names a missing file, {path}" + (
+            " (see image_folder)" if path.parent == self.base else ""
+        )
 
     @staticmethod
     def _index(folder: Path, is_deep: bool) -> dict[str, list[str]]:

@@ -17,7 +17,9 @@ NO_ID = "(no id)"
 _RUNNING_NUMBER = re.compile(r"\D*([0-9]{1,12})")
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}", re.IGNORECASE)
 #: A spreadsheet keeps 15 digits of a number, and makes the rest 0.
-_CUT_SHORT = re.compile(r"[0-9]{15}0+")
+#: It shows 6 digits of one that has 12 or more, and may save no others.
+_CUT_SHORT = re.compile(r"[0-9]{15}0+|[0-9]{6}0{6,}")
+_NUMBER = re.compile(r"[0-9]+|[0-9]{1,3}([, ][0-9]{3})+")
 
 
 def with_settled_groups(data: Data, for_scoring: bool = False) -> Data:
@@ -27,7 +29,7 @@ def with_settled_groups(data: Data, for_scoring: bool = False) -> Data:
     ids = sorted(set(table["group"]) - {""})
     _refuse_lost_digits(ids)
     first: dict[str, str] = {}
-    spelt = {name: first.setdefault(spellings(name)[0], name) for name in ids}
+    spelt = {name: first.setdefault(plain_id(name), name) for name in ids}
     table["group"] = table["group"].map(spelt | {"": ""}).astype(object)
     for domain, groups in table["group"][data.labelled].groupby(table["domain"]):
         _check_blanks(groups, f" of '{domain}'" if domain else "")
@@ -44,17 +46,29 @@ def with_blanks_as_one(data: Data) -> Data:
     return Data(table.assign(group=table["group"].mask(is_blank, NO_ID)))
 
 
+def plain_id(name: str) -> str:
+    """Without what a spreadsheet may add to an id, or take from it."""
+    plain = unicodedata.normalize("NFKC", name).strip().casefold()
+    plain = whole_number(re.sub(r"^='?\"(.*)\"$|^'", r"\1", plain))
+    if _NUMBER.fullmatch(plain):
+        return re.sub(r"\D", "", plain).lstrip("0") or "0"
+    return plain
+
+
 def spellings(name: str) -> list[str]:
-    """An id as any spreadsheet would leave it, and then as it was given. A blank has none."""
-    plain = whole_number(unicodedata.normalize("NFKC", name).strip().lstrip("'")).casefold()
-    if plain.isdecimal():
-        plain = plain.lstrip("0") or "0"
-    return list(dict.fromkeys([plain, name])) if name else []
+    """All under which a ledger may have an id. A blank has none."""
+    plain = plain_id(name)
+    padded = [plain.zfill(width) for width in range(17)] if plain.isdecimal() else []
+    return list(dict.fromkeys([plain, name, *padded])) if name else []
 
 
-def units(data: Data) -> np.ndarray:
-    """A number that rows share if they show one patient or one picture, in whatever domain."""
-    keys, rows = patient_keys(data.table), np.arange(len(data))
+def units(data: Data, namesakes: bool = False) -> np.ndarray:
+    """A number that rows share if they show one patient or one picture, in whatever domain.
+
+    :param namesakes: also where the domains seem to number their own patients, as they may not.
+    """
+    keys = data.table["group"] if namesakes else patient_keys(data.table)
+    rows = np.arange(len(data))
     first_of_patient = pd.Series(rows).groupby(keys).transform("min").where(keys != "", rows)
     links = np.r_[rows, rows], np.r_[first_of_patient, data.originals()]
     graph = coo_array((np.ones(2 * len(data)), links), shape=(len(data),) * 2)
@@ -125,8 +139,8 @@ def _counts_from_the_start(ids: pd.Series) -> bool:
 
 def _refuse_lost_digits(ids: list[str]) -> None:
     spoilt = [name for name in ids if _ROUNDED.fullmatch(name)]
-    long = [name for name in ids if len(name) > 15 and name.isdecimal()]
-    if len(long) > 3 and all(map(_CUT_SHORT.fullmatch, long)):
+    long = [name for name in ids if len(plain_id(name)) >= 12 and plain_id(name).isdecimal()]
+    if len(long) > 3 and all(_CUT_SHORT.fullmatch(plain_id(name)) for name in long):
         spoilt += long
     if spoilt:
         raise PyvilError(

@@ -46,7 +46,7 @@ def _csv_records(text: str, path: Path, wanted: Collection[str]) -> Iterator[tup
     def fitness(candidate: tuple[int, str]) -> tuple[int, int]:
         """Where no name is known, the first line at its most cells is the header to complain of."""
         cells = [cell.strip().strip('"') for cell in lines[candidate[0]].split(candidate[1])]
-        return _found(cells, wanted), len(cells) * (not candidate[0])
+        return _found(cells, wanted), 0 if candidate[0] else len(cells)
 
     if not lines:
         raise PyvilError(f"{path} is empty")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pyvil.data.decoding.formats import is_image, suffix_of
+from pyvil.data.decoding.file_types import is_image, suffix_of
 from pyvil.data.indexing.index import FileCount
 from pyvil.data.indexing.masks import is_mask, is_mask_folder
 from pyvil.errors import listing

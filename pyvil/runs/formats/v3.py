@@ -17,7 +17,8 @@ def manifest(old: dict[str, Any]) -> dict[str, Any]:
     is_own = "prior" in old["request"]["facts"]
     priors = old["network"]["priors"].items() if is_own else ()
     own = {name: dict(prior) for name, prior in priors if not name.startswith(("site_", "backb"))}
-    return old | {"steps": chain, "network": old["network"] | {"own_priors": own}}
+    network = old["network"] | {"own_priors": own}
+    return old | {"steps": chain, "network": network, "is_numbered": False}
 
 
 def steps(request: dict[str, Any], was_calibrated_last: bool = False) -> list[dict[str, Any]]:

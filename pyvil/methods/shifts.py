@@ -1,0 +1,81 @@
+"""What the model of sites gives a head over a frozen backbone: what to ignore, where to start."""
+
+from dataclasses import fields
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pyvil.errors import unknown
+from pyvil.models import Classifier
+from pyvil.models.sites import SiteModel, SitePriors, Summary
+from pyvil.settings import Settings
+
+
+class _HasModel(Protocol):
+    model: Classifier
+
+
+def site_priors(settings: Settings) -> SitePriors:
+    given, known = settings.site_priors or {}, [field.name for field in fields(SitePriors)]
+    for name in given.keys() - set(known):
+        raise unknown("prior of the model of sites,", name, known)
+    return SitePriors(**{name: type(getattr(SitePriors, name))(x) for name, x in given.items()})
+
+
+class Shifts:
+    """How an unseen site may move an image's features, which the logits should not follow.
+
+    :param between: whether how the sources differ counts, beside what views do.
+    """
+
+    def __init__(
+        self, learner: _HasModel, summary: Summary, settings: Settings, between: bool
+    ) -> None:
+        self.sites = SiteModel.fit(summary, site_priors(settings))
+        self.priors, std = self.sites.priors, learner.model.standardize.std
+        self.covariance = self.sites.site_covariance(settings.view_weight, between)
+        self.variances, self.axes = torch.linalg.eigh(self.covariance)
+        root = (self.axes * (self.priors.shift_share * self.variances).sqrt()).T
+        self.root = root.to(std.device) * std
+
+    @property
+    def penalised_variance(self) -> float:
+        """That of each whitened feature under the shifts, times the penalty's weight."""
+        return self.priors.shift_penalty * self.priors.shift_share * self.priors.whitening_gain**2
+
+    def whiten(self, learner: _HasModel) -> None:
+        assert learner.model.whiten is not None
+        learner.model.whiten.matrix.copy_(self.whitening())
+
+    def draw(self, count: int) -> Tensor:
+        """``[count, features]``, in the units of the backbone."""
+        return torch.randn(count, len(self.root), device=self.root.device) @ self.root
+
+    def whitening(self) -> Tensor:
+        """A multiple of Σ^-½: the whitening that keeps each input nearest to what it was."""
+        return self.priors.whitening_gain * self.axes / self.variances.sqrt() @ self.axes.T
+
+    def unwhitening(self) -> Tensor:
+        """Its inverse."""
+        return self.axes * self.variances.sqrt() @ self.axes.T / self.priors.whitening_gain
+
+    def discriminant(self, site: int | None = None) -> tuple[Tensor, Tensor]:
+        """The model's own classifier over whitened features, for any site or for one source."""
+        weight, bias = self.sites.discriminant(self.covariance, site)
+        return self.scale * weight @ self.unwhitening(), self.scale * bias
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """That of the discriminant's logits at which the objective is least."""
+        weight, bias = self.sites.discriminant(self.covariance)
+        summary, scales = self.sites.summary, torch.logspace(-3, 1, 81)
+        is_filled = summary.counts > 0
+        logits, labels = summary.means[is_filled] @ weight.T + bias, is_filled.nonzero()[:, 1]
+        nll = torch.stack([torch.nn.functional.cross_entropy(s * logits, labels) for s in scales])
+        apart = weight - weight.mean(0)
+        variance = (
+            self.priors.shift_share * (apart @ self.covariance * apart).sum() / (len(weight) - 1)
+        )
+        return scales[(nll + self.priors.shift_penalty * variance * scales.square()).argmin()]
