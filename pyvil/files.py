@@ -4,6 +4,7 @@ A crash never leaves half a file. Only files that pyvil names are deleted, never
 and an output replaces only an earlier one that nobody has changed.
 """
 
+import codecs
 import hashlib
 import json
 import os
@@ -108,6 +109,9 @@ def write_output(path: str | os.PathLike[str], content: bytes) -> None:
     path = check_output(path)
     if path.suffix.lower() == ".html":
         content += b"<!-- %06d -->\n" % _seal(content)
+    elif path.suffix.lower() == ".csv" and not content.isascii():
+        # Excel reads UTF-8 only after this mark. ASCII needs none, and suits more programs without.
+        content = codecs.BOM_UTF8 + content.removeprefix(codecs.BOM_UTF8)
     write_bytes(path, content)
     if path.is_file():
         seconds = path.stat().st_mtime_ns // 10**9

@@ -35,9 +35,10 @@ def add_columns(parser: Parser) -> None:
         (["--label-column"], "holds the class; or A,B,C, if each class has a column of 0 and 1"),
         (["--domain-column", "--site-column"], "holds the site"),
         (["--group-column"], "holds the patient, lesion or slide"),
-        (["--split-column"], "holds train, val or test"),
+        (["--split-column"], "holds train, val or test; or none, to ignore it"),
     ]:
         group.add_argument(*flags, metavar="NAME", help=f"the column that {text}")
+    group.add_argument("--split-values", metavar="0=train,1=val", help="what it calls its splits")
     group.add_argument("--feature-columns", metavar="A,B*", help="the columns that are features")
     group.add_argument("--image-folder", metavar="DIR", help="where its images lie, at any depth")
 

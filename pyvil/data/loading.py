@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +21,20 @@ from pyvil.data.indexing.arrays import (
     read_parquet,
     row_of,
 )
-from pyvil.data.indexing.columns import Columns, folded
+from pyvil.data.indexing.columns import UNNAMED, Columns, folded
+from pyvil.data.indexing.exports import EXPORTS, is_export
 from pyvil.data.indexing.folders import read_folder, site_rows, unlabelled_rows
 from pyvil.data.indexing.index import Data, Row
 from pyvil.data.indexing.label_files import ElsewhereImage, with_images, with_patients
 from pyvil.data.indexing.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.indexing.merging import merge_site
 from pyvil.data.indexing.patients import with_settled_groups
-from pyvil.data.indexing.table_files import WORKBOOKS
+from pyvil.data.indexing.workbooks import WORKBOOKS
 from pyvil.errors import PyvilError, listing
 
 _LABELLED = ("label", "domain")
 _PARQUET = (".parquet", ".pq")
-_TABLES = (".csv", ".tsv", ".txt", ".npz", *_PARQUET, *WORKBOOKS)
-_UNNAMED = Columns()
+_TABLES = (".csv", ".tsv", ".txt", ".npz", *_PARQUET, *WORKBOOKS, *EXPORTS)
 
 _Classes = Sequence[str] | None
 
@@ -54,6 +55,7 @@ def load_data(
     - a folder ``<domain>/<class>/<image>``, with PACS-style lists in the folder ``splits`` or not;
     - a CSV, Excel or Parquet file or DataFrame with columns ``path``, ``label``, ``domain`` and
       optionally ``group`` and ``split``; the last two kinds may hold features in place of ``path``;
+    - Label Studio's JSON or CSV export, or CVAT's ``annotations.xml``;
     - an ``.npz`` file with the arrays ``features``, ``labels`` and ``domains``;
     - ``"NAME:DIR"``, a benchmark in a data folder, such as ``"rotated-mnist:data"``;
     - a dict from each domain to a torch ``Dataset`` of ``(input, label)``, to a tuple
@@ -61,8 +63,9 @@ def load_data(
     - images, paths or feature vectors, with ``labels``, ``domains`` and optionally ``groups``.
 
     :param columns: a table's own names, as ``path_column``, ``label_column`` (a list, if each class
-        has a column), ``domain_column``, ``group_column`` and ``split_column``; and
-        ``image_folder``, below which its paths or ids are looked up.
+        has a column), ``domain_column``, ``group_column`` and ``split_column`` (``"none"``
+        ignores it); ``split_values``, such as ``"0=train,1=val"``; and ``image_folder``, below
+        which its paths or ids are looked up.
     """
     named = Columns.of(columns)
     if named and not is_table(source):
@@ -132,7 +135,7 @@ def load_site(
     :param columns: for the tables among the sources, as for :func:`load_data`.
     """
     named = Columns.of(columns)
-    rows = [row for source in sources for row in _site_rows(source, classes, vectors, named)]
+    rows = _rows_of_all(sources, classes, vectors, named)
     if not rows:
         names = [str(source) for source in sources if isinstance(source, str | os.PathLike)]
         raise PyvilError(f"there are no images in {', '.join(names) or 'the site'}")
@@ -145,7 +148,7 @@ def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> 
     try:
         data = load_data(files[0] if len(files) == 1 else source)
     except PyvilError:
-        rows = [row for part in files for row in _site_rows(part, classes, vectors)]
+        rows = _rows_of_all(files, classes, vectors, UNNAMED)
         if len({row.domain for row in rows} - {""}) > 1 or not any(row.label for row in rows):
             raise
         return _as_site(rows, classes)
@@ -153,7 +156,7 @@ def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> 
     known = data.table["label"].isin(classes)
     if "" in data.domains:
         return load_site(*files, classes=classes, vectors=vectors)
-    if known.all() or (len(data.domains) > 1 and known.any()):
+    if (known.all() and not data.left_out) or (len(data.domains) > 1 and known.any()):
         return data
     site = load_site(*files, classes=classes, vectors=vectors)
     if not site.labelled.any():
@@ -224,7 +227,7 @@ def _file_rows(
             "<domain>/<class>/<image>, a CSV manifest, or features as .npz or Parquet."
         )
     if path.suffix.lower() == ".npz":
-        return npz_rows(path, required)
+        return npz_rows(path, required, named)
     if path.suffix.lower() not in _PARQUET:
         return manifest_rows(path, required, named, classes)
     frame = read_parquet(path)
@@ -295,13 +298,31 @@ def _item_rows(item: Any, index: int, named: Columns, classes: _Classes) -> list
     return [row_of(item, index)]
 
 
-def _site_rows(
-    source: Any, classes: _Classes, vectors: bool, named: Columns = _UNNAMED
+def _rows_of_all(
+    sources: Sequence[Any], classes: _Classes, vectors: bool, named: Columns
 ) -> list[Row]:
-    if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
+    """A labelling tool's export is about the images of the folders that are given with it."""
+    folders = [Path(each).expanduser().absolute() for each in sources if _is_folder(each)]
+    folder = named.image_folder or (os.path.commonpath(folders) if folders else None)
+    beside = replace(named, image_folder=folder)
+    return [
+        row
+        for source in sources
+        for row in _site_rows(source, classes, vectors, beside if is_export(source) else named)
+    ]
+
+
+def _is_folder(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()
+
+
+def _site_rows(
+    source: Any, classes: _Classes, vectors: bool, named: Columns = UNNAMED
+) -> list[Row]:
+    if _is_folder(source):
         return site_rows(Path(source).expanduser(), classes)
     if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
-        return [row for part in source for row in _site_rows(part, classes, vectors, named)]
+        return _rows_of_all(source, classes, vectors, named)
     return _input_rows(source, vectors, named, classes)
 
 

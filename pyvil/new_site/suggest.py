@@ -12,7 +12,7 @@ from pyvil.analysis.herding import herd
 from pyvil.analysis.metrics import group_codes
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import PICKED, RANDOM, Data
-from pyvil.data.indexing.table_files import WORKBOOKS
+from pyvil.data.indexing.workbooks import WORKBOOKS
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.new_site.labelling_page import MOST_IMAGES, labelling_page

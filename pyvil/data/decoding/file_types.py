@@ -10,6 +10,7 @@ from PIL import Image
 from pyvil.data.decoding.band_arrays import Bands, Raster, from_array, looks_like_alpha
 from pyvil.data.decoding.dicom_files import read_dicom
 from pyvil.data.decoding.pillow_files import (
+    HEIC,
     NEEDS_CODECS,
     as_viewed,
     is_deep,
@@ -19,16 +20,20 @@ from pyvil.data.decoding.pillow_files import (
 from pyvil.data.decoding.tiff_files import read_tiff, suits_pillow
 from pyvil.errors import PyvilError
 
-_PICTURES = ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .svs .tif .tiff .webp"
+_PICTURES = (
+    ".avif .bmp .gif .heic .heif .hif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .svs .tif "
+    ".tiff .webp"
+)
 _DICOM = (".dcm", ".dicom", ".ima")
 _CAMERA_RAW = (".cr2", ".dng", ".nef")
 # Counted as images so that they are reported as unreadable, not passed over in silence.
-_UNSUPPORTED = (*_CAMERA_RAW, ".heic", ".heif", ".jxl")
+_UNSUPPORTED = (*_CAMERA_RAW, ".jxl")
 SUFFIXES = frozenset([*_PICTURES.split(), ".npy", *_DICOM, *_UNSUPPORTED])
 
 _SIGNATURES = {
     "dicom": rb".{128}DICM",  # First, since what comes before may be a TIFF header.
     "tiff": rb"II[*+]\0|MM\0[*+]",
+    "heic": HEIC,
     "npy": rb"\x93NUMPY",
     "deep colour png": rb"\x89PNG.{20}\x10[\x02\x04\x06]",  # Pillow keeps 8 of its 16 bits.
     "deep grey png": rb"\x89PNG.{20}\x10",

@@ -2,10 +2,12 @@
 
 import io
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -15,6 +17,8 @@ from pyvil.errors import PyvilError
 MAX_PIXELS = 200_000_000
 MAX_VALUES = 4 * MAX_PIXELS
 NEEDS_CODECS = "its encoding needs pyvil's [codecs] extra, as in pip install '.[codecs]'"
+#: Its first bytes. AVIF, which Pillow reads, may begin alike.
+HEIC = rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1(?!.{0,40}avi[fs]))"
 
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -55,9 +59,24 @@ def blamed_on(path: str | os.PathLike[str]) -> Iterator[None]:
 def open_picture(path: str) -> Iterator[Image.Image]:
     """A file opened by Pillow, and not yet decoded."""
     # Given a path, Pillow maps the file into memory, which scrambles a rotated greyscale TIFF.
-    with _our_size_limit(), Path(path).open("rb") as file, Image.open(file) as image:
+    with _our_size_limit(), Path(path).open("rb") as file, _open(file) as image:
         check_size(image.width, image.height)
         yield image
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    is_heic = re.match(HEIC, file.read(64), re.DOTALL)
+    file.seek(0)
+    if not is_heic:
+        return Image.open(file)
+    try:
+        from pillow_heif import HeifImageFile  # Not registered with Pillow, which is the user's.
+
+        return HeifImageFile(file)
+    except ImportError as error:
+        raise PyvilError(f"it is HEIC: convert it to JPEG, since {NEEDS_CODECS}") from error
+    except SyntaxError as error:
+        raise PyvilError(f"it is HEIC, and damaged ({error}). Convert it to JPEG anew") from error
 
 
 def check_size(width: int, height: int, frames: int = 1, bands: int = 1) -> None:
@@ -67,7 +86,8 @@ def check_size(width: int, height: int, frames: int = 1, bands: int = 1) -> None
         raise PyvilError("it has no pixels")
     if width * height * frames > MAX_PIXELS:
         raise PyvilError(
-            f"{size} is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+            f"{size} is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down. "
+            "If it is a whole slide, cut it into tiles, which --bags reads as one case"
         )
     if width * height * frames * bands > MAX_VALUES:
         raise PyvilError(

@@ -35,9 +35,9 @@ def suits_pillow(path: str) -> bool:
         page = stack[0].keyframe
         if len(stack) > 1 or stack[0].size != page.size or page.imagedepth > 1:
             return False
-        if page.compression not in _PILLOW_COMPRESSIONS or (
-            tiff.is_bigtiff and tiff.byteorder == ">"
-        ):
+        if page.offset != tiff.pages.first.offset or page.compression not in _PILLOW_COMPRESSIONS:
+            return False
+        if tiff.is_bigtiff and tiff.byteorder == ">":
             return False
         colours, samples = _name(page.photometric), page.samplesperpixel
         if page.dtype in (np.uint8, np.bool_):
@@ -89,10 +89,11 @@ def _open(path: str) -> Any:
 
 
 def _stack(tiff: Any) -> list[Any]:
-    """The first series and all of its shape. Others are thumbnails, labels and masks."""
+    """The largest series and all of its shape. Others are thumbnails, labels and masks."""
     pictures = [series for series in tiff.series if not series.keyframe.is_mask]
     if not pictures:
         raise PyvilError("it is a TIFF file with no picture in it, or one that was cut short")
+    pictures.sort(key=lambda series: -series.keyframe.imagewidth * series.keyframe.imagelength)
     if (page := pictures[0].keyframe).is_tiled:  # A decoder makes room for a whole tile.
         try:
             check_size(page.tilewidth, page.tilelength, page.tiledepth, page.samplesperpixel)

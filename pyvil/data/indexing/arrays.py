@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from pyvil.data.examples import DatasetEntry, Example, ImageBytes, ImageFile, InMemory
-from pyvil.data.indexing.columns import Columns, folded, is_named_as
-from pyvil.data.indexing.index import SPLIT_NAMES, Row, how_drawn
+from pyvil.data.indexing.columns import UNNAMED, Columns, folded, is_named_as
+from pyvil.data.indexing.index import Row, how_drawn
 from pyvil.errors import PyvilError, listing, require, warn
 
 MAX_TABLE_BYTES = 4 * 2**30
@@ -24,19 +24,21 @@ _NPZ_KEYS = {
 }
 
 
-def array_rows(inputs: Any, columns: Mapping[str, Any], required: Sequence[str] = ()) -> list[Row]:
+def array_rows(
+    inputs: Any, columns: Mapping[str, Any], required: Sequence[str] = (), named: Columns = UNNAMED
+) -> list[Row]:
     """A row for each input. ``columns`` may give its label, domain, group and split."""
     columns = {name: values for name, values in columns.items() if values is not None}
     _check_aligned({"input": inputs, **columns})
     texts = {name: _texts(values, name) for name, values in columns.items()}
+    cells = ((f"row {index}", text) for index, text in enumerate(texts.get("split", [])))
+    splits = named.splits(cells, "the table", bool(required))
     rows, names = [], _feature_names(inputs)
     for index, value in enumerate(_values(inputs)):
         cell = dict.fromkeys(_NAMES, "") | {name: texts[name][index] for name in texts}
         if empty := [name for name in required if not cell[name]]:
             raise PyvilError(f"row {index} has no {empty[0]}")
-        if (split := cell["split"].casefold()) and split not in SPLIT_NAMES:
-            raise PyvilError(f"row {index} has the split '{split}'; use train, val or test")
-        cell["split"] = SPLIT_NAMES.get(split, "")
+        cell["split"] = splits.get(cell["split"], "")
         cell["drawn"] = how_drawn(cell["drawn"])
         place = f"{cell['domain']}[{index}]" if cell["domain"] else index
         rows.append(row_of(value, place, cell, names))
@@ -106,7 +108,7 @@ def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> 
     if len(vectors := _vector_columns(rest)) > 1:
         raise PyvilError(f"the table has several columns of vectors: {listing(vectors)}. Keep one.")
     if vectors:
-        return _with_others(array_rows(rest[vectors[0]], columns, required), rest, vectors)
+        return _with_others(array_rows(rest[vectors[0]], columns, required, named), rest, vectors)
     features = named.features(list(rest.infer_objects().select_dtypes(["number", "bool"])))
     if not features:
         raise PyvilError(
@@ -117,7 +119,7 @@ def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> 
             "these columns hold text, ids or metadata, and are not taken as features: "
             f"{listing(ignored)}. feature_columns names those that are."
         )
-    return _with_others(array_rows(rest[features], columns, required), rest, features)
+    return _with_others(array_rows(rest[features], columns, required, named), rest, features)
 
 
 def _with_others(rows: list[Row], frame: pd.DataFrame, features: list[Any]) -> list[Row]:
@@ -127,7 +129,7 @@ def _with_others(rows: list[Row], frame: pd.DataFrame, features: list[Any]) -> l
     return [row._replace(others=tuple(zip(names, texts))) for row, texts in zip(rows, cells)]
 
 
-def npz_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:
+def npz_rows(path: Path, required: Sequence[str], named: Columns) -> list[Row]:
     """The rows of the arrays ``features``, ``labels``, ``domains``, ``groups`` and ``splits``."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -141,7 +143,7 @@ def npz_rows(path: Path, required: Sequence[str] = ()) -> list[Row]:
             }
         if missing := [_NPZ_KEYS[name][0] for name in ("inputs", *required) if name not in arrays]:
             raise PyvilError(f"it has no array {listing(missing)}, only: {listing(list(keys), 10)}")
-        return array_rows(arrays.pop("inputs"), arrays, required)
+        return array_rows(arrays.pop("inputs"), arrays, required, named)
     except Exception as error:  # A damaged archive may raise anything.
         pickled = "it holds Python objects; save text with np.asarray(names, dtype=str)"
         reason = pickled if "allow_pickle" in str(error) else error

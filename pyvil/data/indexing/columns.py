@@ -4,11 +4,12 @@ import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from fnmatch import fnmatchcase
 from typing import Any
 
+from pyvil.data.indexing.index import SPLIT_NAMES, whole_number
 from pyvil.errors import PyvilError, listing, unknown, warn
 
 ROLES = ("path", "label", "domain", "group", "split", "drawn")
@@ -39,7 +40,10 @@ class Columns:
     label_column: str | Sequence[str] | None = None
     domain_column: str | None = None
     group_column: str | None = None
+    #: ``none`` ignores a column called ``split``.
     split_column: str | None = None
+    #: What the table calls its splits, as in ``0=train,1=val``.
+    split_values: str | None = None
     #: In a table of features, those that are: names or patterns such as ``f*``.
     feature_columns: str | Sequence[str] | None = None
     #: Where the images lie, at any depth. By default, paths are relative to the table.
@@ -103,6 +107,36 @@ class Columns:
                 )
         return found
 
+    def splits(self, cells: Iterable[tuple[str, str]], source: str, insist: bool) -> dict[str, str]:
+        """The split that each of these texts means, given with where it stands.
+
+        :param insist: refuse a text that means none. Only training needs splits.
+        """
+        if self._ignores_splits:
+            return {text: "" for _, text in cells}
+        pairs = [pair.partition("=") for pair in (self.split_values or "").split(",") if pair]
+        if not all(folded(meant) in SPLIT_NAMES for _, _, meant in pairs):
+            raise PyvilError(f"split_values is '{self.split_values}'; write it as 0=train,1=val")
+        names = SPLIT_NAMES | {
+            _split_key(own): SPLIT_NAMES[folded(meant)] for own, _, meant in pairs
+        }
+        places = {text: where for where, text in reversed(list(cells))}
+        found = {text: names.get(_split_key(text), "") for text in places}
+        if insist and (strange := sorted(text for text in places if text and not found[text])):
+            others = f", and others have {listing(list(map(repr, strange[1:])))}" * (
+                len(strange) > 1
+            )
+            raise PyvilError(
+                f"in {source}, {places[strange[0]]} has the split '{strange[0]}'{others}. Use "
+                "train, val or test; say which is which, as with split_values "
+                f"'{strange[0]}=train,...'; or ignore the column with split_column none."
+            )
+        return found
+
+    @property
+    def _ignores_splits(self) -> bool:
+        return folded(self.split_column or "") == "none"
+
     def features(self, numeric: Sequence[Any]) -> list[Any]:
         """Those of a table's numeric columns that are features.
 
@@ -124,13 +158,15 @@ class Columns:
         return series if 2 * len(series) > len(kept) else kept
 
     def _given(self, role: str, header: Sequence[str]) -> list[str]:
-        given = getattr(self, f"{role}_column", None)
+        is_ignored = role == "split" and self._ignores_splits
+        given = None if is_ignored else getattr(self, f"{role}_column", None)
         if not isinstance(given, str):
             return list(map(str, given or []))
         is_list = role == "label" and folded(given) not in header
         return [name.strip() for name in given.split(",")] if is_list else [given]
 
 
+UNNAMED = Columns()
 KEYWORDS = tuple(field.name for field in fields(Columns))
 
 
@@ -141,6 +177,10 @@ def take_columns(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def folded(name: object) -> str:
     return str(name).strip().casefold()
+
+
+def _split_key(text: str) -> str:
+    return whole_number(folded(text)).replace("-", "_")
 
 
 def _is_metadata(name: object) -> bool:

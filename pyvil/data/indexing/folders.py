@@ -15,7 +15,8 @@ from pyvil.errors import PyvilError, listing, warn
 
 _LAYOUT = "The expected layout is DATA/<domain>/<class>/<image>; a CSV manifest takes any other."
 _STRUCTURAL = {"images", "image", "imgs", "img", "full", *SPLIT_NAMES}
-_UNLABELLED = {"unlabeled", "unlabelled"}
+#: CVAT's exports have ``no_label``, and Roboflow's ``Unlabeled``.
+_UNLABELLED = re.compile(r"_?(unlabell?ed|no[ _-]?labels?)", re.IGNORECASE)
 
 _Path = tuple[str, ...]
 
@@ -50,6 +51,10 @@ def read_folder(root: Path) -> Data:
     ]
     if len(loose) > len(placed):
         raise PyvilError(f"most images, such as {loose[0].path}, have no class folder. {_LAYOUT}")
+    untagged = [image for image in placed if _UNLABELLED.fullmatch(image.folders[1])]
+    loose += [Problem(image.path, "left out: it has no label") for image in untagged]
+    if not (placed := [image for image in placed if not _UNLABELLED.fullmatch(image.folders[1])]):
+        raise PyvilError(f"no image in {root} has a label. {_LAYOUT}")
     _check_classes(placed)
     _refuse_splits({image.folders[1] for image in placed}, 2, root)
     rows = (
@@ -74,7 +79,7 @@ def site_rows(root: Path, classes: Sequence[str] | None) -> list[Row]:
     _drop_structural_levels(found, keep=classes or ())
     paths = {image.folders for image in found}
     if classes is None:
-        labels = {p: p[0] for p in paths if p and p[0].casefold() not in _UNLABELLED}
+        labels = {p: p[0] for p in paths if p and not _UNLABELLED.fullmatch(p[0])}
     else:
         labels = _class_folders(paths, classes, root)
     return [Row(ImageFile(i.path), i.path, labels.get(i.folders, "")) for i in found]
@@ -139,7 +144,7 @@ def _class_folders(paths: set[_Path], classes: Sequence[str], root: Path) -> dic
                 f"{root.joinpath(*folder)}: unknown class '{name}'. Did you mean '{near}'? "
                 "Images without a label go in a folder called 'unlabelled'."
             )
-        if folder[:-1] in parents and name.casefold() not in _UNLABELLED:
+        if folder[:-1] in parents and not _UNLABELLED.fullmatch(name):
             labels |= {path: name for path in paths if path[: len(folder)] == folder}
     return labels
 

@@ -17,8 +17,8 @@ from pyvil.files import fingerprint
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "crossval", "dev"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["val", "valid", "validation", "crossval", "dev", "id_val"], "val"),
+    **dict.fromkeys(["test", "testing", "id_test"], "test"),
 }
 #: How ``suggest`` came to choose an image.
 PICKED, RANDOM = DRAWN = ("picked", "random")

@@ -1,22 +1,28 @@
 """Reading manifests: tables that list image files, and PACS-style split lists."""
 
-import functools
 import itertools
-import os
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import pandas as pd
 
-from pyvil.data.decoding.file_types import SUFFIXES, suffix_of
 from pyvil.data.examples import Example, ImageFile
 from pyvil.data.indexing.columns import ROLES, Columns, folded
-from pyvil.data.indexing.index import SPLIT_NAMES, Data, Row, how_drawn
+from pyvil.data.indexing.exports import is_export, read_export
+from pyvil.data.indexing.finding import Finder
+from pyvil.data.indexing.index import Data, FileCount, Row, how_drawn
 from pyvil.data.indexing.label_files import IMAGE_COLUMN, digest_in, named_image
 from pyvil.data.indexing.labels import as_class, label_faults
-from pyvil.data.indexing.table_files import Records, read_records, read_text
+from pyvil.data.indexing.table_files import (
+    Records,
+    read_records,
+    read_text,
+    spoilt_cells,
+    warn_of_dates,
+)
+from pyvil.data.indexing.walking import walk
 from pyvil.errors import PyvilError, listing
 
 _MOST_FAULTS = 200
@@ -26,8 +32,11 @@ _NO, _YES = ("", "0", "0.0", "0,0", "false", "no"), ("1", "1.0", "1,0", "true", 
 def manifest_rows(
     path: Path, required: Sequence[str], columns: Columns, classes: Sequence[str] | None = None
 ) -> list[Row]:
-    """The rows of a CSV or Excel file, each of which must fill ``path`` and ``required``."""
-    records = read_records(path, columns.wanted)
+    """The rows of a table or an export, each of which must fill ``path`` and ``required``."""
+    if is_export(path):
+        records, columns = read_export(path, columns, "label" in required)
+    else:
+        records = read_records(path, columns.wanted)
     return _to_rows(records, required, path.parent, str(path), columns, classes)
 
 
@@ -62,7 +71,11 @@ def read_split_lists(root: Path, lists: Path) -> Data:
                     records.append((f"{file.name} line {number}", (image, label, name[1], name[2])))
     if len(records) == 1:
         raise PyvilError(f"{lists} has no lists named like photo_train_kfold.txt")
-    return Data.from_rows(_to_rows(records, ("label", "domain"), root, str(lists), Columns(), None))
+    data = Data.from_rows(_to_rows(records, ("label", "domain"), root, str(lists), Columns(), None))
+    unlisted = {Path(path) for path, _ in walk(root).images} - set(map(Path, data.table["path"]))
+    counts = Counter(str(path.parent) for path in unlisted)
+    data.passed_over = [FileCount(place, "unlisted", n) for place, n in sorted(counts.items())]
+    return data
 
 
 def _to_rows(
@@ -83,7 +96,8 @@ def _to_rows(
     used = {index for role in ROLES[:4] for index in places.get(role, [])}
     content = next((i for i, name in enumerate(header) if folded(name) == IMAGE_COLUMN), None)
     others = [(name, index) for index, name in enumerate(header) if name and index not in used]
-    finder, first_seen = _Finder(base, columns.image_folder), dict[str, str]()
+    finder, first_seen = Finder(base, columns.image_folder), dict[str, str]()
+    roles = {index: role for role, found in places.items() for index in found}
     lines: list[tuple[str, Row, list[str]]] = []
     for where, raw in records:
         if not any(cells := [cell.strip() for cell in raw] + [""] * (width - len(raw))):
@@ -92,7 +106,7 @@ def _to_rows(
         faults: list[str] = []
         if len(one_each := places.get("label", [])) > 1:
             cell["label"], faults = _marked_class({header[i]: cells[i] for i in one_each})
-        paths, split = finder.find(cell["path"]) if cell["path"] else [], cell["split"].casefold()
+        paths = finder.find(cell["path"]) if cell["path"] else []
         example: Example = ImageFile((paths or [""])[0])
         if content is not None and (digest := digest_in(cells[content])):
             example = named_image(cell["path"], digest, paths, source)
@@ -101,22 +115,15 @@ def _to_rows(
             faults = ["has more cells than the header; quote any that hold a comma"]
         elif any("\n" in text for text in cell.values()):
             faults = ["has a cell that runs over several lines; is a quote left open?"]
+        elif spoilt := spoilt_cells(where, raw, roles):
+            faults, cell["label"] = spoilt, ""
         else:
             faults += [f"has no {role}" for role in required if not cell[role] and not faults]
-            if split and split not in SPLIT_NAMES:
-                faults.append(f"has the split '{cell['split']}'; use train, val or test")
-            if "#ERROR!" in cell.values():
-                faults.append("has a cell that shows an error")
             if cell["path"] and len(paths) != 1:
                 faults.append(finder.fault(cell["path"], paths))
             elif labelled and paths and first_seen.setdefault(paths[0], where) != where:
                 faults.append(f"repeats the file of {first_seen[paths[0]]}, {cell['path']}")
-        named = (
-            cell["label"],
-            cell["domain"] or lone_domain,
-            cell["group"],
-            SPLIT_NAMES.get(split, ""),
-        )
+        named = cell["label"], cell["domain"] or lone_domain, cell["group"], cell["split"]
         kept = tuple((name, cells[index]) for name, index in others)
         lines.append(
             (where, Row(example, example.path, *named, how_drawn(cell["drawn"]), kept), faults)
@@ -128,7 +135,9 @@ def _to_rows(
     ):
         source += ", which was edited or is from a page of another run"
     _refuse_faults(lines, source, classes)
-    return [row for _, row, _ in lines]
+    warn_of_dates((name for _, row, _ in lines for name in (row.label, row.group)), source)
+    splits = columns.splits(((where, row.split) for where, row, _ in lines), source, bool(labelled))
+    return [row._replace(split=splits[row.split]) for _, row, _ in lines]
 
 
 def _marked_class(marks: dict[str, str]) -> tuple[str, list[str]]:
@@ -163,38 +172,3 @@ def _refuse_faults(
         messages += [f"{where} {fault}" for fault in faults]
         messages += [f"{where}: {wrong[row.label]}"] if row.label in wrong else []
     raise PyvilError(f"in {source}:\n  " + listing(messages, _MOST_FAULTS, "\n  "))
-
-
-class _Finder:
-    """Finds the file that a cell names, by its path or by an id without an extension."""
-
-    def __init__(self, base: Path, folder: str | os.PathLike[str] | None) -> None:
-        self.base, self.is_deep = Path(folder).expanduser() if folder else base, bool(folder)
-        if not self.base.is_dir():
-            raise PyvilError(f"image_folder is {self.base}, which is no folder")
-        self._by_name = functools.cache(self._index)
-
-    def find(self, cell: str) -> list[str]:
-        path = self.base / cell.replace("\\", "/")
-        if os.path.isfile(path):  # noqa: PTH113 (Path raises on a name that is too long)
-            return [str(path)]
-        is_bare = self.is_deep and path.parent == self.base
-        return self._by_name(path.parent, is_bare).get(path.name, [])
-
-    def fault(self, cell: str, paths: list[str]) -> str:
-        if paths:
-            return f"names '{cell}', which could be {' or '.join(paths[:3])}"
-        path = self.base / cell.replace("\\", "/")
-        return f"names a missing file, {path}" + (
-            " (see image_folder)" if path.parent == self.base else ""
-        )
-
-    @staticmethod
-    def _index(folder: Path, is_deep: bool) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for place, _, names in itertools.islice(os.walk(folder), None if is_deep else 1):
-            for name in sorted(names):
-                if (suffix := suffix_of(name)) in SUFFIXES:
-                    for key in (name, name[: -len(suffix)]):
-                        found[key].append(str(Path(place, name)))
-        return found

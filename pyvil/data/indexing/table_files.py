@@ -3,19 +3,26 @@
 import csv
 import io
 import itertools
-import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
 
 from pyvil.data.indexing.columns import folded
-from pyvil.errors import PyvilError, listing
+from pyvil.data.indexing.workbooks import (
+    UNCOMPUTED,
+    WORKBOOKS,
+    DateText,
+    column_letters,
+    read_sheets,
+)
+from pyvil.errors import PyvilError, listing, warn
 
-MAX_MANIFEST_BYTES, MAX_WORKBOOK_BYTES = 2**30, 2**27
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+MAX_MANIFEST_BYTES = 2**30
 _HEADER_WITHIN = 30
+_ERROR = re.compile(r"#(N/A|N/?V|NAME\?|[A-Z/0]{3,8}!)|Err:5[0-9]{2}")
+_MONTH = "(Jan|Feb|Mar|Mrz|Apr|May|Mai|Jun|Jul|Aug|Sep|Oct|Okt|Nov|Dec|Dez)"
+_SHORT_DATE = re.compile(rf"[0-9]{{1,2}}(-|\. ?){_MONTH}|{_MONTH}[- ][0-9]{{2}}")
 
 #: Where each record stands, and its cells.
 Records = Iterable[tuple[str, Sequence[str]]]
@@ -32,11 +39,38 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise PyvilError(f"{path} is over the limit of 1 GiB for a manifest. Split or sample it.")
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))  # Excel's 'Unicode Text' is UTF-16.
     except UnicodeDecodeError as error:
         raise PyvilError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it as 'CSV UTF-8'."
         ) from error
+
+
+def spoilt_cells(where: str, cells: Sequence[str], roles: Mapping[int, str]) -> list[str]:
+    """What a spreadsheet has done to those cells of a record that pyvil relies on."""
+    faults = []
+    for index, role in roles.items():
+        text = cells[index] if index < len(cells) else ""
+        if text == UNCOMPUTED:
+            fault = "a formula with no value. Open the file in a spreadsheet, and save it"
+        elif _ERROR.fullmatch(text):
+            fault = f"the error {text}"
+        elif isinstance(text, DateText) and role != "domain":
+            fault = f"the date or time {text}. Format the column as text, and type it again"
+        else:
+            continue
+        faults.append(f"has as its {role}, in {column_letters(index)}{where.split()[-1]}, {fault}")
+    return faults
+
+
+def warn_of_dates(names: Iterable[str], source: str) -> None:
+    """In a CSV file a date is only text, and may be meant."""
+    if dates := sorted(filter(_SHORT_DATE.fullmatch, set(names))):
+        warn(
+            f"{source} has labels or groups such as '{dates[0]}', which a spreadsheet makes "
+            "of 1-2. If they are no dates, format the column as text, and type them again."
+        )
 
 
 def _csv_records(text: str, path: Path, wanted: Collection[str]) -> Iterator[tuple[str, list[str]]]:
@@ -64,20 +98,12 @@ def _csv_records(text: str, path: Path, wanted: Collection[str]) -> Iterator[tup
 
 
 def _workbook_records(path: Path, wanted: Collection[str]) -> Records:
-    try:
-        if _unpacked_size(path) > MAX_WORKBOOK_BYTES:
-            raise PyvilError("unpacked, it is over the limit of 128 MiB for a workbook")
-        with pd.ExcelFile(path, "openpyxl", engine_kwargs={"read_only": False}) as book:
-            for sheet in book.book.worksheets:
-                _unmerge(sheet)
-            sheets = book.parse(None, header=None, dtype=object, na_filter=False)
-    except Exception as error:  # A damaged workbook may raise anything.
-        raise PyvilError(f"cannot read {path}: {error}. Save it as 'CSV UTF-8'.") from error
-    tables = {name: sheet.map(_cell_text).to_numpy().tolist() for name, sheet in sheets.items()}
+    tables = read_sheets(path)
     found = {
         (name, start): _found(cells, wanted)
         for name, rows in tables.items()
         for start, cells in enumerate(rows[:_HEADER_WITHIN])
+        if any(cells)
     }
     if not found:
         raise PyvilError(f"{path} is empty")
@@ -88,32 +114,6 @@ def _workbook_records(path: Path, wanted: Collection[str]) -> Records:
             f"{path} has such a table in the sheets {listing(sorted(rivals))}. Keep one."
         )
     return [(f"row {number}", cells) for number, cells in enumerate(tables[name], 1)][start:]
-
-
-def _unmerge(sheet: Any) -> None:
-    """A cell that is merged over several rows speaks for each of them."""
-    for cells in list(sheet.merged_cells.ranges):
-        sheet.unmerge_cells(cells.coord)
-        for row in range(cells.min_row + 1, min(cells.max_row, sheet.max_row) + 1):
-            sheet.cell(row, cells.min_col, sheet.cell(cells.min_row, cells.min_col).value)
-
-
-def _unpacked_size(path: Path) -> int:
-    if not zipfile.is_zipfile(path):
-        return path.stat().st_size
-    with zipfile.ZipFile(path) as archive:
-        return sum(member.file_size for member in archive.infolist())
-
-
-def _cell_text(value: Any) -> str:
-    # pandas gives NaN for a cell that shows an error, which must not pass for a blank one.
-    return (
-        "#ERROR!"
-        if pd.isna(value)
-        else str(value).upper()
-        if isinstance(value, bool)
-        else str(value)
-    )
 
 
 def _found(cells: Iterable[str], wanted: Collection[str]) -> int:

@@ -21,7 +21,7 @@ DOCUMENTS = {
     _SYSTEM,
     _SIDECAR,
     *(".bib", ".docx", ".html", ".log", ".md", ".pdf", ".rst", ".txt"),
-    *(".csv", ".json", ".toml", ".tsv", ".xlsx", ".xml", ".yaml", ".yml"),
+    *(".csv", ".json", ".toml", ".tsv", ".xls", ".xlsx", ".ods", ".xml", ".yaml", ".yml"),
     *(".ipynb", ".onnx", ".pt", ".pth", ".py", ".safetensors", ".sh"),
 }
 
