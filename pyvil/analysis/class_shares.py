@@ -15,6 +15,8 @@ _OWN_ESTIMATE = 1.5
 #: How many images of each class are added as if they had been called anything at all.
 _ANYTHING = 1.0
 _BATCH_CELLS = 500_000
+#: With more classes, a patient's are solved for beside this many that could have passed for them.
+_FEW_CLASSES, _RIVALS = 24, 4
 
 
 def error_counts(
@@ -53,20 +55,55 @@ def counted_shares(counted: np.ndarray, probs: np.ndarray) -> np.ndarray:
 def corrected_shares(counted: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """``[estimate, low, high]``, each ``[patients, classes]``, from the counted predictions."""
     rng, classes = np.random.default_rng(0), len(errors)
-    rates = np.stack([rng.dirichlet(row + _ANYTHING / classes, _DRAWS) for row in errors], axis=1)
     kinds, kind = np.unique(counted, axis=0, return_inverse=True)
-    parts = np.array_split(kinds, -(-kinds.size * _DRAWS // _BATCH_CELLS))
+    weights = errors + _ANYTHING / classes
+    # Jeffreys' prior, while it does not outweigh a few images.
+    prior = min(0.5, 2 / classes)
+    if classes > _FEW_CLASSES:
+        usual = weights / weights.sum(1, keepdims=True)
+        found = np.stack([_among_many(row, weights, usual, prior) for row in kinds], axis=1)
+        return found[:, kind.ravel()]
+    rates = np.stack([rng.dirichlet(row, _DRAWS) for row in weights], axis=1)
+    parts = np.array_split(kinds + prior, -(-kinds.size * _DRAWS // _BATCH_CELLS))
     return np.concatenate([_solved(part, rates) for part in parts], axis=1)[:, kind.ravel()]
 
 
 def _solved(counted: np.ndarray, rates: np.ndarray) -> np.ndarray:
-    # Jeffreys' prior, while it does not outweigh a few images. Each patient has the same seed, so
-    # that their row does not depend on who else is in the file.
-    prior = min(0.5, 2 / counted.shape[1])
-    called = np.stack([np.random.default_rng(1).dirichlet(n + prior, _DRAWS) for n in counted], 1)
+    # Each patient has the same seed, so that their row does not depend on who else is in the file.
+    called = np.stack([np.random.default_rng(1).dirichlet(n, _DRAWS) for n in counted], 1)
     shares = np.full_like(called, 1 / counted.shape[1])
     for _ in range(_STEPS):  # The EM algorithm for the most likely shares.
         shares *= (called / (shares @ rates + 1e-300)) @ rates.transpose(0, 2, 1)
+    return _summary(shares)
+
+
+def _among_many(
+    counted: np.ndarray, weights: np.ndarray, usual: np.ndarray, prior: float
+) -> np.ndarray:
+    """One patient, with the classes that play no part pooled as one, so that they cost nothing."""
+    rng, seen = np.random.default_rng(1), np.flatnonzero(counted)
+    passes = np.where(counted > 0, np.inf, usual[:, seen] @ counted[seen])
+    own = np.argsort(-passes, kind="stable")[: min(len(seen) + _RIVALS, len(counted) - 2)]
+    rest = len(counted) - len(own)
+    rows = np.column_stack([weights[:, own], weights.sum(1) - weights[:, own].sum(1)])
+    rows = np.vstack([rows[own], np.delete(rows, own, axis=0).mean(0)])
+    sizes = np.append(np.ones(len(own)), rest)
+    calls = np.append(counted[own], counted.sum() - counted[own].sum()) + prior * sizes
+    # The draws lie along the last axis, and the floors keep single precision from underflowing.
+    rates = np.stack([rng.dirichlet(row, _DRAWS).T for row in rows]).clip(1e-9).astype("f4", "C")
+    called = rng.dirichlet(calls, _DRAWS).T.clip(1e-9).astype("f4", "C")
+    shares = np.outer(sizes / sizes.sum(), np.ones(_DRAWS)).astype("f4")
+    for _ in range(_STEPS):
+        shares *= np.einsum("kd,ckd->cd", called / np.einsum("cd,ckd->kd", shares, rates), rates)
+        np.maximum(shares, 1e-9, out=shares)
+    # One of the pooled classes has its part of their share.
+    one = shares[-1] * rng.beta(prior, prior * (rest - 1), _DRAWS)
+    found = np.repeat(_summary(one)[:, None], len(counted), axis=1)
+    found[0], found[:, own] = shares[-1].mean() / rest, _summary(shares[:-1].T)
+    return found
+
+
+def _summary(shares: np.ndarray) -> np.ndarray:
     low, high = np.quantile(shares, [_TAIL, 1 - _TAIL], axis=0)
     # EM only approaches the edges.
     return np.stack([shares.mean(0), np.floor(1000 * low) / 1000, np.ceil(1000 * high) / 1000])

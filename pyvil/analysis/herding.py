@@ -5,16 +5,19 @@ import scipy
 import torch
 from torch import Tensor, nn
 
-_LANDMARKS = 2000
+_LANDMARKS = _MOST_PASSED = 2000
 #: Labels count as picked if a random sample would match the picks less often than this.
 _CHANCE = 1e-5
 
 
-def herd(embeddings: Tensor, count: int) -> np.ndarray:
+def herd(embeddings: Tensor, count: int, is_barred: np.ndarray | None = None) -> np.ndarray:
     """The first ``count`` rows of an order in which every beginning stands for the whole.
 
     This is kernel herding (Chen, Welling and Smola, 2010): each pick is the image most like the
     site and least like the picks so far. Asking for more only extends the order.
+
+    :param is_barred: rows that take their place in the order, and are not returned. Far into the
+        order they no longer take one, which keeps the time linear in the rows.
     """
     unit = nn.functional.normalize((embeddings - embeddings.mean(0)).double(), dim=1)
 
@@ -23,11 +26,16 @@ def herd(embeddings: Tensor, count: int) -> np.ndarray:
 
     landmarks = unit[:: -(-len(unit) // _LANDMARKS)]
     typical = torch.cat([likeness(rows, landmarks).mean(1) for rows in unit.split(4096)])
-    covered, order = torch.zeros_like(typical), []
-    for step in range(min(count, len(unit))):
-        order.append(pick := int((typical - covered / (step + 1)).argmax()))
+    barred = np.zeros(len(unit), bool) if is_barred is None else np.array(is_barred)
+    covered, order, step = torch.zeros_like(typical), list[int](), 0
+    count = min(count, len(unit) - barred.sum())
+    while len(order) < count:
+        if step - len(order) == _MOST_PASSED:
+            covered[barred] = torch.inf
+        pick = int((typical - covered / (step := step + 1)).argmax())
         covered += likeness(unit, unit[pick, None])[:, 0]
         covered[pick] = torch.inf
+        order += [] if barred[pick] else [pick]
     return np.array(order, dtype=int)
 
 

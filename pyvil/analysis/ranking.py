@@ -8,6 +8,8 @@ import scipy
 #: More groups are merged at random, and unions of independent groups are still independent.
 _MOST_GROUPS = 2000
 _BATCHES, _BATCH = 5, 200
+#: More levels are pooled with their neighbours, which hardly changes how the areas vary.
+_MOST_LEVELS = 1000
 #: The weight of a group that has yet to be met, where each group that was met has 1.
 _UNMET = 0.5
 
@@ -46,6 +48,15 @@ class Ranking:
         for the lower end, and as rightly for the upper. The same groups get the same weights for
         every class, so that the draws of several can be averaged.
         """
+        if self.depth <= _MOST_LEVELS:
+            return self._bounds(groups)
+        # Steps along the ROC curve, shortest at the top, where one image can sway the precision.
+        along = np.mean([_share_above(self._tally(self.is_positive == s)) for s in (0, 1)], axis=0)
+        levels = 1 + (_MOST_LEVELS * np.sqrt(along[self.levels])).astype(int)
+        coarse = Ranking(self.is_positive, levels, levels.max() + 2)
+        return (coarse._bounds(groups) + (self.areas() - coarse.areas())[:, None]).clip(0, 1)
+
+    def _bounds(self, groups: np.ndarray) -> np.ndarray:
         rng, count = np.random.default_rng(0), min(groups.max() + 1, _MOST_GROUPS)
         groups = rng.permutation(groups.max() + 1)[groups] % count
         sides = [

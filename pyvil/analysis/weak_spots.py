@@ -18,7 +18,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.errors import listing
 
 _LEVEL, _SHUFFLES = 0.04, 1999
-_AXES, _CLUSTER_COUNTS = 16, (2, 3, 5, 8)
+_AXES, _CLUSTER_COUNTS, _MOST_CLUSTERED = 16, (2, 3, 5, 8), 10_000
 _LEAST_IMAGES, _MOST_TESTED, _MOST_FOUND = 10, 4000, 3
 
 
@@ -105,7 +105,8 @@ def _clusters(looks: np.ndarray) -> Iterator[np.ndarray]:
 
     most = min(len(looks) // _LEAST_IMAGES, len(np.unique(looks, axis=0)))
     for count in (count for count in _CLUSTER_COUNTS if count <= most):
-        assigned = KMeans(count, n_init=3, random_state=0).fit_predict(looks)
+        sample = looks[:: -(-len(looks) // _MOST_CLUSTERED)]
+        assigned = KMeans(count, n_init=3, random_state=0).fit(sample).predict(looks)
         yield from (assigned == index for index in range(count))
 
 

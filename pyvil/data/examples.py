@@ -260,8 +260,8 @@ def _vector(array: np.ndarray) -> np.ndarray:
         vector = None
     if vector is None or not len(vector):
         raise PyvilError("a feature vector must hold numbers")
-    if len(faults := np.flatnonzero(~np.isfinite(vector))):
-        raise PyvilError(f"feature {faults[0]} is {array[faults[0]]}; NaN and infinity are refused")
+    if not (is_finite := np.isfinite(vector))[first := is_finite.argmin()]:
+        raise PyvilError(f"feature {first} is {array[first]}; NaN and infinity are refused")
     return vector
 
 

@@ -93,8 +93,7 @@ def _choose(run: Run, site: Site, images: int, random: int, seed: int) -> Data:
     is_barred = is_done | site.with_relatives(is_sampled | np.isin(range(len(site)), sample))
     picks = np.arange(0)
     if images:
-        order = herd(run.predictor.infer(site.data).embedding, images + is_barred.sum())
-        picks = order[~is_barred[order]][:images]
+        picks = herd(run.predictor.infer(site.data).embedding, images, is_barred)
     if len(picks) < images:
         warn(f"the site has only {len(picks)} unlabelled images to pick, not {images}")
     if len(sample) < random:
