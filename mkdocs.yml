@@ -3,29 +3,33 @@ site_dir: build/site
 theme: readthedocs
 nav:
   - index.md
-  - Shipping to a new site:
-      - tutorials/ship-to-a-new-site.md
+  - tutorials/ship-to-a-new-site.md
+  - Train:
       - data.md
+      - training.md
       - backbones.md
+      - many-machines.md
+  - Prove, and keep learning:
       - new-site.md
       - screening.md
+  - Ship:
+      - uncertainty.md
       - runs.md
+  - Watch:
       - watching.md
-      - many-machines.md
-  - Making a results table:
+  - For research:
       - tutorials/make-a-results-table.md
-      - training.md
       - sweeps.md
       - baselines.md
       - papers.md
       - results.md
       - performance.md
-  - Working in Pyro:
+  - For Pyro users:
       - tutorials/write-your-own-svi.md
       - pyro.md
-      - uncertainty.md
       - methods.md
       - reference.md
+  - glossary.md
   - Contributing:
       - architecture.md
       - development.md

@@ -203,7 +203,18 @@ class Prediction:
 
         ``classes`` has each class against the rest. An image is called its top class, or from a
         probability of ``threshold``. That concerns ``positive`` alone, if it is named. If the run
-        flags a class, its own threshold is the default.
+        flags a class, its own threshold is the default. All figures are fractions or nats:
+
+        - ``accuracy``, and ``balanced_accuracy``, its mean over the classes;
+        - ``nll``, and ``brier``, the squared error summed over classes, from 0 to 2;
+        - ``ece`` and ``ece_equal_mass``, over 15 bins of equal width or equal count;
+        - ``aurc``, the area under the error rate against the share of images that are answered;
+        - ``error_auroc``, how well low confidence detects errors;
+        - ``entropy`` and its parts, ``aleatoric`` and ``epistemic``, the mutual information
+          between the label and what the run does not know: its weights and its site;
+        - ``auroc`` and ``auprc``, the means over the classes;
+        - with safeguards, ``set_coverage``, ``set_size``, ``referred`` and ``error_when_kept``;
+        - with a flag, its ``sensitivity`` and ``specificity``.
         """
         return self.select(self.content_order())._metrics(intervals, positive, threshold)
 

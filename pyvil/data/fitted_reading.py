@@ -44,6 +44,11 @@ class Reading(Rendering):
     ) -> "Reading":
         """The reading for these source images, whatever their order.
 
+        The mapping of deep images is fitted on about 512 of them. It covers each one's values from
+        the 0.5th to the 99.5th percentile, ignores the one image in a hundred that reaches
+        furthest, and adds a tenth of the range at each end. With ``bands`` alone, the pages of a
+        plain stack are bands.
+
         :param intensity: ``"LOW:HIGH"``, the values that become black and white, or ``"auto"``.
         :param bands: one or three numbers from 1, such as ``"4,1,2"``; or ``"rgba"``.
         :param frame: which frame of a stack to take, from 1.

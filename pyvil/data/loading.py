@@ -62,6 +62,11 @@ def load_data(
       ``(inputs, labels)``, or to a folder ``<class>/<image>``;
     - images, paths or feature vectors, with ``labels``, ``domains`` and optionally ``groups``.
 
+    Leave normalisation and random transforms out of a ``Dataset``: pyvil does both itself, and
+    knows an image by its content. Its ``classes``, if it has them, name the labels. Labels may also
+    be one-hot. In a folder, a mask is a file such as ``x_mask.png``, ``gt_x.png`` or ``x.npy``
+    beside ``x.png``, or a folder such as ``masks`` beside ``images``.
+
     :param columns: a table's own names, as ``path_column``, ``label_column`` (a list, if each class
         has a column), ``domain_column``, ``group_column`` and ``split_column`` (``"none"``
         ignores it); ``split_values``, such as ``"0=train,1=val"``; and ``image_folder``, below

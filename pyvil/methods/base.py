@@ -77,7 +77,10 @@ class Method:
         return False
 
     def prepare(self) -> None:
-        """Reshape the learner and fill ``helpers``, from nothing but the learner and the seed."""
+        """Reshape the learner and fill ``helpers``, from nothing but the learner and the seed.
+
+        A later ``bayesian`` or ``continue`` stage calls it again, then restores what was learnt.
+        """
 
     def fit_sites(self, is_new: bool) -> Shifts | None:
         """The model of sites of a frozen backbone's features, if this stage has a use for it.
@@ -113,7 +116,11 @@ class Method:
         return loss_terms(self.objective, batch)
 
     def penalize(self, out: Activations, labels: Tensor, domains: Tensor, **kwargs: Any) -> None:
-        """Add ``pyro.factor`` terms. ``kwargs["domain_slices"]`` indexes each domain's rows."""
+        """Add ``pyro.factor`` terms. ``kwargs["domain_slices"]`` indexes each domain's rows.
+
+        ``out.z`` is the classifier's input. In a subclass of VIL, it and ``out.logits`` may have
+        leading dimensions of draws.
+        """
 
     def step(self, batch: Batch, progress: float) -> Terms:
         """Update the learner, and return the terms to log."""

@@ -29,6 +29,23 @@ def load(
     A run stores no code. If it was built on modules of your own, pass fresh instances of them as
     ``backbone`` and ``classifier``; the saved weights are loaded into copies.
 
+    Nothing is unpickled. The folder holds:
+
+    - ``run.json``: the format's version, classes, preprocessing, lineage, calibration,
+      architecture, priors, library versions, where the data lay, and each file's SHA-256;
+    - ``backbone`` and ``head``, as safetensors: point weights and buffers;
+    - ``guide`` and ``domain_guide_<i>``: each sample site's ``loc``, its ``rho``, whose softplus
+      is the scale, and a low-rank guide's ``factor``;
+    - ``priors``, ``own_priors`` and ``helpers``, if a prior or a method has parameters;
+    - ``predictions`` and ``left_out``: the outputs for validation and held-out images, and for
+      sources that were left out in turn, before the temperature;
+    - ``reference``, the features behind novelty, and ``sites``, the summary of the sources;
+    - ``ledger.json``: digests of the pictures that each step used, and its patients' pseudonyms;
+    - ``history.csv``: each step's loss terms and validation scores.
+
+    Checkpoints lie in ``.work``, and are replaced every 3 seconds, or less often if that would take
+    over 2% of the time.
+
     >>> pyvil.load(pyvil.train(data, "erm", steps=20).save(folder / "run"))
     Run of erm on feature vectors: 3 classes, 4 source domains
     """
