@@ -26,6 +26,7 @@ from .explaining.explain import explain as explain
 from .fitting.outside_networks import from_modules as from_modules
 from .fitting.outside_networks import from_pyro as from_pyro
 from .fitting.refine import refine as refine
+from .fitting.site_classifier import SiteClassifier as SiteClassifier
 from .fitting.specificity import domain_specificity as domain_specificity
 from .fitting.train import train as train
 from .new_site.adapt import adapt as adapt

@@ -13,6 +13,8 @@ class SitePriors:
     effect_scale: float = 0.2
     #: The prior median of how many images the usual class mix is worth at a site.
     concentration: float = 10.0
+    #: How far the classes are taken to lie in order, evenly along one line: 1 for grades.
+    order: float = 0.0
 
     # How a class may move at an unseen site.
     #: Views show how sites could differ. They count this many times the variance between sites.

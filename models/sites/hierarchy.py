@@ -91,6 +91,15 @@ def gaussian_parts(
     return GaussianParts(class_mean, shift, effect, -root.diagonal().log().sum() - diagonal / 2)
 
 
+def in_order(rows: Tensor, weights: Tensor, order: float) -> Tensor:
+    """``rows [classes, any]``, drawn this far towards the straight line that fits them best."""
+    if not order:
+        return rows
+    line = torch.arange(len(rows)).to(rows)[:, None] ** torch.arange(2)
+    weighted = line.T * weights
+    return rows.lerp(line @ torch.linalg.pinv(weighted @ line) @ weighted @ rows, order)
+
+
 def usual_mix(counts: Tensor, concentration: Tensor | float) -> Tensor:
     """The sites' mean mix where they agree. The more they differ, the nearer it is to even."""
     images = counts.sum(1, keepdim=True)
@@ -136,6 +145,7 @@ class SiteModel:
         s, scales = self.summary, map(self.scale, ["shift_scale", "effect_scale"])
         found = gaussian_parts(s.counts.double(), (s.means - s.centre).double(), *scales)
         class_mean, *others = (part.to(s.means) for part in found)
+        class_mean = in_order(class_mean, s.counts.sum(0), self.priors.order)
         return GaussianParts(class_mean + s.centre, *others)
 
     def site_covariance(self, view_weight: float | None = None, between: bool = True) -> Tensor:
@@ -160,7 +170,9 @@ class SiteModel:
     ) -> tuple[Tensor, Tensor]:
         """Each class's log-likelihood at an unseen site or at one source, as a weight and bias."""
         moves = self.site_covariance() if site_covariance is None else site_covariance
-        is_known, means = self.summary.counts.sum(0) > 0, self.parts.class_mean
+        # An order places even a class that has no image.
+        is_known = (self.summary.counts.sum(0) > 0) | bool(self.priors.order)
+        means = self.parts.class_mean
         if site is not None:
             means = means + self.parts.shift[site] + self.parts.effect[site]
         centre = means[is_known].mean(0)

@@ -8,6 +8,7 @@ from pyvil.analysis.calibration import (
 from pyvil.analysis.drift import Drift
 from pyvil.analysis.findings import Adaptation
 from pyvil.analysis.forecast import Forecast
+from pyvil.analysis.grades import Grades
 from pyvil.analysis.guarantees import (
     certified_referral,
     class_thresholds,
@@ -27,6 +28,7 @@ __all__ = [
     "Comparison",
     "Drift",
     "Forecast",
+    "Grades",
     "Posterior",
     "Prediction",
     "Requirements",

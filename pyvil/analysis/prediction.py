@@ -181,7 +181,20 @@ class Prediction:
         positive, least = self.calibration.positive, self.calibration.flag_threshold
         if positive is None or least is None:
             raise PyvilError("this run flags no class: calibrate it with `positive`")
-        return self._exact[0][:, self.classes.index(positive)] >= least
+        return self._exact[0][:, self.target.screened(positive)[1]].sum(1) >= least
+
+    def screening(self, positive: str) -> "Prediction":
+        """Itself; or if ``positive`` covers several classes, with those as one and the rest too."""
+        name, covered = self.target.screened(positive)
+        if len(covered) == 1:
+            return self
+        is_covered = np.isin(range(len(self.classes)), covered)
+        probs = torch.stack([self._exact[0][:, side].sum(1) for side in (~is_covered, is_covered)])
+        classes, labels = [f"not {name}", name], self.images["label"]
+        sides = np.take(classes, np.isin(self.target.encode(labels), covered).astype(int))
+        images = self.images.assign(label=labels.where(labels == "", sides))
+        log_probs = probs.T.clamp(min=1e-300).log()
+        return Prediction(log_probs, self.raw_information, classes, images, unit=self.unit)
 
     @property
     def groups(self) -> np.ndarray:
@@ -234,23 +247,28 @@ class Prediction:
         metrics["aleatoric"] = self.aleatoric.mean().item()
         metrics["epistemic"] = self.mutual_information.mean().item()
         if self.calibration.set_threshold is not None:
-            covered = self.sets[torch.arange(len(self)), labels] & (labels >= 0)
+            is_held = self.sets[torch.arange(len(self)), labels] & (labels >= 0)
             kept = correct[~self.referred]
-            metrics["set_coverage"] = covered.double().mean().item()
+            metrics["set_coverage"] = is_held.double().mean().item()
             metrics["set_size"] = self.sets.sum(-1).double().mean().item()
             metrics["referred"] = 1 - len(kept) / len(self)
             metrics["error_when_kept"] = (~kept).double().mean().item() if len(kept) else None
         if self.calibration.positive is not None:
-            is_positive = labels == self.classes.index(self.calibration.positive)
+            covered = self.target.screened(self.calibration.positive)[1]
+            is_positive = torch.isin(labels, torch.tensor(covered))
             for name, rows in [("sensitivity", is_positive), ("specificity", ~is_positive)]:
                 hits = (self.flagged == is_positive)[rows]
                 metrics[name] = hits.double().mean().item() if len(hits) else None
-        point, probs = OperatingPoint(positive, threshold), self.exact_probs
-        point, groups = point.or_flag_of(self.calibration), self.groups if intervals else None
+        point = OperatingPoint(positive, threshold).settled(self.target, self.calibration)
+        probs, groups = self.exact_probs, self.groups if intervals else None
         calls = point.calls(probs, self.answers, self.classes)
         metrics |= screening_metrics(self.rank_scores, labels.numpy(), calls, self.classes, groups)
         metrics |= vars(point)
+        if (cut := point.positive) is not None and cut not in self.classes:
+            both = self.screening(cut)._metrics(intervals, cut, point.threshold)
+            metrics["classes"][cut] = both["classes"][cut]
         if intervals:
+            metrics["intervals"] |= self.target.intervals(probs, labels.numpy(), groups)
             metrics["intervals"] |= bootstrap_intervals(
                 probs, labels, groups=groups, answers=self.answers
             )

@@ -10,7 +10,8 @@ from pyvil.analysis import guarantees
 from pyvil.analysis.calibration import Calibration, threshold_of
 from pyvil.analysis.novelty import NOVEL
 from pyvil.analysis.prediction import Prediction
-from pyvil.errors import PyvilError, listing, unknown, warn
+from pyvil.analysis.target import Target
+from pyvil.errors import PyvilError, listing, warn
 
 #: What is aimed at when nothing is asked for. Fewer labels get the best that they support.
 USUAL_ERROR, USUAL_SENSITIVITY = 0.05, 0.95
@@ -33,7 +34,7 @@ class Promises:
     positive: str | None = None
     sensitivity: float | None = None
 
-    def check(self, classes: list[str]) -> None:
+    def check(self, target: Target) -> None:
         """Refuse what cannot be promised, before any work is done."""
         guarantees.check_share("coverage", self.coverage, 0.9)
         guarantees.check_share("confidence", self.confidence, 0.9)
@@ -43,8 +44,8 @@ class Promises:
             guarantees.check_share("sensitivity", self.sensitivity, 0.95)
             if self.positive is None:
                 raise PyvilError("a sensitivity is that of one class: name it with `positive`")
-        if self.positive is not None and str(self.positive) not in classes:
-            raise unknown("class", str(self.positive), classes)
+        if self.positive is not None:
+            target.screened(str(self.positive))
 
     def facts(self) -> dict[str, Any]:
         """For a run's identity: the values that are not the usual ones."""
@@ -134,7 +135,8 @@ class Promises:
         return thresholds
 
     def _screen(self, evidence: Prediction, calibration: Calibration, unit: str) -> Calibration:
-        positive, sensitivity = str(self.positive), self.sensitivity or USUAL_SENSITIVITY
+        positive = evidence.target.screened(str(self.positive))[0]
+        evidence, sensitivity = evidence.screening(positive), self.sensitivity or USUAL_SENSITIVITY
         index, confidence = evidence.classes.index(positive), self.confidence
         scores, is_positive = evidence.exact_probs[:, index], evidence.labels.numpy() == index
         if not is_positive.any():

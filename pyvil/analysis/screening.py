@@ -11,7 +11,8 @@ from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.guarantees import share_interval
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.ranking import Ranking
-from pyvil.errors import PyvilError, unknown
+from pyvil.analysis.target import Target
+from pyvil.errors import PyvilError
 
 AREAS = ("auroc", "auprc")
 SHARES = ("sensitivity", "specificity", "ppv", "npv")
@@ -30,16 +31,13 @@ class OperatingPoint:
     positive: str | None = None
     threshold: float | None = None
 
-    def check(self, classes: Sequence[str]) -> None:
-        """Refuse a class that the run lacks, and a threshold that is no probability."""
-        if self.positive is not None and str(self.positive) not in classes:
-            raise unknown("class", str(self.positive), classes)
+    def settled(self, target: Target, calibration: Calibration) -> "OperatingPoint":
+        """Checked, and completed by the class and the threshold at which a calibrated run flags."""
         if self.threshold is not None and not 0 <= self.threshold <= 1:
             raise PyvilError(f"threshold is {self.threshold}; it is a probability, such as 0.2")
-
-    def or_flag_of(self, calibration: Calibration) -> "OperatingPoint":
-        """Completed by the class and the threshold at which a calibrated run flags."""
-        positive = calibration.positive if self.positive is None else str(self.positive)
+        positive = calibration.positive
+        if self.positive is not None:
+            positive = target.screened(str(self.positive))[0]
         is_flagged = positive == calibration.positive and self.threshold is None
         return OperatingPoint(
             positive, calibration.flag_threshold if is_flagged else self.threshold
@@ -47,12 +45,13 @@ class OperatingPoint:
 
     def calls(self, probs: np.ndarray, answers: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         """``[images, classes]``: whether an image with that answer is called that class."""
-        self.check(classes)
         calls = answers[:, None] == np.arange(len(classes))
         if self.threshold is None:
             return calls
         if self.positive is None:
             return probs >= self.threshold
+        if self.positive not in classes:  # It covers several, and is scored apart.
+            return calls
         index = classes.index(str(self.positive))
         calls[:, index] = probs[:, index] >= self.threshold
         if len(classes) == 2:
@@ -73,7 +72,7 @@ class OperatingPoint:
 
     def __str__(self) -> str:
         if self.threshold is None:
-            return "Each image is called its most probable class."
+            return "Each image is called its predicted class."
         name = "a class" if self.positive is None else f"'{self.positive}'"
         return f"An image is called {name} from a probability of {100 * self.threshold:.3g}%."
 
@@ -137,7 +136,7 @@ def describe(metrics: dict[str, Any], name: str) -> str:
     """One figure and its interval, as ``81.2% (70.1 to 89.4)``."""
     if metrics[name] is None:
         return "not defined"
-    factor, digits, sign = (1, 3, "") if name in AREAS else (100, 1, "%")
+    factor, digits, sign = (100, 1, "%") if name in ("accuracy", *SHARES) else (1, 3, "")
     ends = [f"{factor * end:.{digits}f}" for end in metrics["intervals"][name] or []]
     figure = f"{factor * metrics[name]:.{digits}f}{sign}"
     return f"{figure} ({' to '.join(ends)})" if ends else figure

@@ -1,7 +1,8 @@
 """What is asked of an image."""
 
 import json
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from pyvil.analysis.metrics import classification_metrics
-from pyvil.data.indexing.index import Data
-from pyvil.errors import PyvilError
+from pyvil.data.indexing.index import Data, check_spelling
+from pyvil.errors import PyvilError, unknown
 from pyvil.models.likelihoods import Likelihood, Softmax
 
 TARGETS: dict[str, type["Target"]] = {}
@@ -26,17 +27,21 @@ class Target:
 
     | It owns | Hook |
     |---|---|
-    | The labels | :meth:`of`, :meth:`encode`, :meth:`decode` |
-    | The Pyro likelihood | :meth:`likelihood` |
-    | The decision | :meth:`decide` |
+    | The labels | :meth:`classes_for`, :meth:`check`, :meth:`encode`, :meth:`decode` |
+    | The Pyro likelihood | :meth:`likelihood`, and any ``site_priors`` that agree with it |
+    | The decision | :meth:`decide`, :meth:`screened` |
     | Prediction sets | :meth:`set_scores` |
-    | Metrics | :meth:`metrics` |
+    | Metrics | :meth:`metrics`, :meth:`intervals`, ``figures`` |
     | The columns of ``predict`` | :meth:`columns` |
     """
 
     name: ClassVar[str] = "classes"
     #: For a target that takes an argument, the help of its flag ``--<name>``.
     flag: ClassVar[str | None] = None
+    #: The titles of its own metrics, which then lead what is printed, the card and a sweep's table.
+    figures: ClassVar[Mapping[str, str]] = {}
+    #: Its own defaults for :class:`pyvil.models.SitePriors`.
+    site_priors: ClassVar[Mapping[str, float]] = {}
 
     #: In the order of the probabilities' columns.
     classes: list[str]
@@ -53,7 +58,17 @@ class Target:
     @classmethod
     def of(cls, sources: Data, argument: str = "") -> Self:
         """For these training data. It refuses labels that it cannot take."""
-        return cls(sources.classes, argument, sources.is_numbered)
+        target = cls(cls.classes_for(sources.classes, argument), argument, sources.is_numbered)
+        target.check(sources)
+        return target
+
+    @classmethod
+    def classes_for(cls, labels: list[str], argument: str) -> list[str]:
+        """Its classes in their order, where the data has these labels."""
+        return labels
+
+    def check(self, data: Data) -> None:
+        """Refuse labels that cannot be scored. Another class just counts as an error."""
 
     def encode(self, labels: Sequence[str] | pd.Series) -> np.ndarray:
         """What the likelihood observes: positions in ``classes``, or -1 for any other label."""
@@ -72,6 +87,12 @@ class Target:
         """The answer for each row of ``probs [images, classes]``, encoded."""
         return probs.argmax(1)
 
+    def screened(self, positive: str) -> tuple[str, list[int]]:
+        """What it is to screen for ``positive``: its name in results, and the classes it covers."""
+        if positive not in self.classes:
+            raise unknown("class", positive, self.classes)
+        return positive, [self.classes.index(positive)]
+
     def set_scores(self, probs: Tensor) -> Tensor:
         """A class is in an image's prediction set if its score, from 0 to 1, is high enough.
 
@@ -82,6 +103,10 @@ class Target:
     def metrics(self, probs: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         """Of these predictions, against encoded labels."""
         return classification_metrics(probs, labels, self.decide(probs))
+
+    def intervals(self, probs: np.ndarray, labels: np.ndarray, groups: Any) -> dict[str, Any]:
+        """The 95% interval of each of its ``figures``, allowing for groups; or ``None``."""
+        return dict.fromkeys(self.figures)
 
     def columns(self, probs: Tensor) -> dict[str, Any]:
         """Those that follow the answer and its uncertainty in the table of ``predict``."""
@@ -96,6 +121,11 @@ class Target:
 TARGETS[Target.name] = Target
 
 
+def all_figures() -> dict[str, str]:
+    """The titles of the metrics that only some targets have."""
+    return {name: title for kind in TARGETS.values() for name, title in kind.figures.items()}
+
+
 def target_named(setting: str) -> tuple[type[Target], str]:
     """The class and the argument of a setting such as ``grades:mild,severe``."""
     name, _, argument = setting.partition(":")
@@ -107,6 +137,25 @@ def target_named(setting: str) -> tuple[type[Target], str]:
     return TARGETS[name], argument
 
 
+def only_target(asked: Sequence[str]) -> str:
+    """The setting that these flags give, of which there may be one."""
+    if len(asked) > 1:
+        names = " and ".join(setting.partition(":")[0] for setting in asked)
+        raise PyvilError(f"{names} are different questions: ask one of them")
+    return asked[0] if asked else Target.name
+
+
 def target_for(setting: str, sources: Data) -> Target:
     kind, argument = target_named(setting)
     return kind.of(sources, argument)
+
+
+def listed_names(argument: str, kind: str, least: int) -> list[str]:
+    """The names in a flag such as ``--grades none,mild,severe``."""
+    names = [unicodedata.normalize("NFC", name.strip()) for name in argument.split(",")]
+    if len(names) < least or "" in names or len(set(names)) < len(names):
+        raise PyvilError(
+            f"{kind} is '{argument}'; it takes {least} or more different names, with commas between"
+        )
+    check_spelling(set(names), kind)
+    return names

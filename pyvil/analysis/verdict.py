@@ -1,6 +1,5 @@
 """Whether to trust a run at a site, and why."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from pyvil.analysis.guarantees import check_share, one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import majority_baseline
 from pyvil.analysis.screening import OperatingPoint
+from pyvil.analysis.target import Target
 from pyvil.analysis.weak_spots import WeakSpot
 from pyvil.errors import PyvilError, listing
 
@@ -44,21 +44,18 @@ class Requirements:
         """When an image is called ``positive``."""
         return OperatingPoint(self.positive, self.threshold)
 
-    def settled(
-        self, classes: Sequence[str], calibration: Calibration, by_group: bool
-    ) -> "Requirements":
+    def settled(self, target: Target, calibration: Calibration, by_group: bool) -> "Requirements":
         """Checked, and completed by the usual accuracy and by the flag that the run has."""
         for name in ("min_accuracy", "min_sensitivity", "min_specificity"):
             if (value := getattr(self, name)) is not None:
                 check_share(name, value, 0.9)
         if by_group:  # A threshold that was set on images says nothing of their mean.
             calibration = replace(calibration, flag_threshold=None)
-        point = self.point.or_flag_of(calibration)
-        point.check(classes)
+        point = self.point.settled(target, calibration)
         if self.screens and point.positive is None:
             raise PyvilError(
                 "a sensitivity and a specificity are those of one class: name it with `positive`, "
-                f"from {listing(classes)}"
+                f"from {listing(target.classes)}"
             )
         accuracy = self.min_accuracy or (None if self.screens else _USUAL_ACCURACY)
         return replace(self, min_accuracy=accuracy, **vars(point))

@@ -73,7 +73,6 @@ def add_out(parser: Parser, metavar: str) -> None:
 
 def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) -> None:
     """A flag for each setting of each method, including those of a ``--plugin``."""
-    from pyvil.analysis.target import TARGETS
     from pyvil.methods.base import METHODS
     from pyvil.settings import SECTIONS, Settings
     from pyvil.training.recipes import PRESETS, RECIPES
@@ -81,8 +80,8 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
     _add_files(parser, argv)
     if "preset" not in skip:
         parser.add_argument("--preset", metavar="NAME", help=f"one of {', '.join(PRESETS)}")
-    for target in (each for each in TARGETS.values() if each.flag and "target" not in skip):
-        parser.add_argument(f"--{target.name}", metavar="NAMES", help=target.flag)
+    if "target" not in skip:
+        add_targets(parser)
     for flag in {a.partition("=")[0] for a in argv if re.match(r"--[\w-]+\.[\w-]+(=|$)", a)}:
         parser.add_argument(flag, dest=flag[2:], nargs="?", const=True, help=argparse.SUPPRESS)
 
@@ -110,6 +109,13 @@ def add_settings(parser: Parser, argv: list[str], skip: Collection[str] = ()) ->
             f"The recipes are {', '.join(RECIPES)}. vil over a frozen backbone takes linear, and "
             "other methods hidden-layer. --STAGE.SETTING, such as --ptg.lr, sets one stage's alone."
         )
+
+
+def add_targets(parser: Parser) -> None:
+    from pyvil.analysis.target import TARGETS
+
+    for target in (each for each in TARGETS.values() if each.flag):
+        parser.add_argument(f"--{target.name}", metavar="NAMES", help=target.flag)
 
 
 def _add_files(parser: Parser, argv: list[str]) -> None:

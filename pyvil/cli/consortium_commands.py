@@ -3,7 +3,7 @@
 from typing import Any
 
 import pyvil
-from pyvil.cli.common import Action, Parser, add_columns, add_fields, add_out
+from pyvil.cli.common import Action, Parser, add_columns, add_fields, add_out, add_targets
 from pyvil.cli.printing import print_table
 from pyvil.errors import PyvilError
 from pyvil.progress import say
@@ -19,6 +19,7 @@ def summarize(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--site", metavar="NAME", help="default: the name of the folder or table")
     _add_skip_small_classes(parser)
     add_columns(parser)
+    add_targets(parser)
     _add_feature_settings(parser)
 
     def action(**arguments: Any) -> None:

@@ -1,15 +1,20 @@
 """``pyvil data``, ``download`` and ``cache``."""
 
 import json
+import shlex
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyvil
+from pyvil.analysis.grades import likely_order
+from pyvil.analysis.target import TARGETS, only_target, target_for
 from pyvil.cli.common import (
     Action,
     Parser,
     add_data,
+    add_targets,
     take_data,
 )
 from pyvil.cli.printing import check_png, print_table, write_png
@@ -18,6 +23,7 @@ from pyvil.data.benchmarks.catalogue import BENCHMARKS
 from pyvil.data.cache import cache_sizes
 from pyvil.data.indexing.index import Data, FileCount
 from pyvil.errors import PyvilError, listing
+from pyvil.progress import say
 
 _PROBLEMS_SHOWN = 30
 _LARGEST_SHEET_IMAGE = 4096
@@ -25,6 +31,7 @@ _LARGEST_SHEET_IMAGE = 4096
 
 def data(parser: Parser, argv: list[str]) -> Action:
     add_data(parser)
+    add_targets(parser)
     parser.add_argument("--json", action="store_true", help="as JSON, with every problem")
     parser.add_argument("--sheet", metavar="FILE.png", help="draw what the network will see")
     parser.add_argument("--image-size", metavar="PX", type=int, help="for --sheet (default: 224)")
@@ -42,7 +49,12 @@ def data(parser: Parser, argv: list[str]) -> Action:
         as_json, indexed = arguments.pop("json", False), take_data(arguments)
         if sheet is not None:
             _check_sheet(Path(sheet), image_size, indexed)
+        asked = [f"{name}:{arguments.pop(name)}" for name in TARGETS if name in arguments]
+        target = target_for(only_target(asked), indexed)
         audit = pyvil.audit_data(indexed, **arguments)
+        audit = replace(audit, counts=audit.counts.reindex(columns=target.classes, fill_value=0))
+        if not asked and (order := likely_order(target.classes)):
+            say(f"These classes look like grades. If so, pass --grades {shlex.quote(order)}")
         if as_json:
             print(json.dumps(audit.to_dict(), indent=2))
         else:

@@ -10,6 +10,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint, describe
+from pyvil.analysis.target import all_figures
 from pyvil.errors import PyvilError
 from pyvil.files import check_output, write_output
 from pyvil.progress import say
@@ -44,13 +45,15 @@ def print_metrics(domains: dict[str, _Metrics], by_class: bool = False) -> None:
     if all("set_coverage" in metrics for metrics in domains.values()):
         columns |= {"set_coverage": "{:.1%}", "set_size": "{:.2f}", "referred": "{:.1%}"}
         columns |= {"error_when_kept": "{:.1%}"}
-    rows = [["domain", "role", "n", "accuracy", "95% interval", *list(columns)[1:]]]
+    own = [name for name in all_figures() if all(name in each for each in domains.values())]
+    rows = [["domain", "role", "n", *own, "accuracy", "95% interval", *list(columns)[1:]]]
     for name, metrics in domains.items():
         accuracy, *rest = (
             "-" if metrics[c] is None else f.format(metrics[c]) for c, f in columns.items()
         )
         interval = "{:.1%} to {:.1%}".format(*metrics["intervals"]["accuracy"])
-        rows.append([name, metrics["role"], metrics["n"], accuracy, interval, *rest])
+        figures = [describe(metrics, each) for each in own]
+        rows.append([name, metrics["role"], metrics["n"], *figures, accuracy, interval, *rest])
     print_table(rows, text_columns=2)
     if by_class and (lead is None or len(metrics["classes"]) > 2):
         shown = {n: m for n, m in domains.items() if m["role"] != "source"} or domains

@@ -19,7 +19,7 @@ from pyvil.files import to_csv
 from pyvil.sweeps.executors import Resources
 from pyvil.sweeps.plan import Design
 from pyvil.sweeps.selection import LABELS
-from pyvil.sweeps.tables import METRICS
+from pyvil.sweeps.tables import metrics as known_metrics
 
 
 def sweep(parser: Parser, argv: list[str]) -> Action:
@@ -60,7 +60,7 @@ def table(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument(
         "--metric",
         dest="metrics",
-        choices=list(METRICS),
+        choices=list(known_metrics()),
         action="append",
         help="repeatable (default: accuracy, nll, ece; after auroc, sensitivity and specificity "
         "for two classes)",

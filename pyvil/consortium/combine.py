@@ -14,7 +14,7 @@ from torch import nn
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.safeguards import warn_of_lost_safeguards
-from pyvil.analysis.target import Target
+from pyvil.analysis.target import Target, target_named
 from pyvil.consortium.summarize import backbone_identity, header_for
 from pyvil.consortium.summary_file import SiteSummary
 from pyvil.data.fitted_reading import Reading
@@ -77,7 +77,8 @@ def combine(
     counts = pd.DataFrame(total.counts.long().numpy(), total.sites, classes)
 
     config = _config(summaries, len(classes), device)
-    target = Target(classes, is_numbered=all(part.is_numbered for part in summaries))
+    kind, argument = target_named(config.settings.target)
+    target = kind(classes, argument, all(part.is_numbered for part in summaries))
     learner = _learner(summaries[0], config, target, runs, backbone)
     fit_discriminant(learner, total, config.settings)
     reading = Reading.from_dict(summaries[0].header.reading)
@@ -147,6 +148,7 @@ def _check_alike(first: SiteSummary, second: SiteSummary) -> None:
             "image sizes": settings["backbone"] and settings["image_size"],
             "numbers of features": part.statistics.means.shape[-1],
             "readings of the images": reading.describe(),
+            "targets": _target_of(part),
             "features": reading.columns or "unnamed ones",
         }
 
@@ -205,6 +207,8 @@ def _check_distinct(first: SiteSummary, second: SiteSummary) -> None:
 
 def total_of(parts: Sequence[SiteSummary]) -> tuple[Summary, list[str]]:
     classes = natural_order({name for part in parts for name in part.header.classes})
+    kind, argument = target_named(_target_of(parts[0]))
+    classes = kind.classes_for(classes, argument)
     sites = natural_order({name for part in parts for name in part.header.sites})
     total = Summary.total(
         part.statistics.with_classes(list(map(classes.index, part.header.classes)), len(classes))
@@ -212,13 +216,18 @@ def total_of(parts: Sequence[SiteSummary]) -> tuple[Summary, list[str]]:
     ).of_sites(sites)
     if len(classes) < 2:
         raise PyvilError(f"the summaries have only the class '{classes[0]}'")
-    refuse_confounding(pd.DataFrame(total.counts.numpy(), sites, classes))
+    refuse_confounding(pd.DataFrame(total.counts.numpy(), sites, classes).loc[:, lambda c: c.any()])
     return total, classes
+
+
+def _target_of(part: SiteSummary) -> str:
+    return str(part.header.settings.get("target", Target.name))
 
 
 def _config(parts: Sequence[SiteSummary], classes: int, device: str) -> Config:
     first, width = parts[0].header.settings, parts[0].statistics.means.shape[-1]
     options = {"method": "discriminant", "backbone": first["backbone"], "device": device}
+    options |= {"target": first["target"]} if "target" in first else {}
     if first["backbone"] is None:
         return Config.resolve(options, width, classes)
     options |= {n: first.get(n, 0) for n in ("backbone_options", "depths", "image_size", "seed")}

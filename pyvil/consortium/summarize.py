@@ -9,6 +9,7 @@ import pandas as pd
 from torch import nn
 
 from pyvil.analysis.metrics import group_codes
+from pyvil.analysis.target import Target
 from pyvil.consortium.summary_file import SHARED_SETTINGS, SiteSummary, SummaryHeader
 from pyvil.data.audit import prepare
 from pyvil.data.fitted_reading import Reading
@@ -55,7 +56,7 @@ def summarize(
     """
     columns = take_columns(settings)
     options = gather_options(config, settings, preset=settings.pop("preset", None))
-    refuse_other_settings(options, FEATURE_SETTINGS, "a summary")
+    refuse_other_settings(options, (*FEATURE_SETTINGS, "target"), "a summary")
     if out is not None:
         check_output(out, [data] if isinstance(data, str | os.PathLike) else [])
     data = load_own_data(data, site, **columns)
@@ -148,6 +149,7 @@ def header_for(
     learner: Learner, settings: Settings, reading: Reading, sites: list[str], classes: list[str]
 ) -> SummaryHeader:
     values = settings.model_dump(mode="json", include={*SHARED_SETTINGS, "views", "seed"})
+    values |= {} if settings.target == Target.name else {"target": settings.target}
     if values["backbone"] and Path(values["backbone"]).is_dir():  # Its place is nobody's business.
         values["backbone"] = Path(values["backbone"]).resolve().name
     return SummaryHeader(

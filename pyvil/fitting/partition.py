@@ -49,6 +49,7 @@ class Partition:
     ) -> "Partition":
         """``earlier`` is what the weights have met already, which can judge nothing."""
         settings = config.settings
+        target = target_for(settings.target, data)  # It refuses labels that it cannot take.
         pick_device(settings.device)  # Before the images are read, which takes a while.
         holdout = sorted({data.domain_named(name) for name in holdout})
         check_sources([name for name in data.domains if name not in holdout], config)
@@ -66,7 +67,6 @@ class Partition:
         train, validation = split_sources(
             sources, settings.val_fraction, settings.seed, settings.split_by == "content"
         )
-        target_for(settings.target, data)  # It refuses labels that it cannot take.
         if len(train.classes) < 2:
             raise PyvilError(f"the source domains have only the class '{train.classes[0]}'")
         if untrained := sorted(set(validation.classes) - set(train.classes)):
@@ -75,7 +75,7 @@ class Partition:
             )
         if missing := [problem.path for problem in gaps(sources)]:
             warn(f"some source domains lack a class: {listing(missing)}")
-        warn_of_unknown_classes(held_out, train.classes)
+        warn_of_unknown_classes(held_out, target.of(train, target.argument).classes)
         provenance = Provenance(sources.domains, holdout, data.fingerprints(), data.origin)
         partition = cls(train, validation, held_out, provenance, reading, earlier or Ledger())
         partition = partition._settled()

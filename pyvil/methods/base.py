@@ -101,6 +101,7 @@ class Method:
         """Set a linear head to the discriminant."""
         weight, bias = shifts.discriminant()
         self.learner.start_at({"features.weight": weight, "features.bias": bias})
+        self.learner.model.likelihood.start_at(bias.to(self.learner.device))
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Any optimiser, over parameter groups that carry their rates. The loop schedules those."""

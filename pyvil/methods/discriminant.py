@@ -34,7 +34,6 @@ class Discriminant(Method, name="discriminant"):
     settings_type = DiscriminantSettings
     search_space: ClassVar[dict[str, Space]] = {}
     needs_validation = False
-    needs_softmax = True
     sets_itself = frozenset(
         {"steps", "select", "validations", "average_from", "balance_classes", "batch_size"}
         | {"lr", "head_lr_factor", "scale_lr_factor", "weight_decay", "schedule"}
@@ -64,6 +63,7 @@ def fit_discriminant(learner: Learner, raw: Summary, settings: Settings) -> None
     shifts.whiten(learner)
     invariant, *own = _guides(shifts)
     attach_posterior(learner, invariant)
+    learner.model.likelihood.start_at(shifts.discriminant()[1].to(learner.device))
     learner.domain_guides, learner.closed_form = dict(zip(raw.sites, own)), shifts
     learner.to(learner.device).model.eval()
 

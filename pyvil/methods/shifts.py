@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pyvil.analysis.target import target_named
 from pyvil.errors import unknown
 from pyvil.models import Classifier
 from pyvil.models.sites import SiteModel, SitePriors, Summary
@@ -18,7 +19,8 @@ class _HasModel(Protocol):
 
 
 def site_priors(settings: Settings) -> SitePriors:
-    given, known = settings.site_priors or {}, [field.name for field in fields(SitePriors)]
+    given = {**target_named(settings.target)[0].site_priors, **(settings.site_priors or {})}
+    known = [field.name for field in fields(SitePriors)]
     for name in given.keys() - set(known):
         raise unknown("prior of the model of sites,", name, known)
     return SitePriors(**{name: type(getattr(SitePriors, name))(x) for name, x in given.items()})

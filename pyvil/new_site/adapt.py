@@ -80,7 +80,7 @@ def adapt(
     if strange := sorted(promises.keys() - vars(Promises()).keys()):
         raise unknown("setting", strange[0], vars(Promises()))
     wanted = Promises(**promises)
-    wanted.check(run.classes)
+    wanted.check(run.target)
     mix = None if class_mix is None else read_mix(class_mix, run.classes)
     settings: dict[str, Any] = {"class_mix": None if mix is None else mix.tolist(), "seed": seed}
     settings |= {"promises": wanted.facts(), "limit": wanted.max_error}

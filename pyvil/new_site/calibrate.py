@@ -88,7 +88,7 @@ def calibrate(
     first = run.members[0]
     folder = folder_for(out, overwrite, run) if out is not None and isinstance(run, Run) else None
     promises = Promises(coverage, max_error, confidence, per_class, positive, sensitivity)
-    promises.check(run.classes)
+    promises.check(run.target)
     if on is not None and on not in _SOURCES:
         raise unknown("calibration source", on, _SOURCES)
     if data is None and domain is not None:

@@ -52,7 +52,7 @@ def check(
     """
     run = open_trained(run, device)
     wanted = Requirements(min_accuracy, min_sensitivity, min_specificity, positive, threshold)
-    wanted = wanted.settled(run.classes, run.calibration, by_group)
+    wanted = wanted.settled(run.target, run.calibration, by_group)
     if not site and domain is None and labels is None:
         return without_labels(run, wanted)
     found = run.open_site(

@@ -121,11 +121,10 @@ def _curves(
 ) -> tuple[list[_Curve], str]:
     """Those that are defined, and the words that name their class on an axis."""
     parts = list(series(given))
-    classes = parts[0][1].classes
-    point = OperatingPoint(positive, threshold).or_flag_of(parts[0][1].calibration)
-    point.check(classes)
+    classes = (first := parts[0][1]).classes
+    point = OperatingPoint(positive, threshold).settled(first.target, first.calibration)
     if (lead := point.leading_class(classes)) is not None:
-        lines = [(label, part, lead, style) for label, part, style in parts]
+        lines = [(label, part.screening(lead), lead, style) for label, part, style in parts]
     elif isinstance(given, Mapping):
         raise PyvilError("to compare predictions of more than two classes, name one as `positive`")
     else:

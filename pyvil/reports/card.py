@@ -73,7 +73,7 @@ class Card:
             lines += [note[0].upper() + note[1:] for note in run.adaptation.notes]
         else:
             lines.append("It has not been adapted to any site.")
-        uncalibrated = "It always answers with its most probable class, and refers no image."
+        uncalibrated = "It always gives an answer, and refers no image."
         return lines + (describe_calibration(run.calibration) or [uncalibrated])
 
     def data_by_site(self) -> list[dict[str, Any]]:
@@ -119,7 +119,8 @@ class Card:
             yield f"{unknown} images are of classes that no source has. They count as errors."
         rate = ""
         if self.lead is not None:
-            rate = f", which was {counts.get(self.lead, 0) / len(focus):.0%} for {self.lead} here"
+            share = (focus.screening(self.lead).images["label"] == self.lead).mean()
+            rate = f", which was {share:.0%} for {self.lead} here"
         yield f"PPV, NPV, AUPRC and accuracy depend on how common each class is{rate}."
         if not focus.groups.any():
             yield (
@@ -150,6 +151,7 @@ class Card:
         if focus is None or focus.images["label"].nunique() < 2:
             return
         parts = [focus[name] for name in focus.domains]
+        parts = parts if self.lead is None else [part.screening(self.lead) for part in parts]
         shown = [part.images["label"] == self.lead for part in parts]
         if self.lead is not None and not any(0 < each.sum() < len(each) for each in shown):
             return

@@ -38,7 +38,7 @@ def run_page(
     if strange := sorted(requirements.keys() - vars(Requirements()).keys()):
         raise unknown("setting", strange[0], vars(Requirements()))
     run = run.current()
-    wanted = Requirements(**requirements).settled(run.classes, run.calibration, by_group)
+    wanted = Requirements(**requirements).settled(run.target, run.calibration, by_group)
     if (data := _readable(run, data)) is not None:
         # A stored run names no file, so the page takes the names from the data.
         run = replace(run, record=replace(run.record, names=names_in(data) | run.record.names))

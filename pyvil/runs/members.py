@@ -67,6 +67,7 @@ class Members(ABC):
     def site_of(self, data: Data, skip_unreadable: bool = False, is_one: bool = False) -> Site:
         """The readable images of ``data``, each once, with how any of them has been used."""
         self._name_foreign_labels(data)
+        self.target.check(data)
         data = require_readable(self.reader.read(data), self._skips(skip_unreadable))
         data = without_copies(data, is_one)
         if (is_new := ~data.table["domain"].isin(self.sources)).any():

@@ -92,6 +92,9 @@ def _callers_part(run: Run, safeguards: bool) -> dict[str, Any]:
     names = ["positive", "flag_threshold"]
     names += [] if safeguards else ["set_threshold", "class_thresholds", "referral_threshold"]
     thresholds = {n: value for n in names if (value := getattr(run.calibration, n)) is not None}
+    positive = run.calibration.positive
+    if positive is not None and positive not in run.classes:  # Their probabilities are summed.
+        thresholds["positive_columns"] = run.target.screened(positive)[1]
     return {"preprocessing": steps, "calibration": thresholds}
 
 

@@ -161,6 +161,13 @@ def deserialize(
     set_precision(learner.to(pick_device(device)), settings.precision)
     reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
     parts = settings, calibration, reference, reading, sources
+    if calibration.positive is not None:
+        try:
+            _target(manifest).screened(calibration.positive)
+        except PyvilError as error:
+            raise PyvilError(
+                f"{folder / MANIFEST} is damaged: its calibration has an {error}"
+            ) from error
     return Predictor(learner, _target(manifest), *parts), record
 
 
@@ -218,8 +225,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         classes, spec = manifest["classes"], manifest["network"]["backbone"]
         checks = {
             "classes": len(set(classes)) == len(classes) and all(type(c) is str for c in classes),
-            "calibration": calibration.positive in (None, *classes)
-            and len(calibration.class_thresholds or classes) == len(classes),
+            "calibration": len(calibration.class_thresholds or classes) == len(classes),
             "normalisation": min(spec["std"]) > 0 and all(abs(m) < 1e6 for m in spec["mean"]),
             "config": manifest["config"]["image_size"] == settings.image_size,
             "files": all(Path(name).name == name for name in manifest["files"].keys()),  # noqa: SIM118

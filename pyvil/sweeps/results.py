@@ -7,8 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint
+from pyvil.analysis.target import all_figures
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import read_json, to_csv
 from pyvil.runs.formats import check_version
@@ -44,7 +46,7 @@ class Selected:
     def tables(self) -> list[tuple[str, list[list[str]]]]:
         suffix = ", oracle selection" if self.selection == "oracle" else ""
         groups = self.statistics.groupby("metric", sort=False)
-        return [(tables.METRICS[name][0] + suffix, tables.cells(rows)) for name, rows in groups]
+        return [(tables.metrics()[name][0] + suffix, tables.cells(rows)) for name, rows in groups]
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,13 +85,15 @@ class Sweep:
         threshold: float | None = None,
     ) -> Selected:
         """See :meth:`table`."""
-        for metric in set(metrics or ()) - set(tables.METRICS):
-            raise unknown("metric", metric, tables.METRICS)
         if by is not None and by not in self.swept:
             raise unknown("swept setting", by, self.swept or ["(this sweep varies none)"])
         scores, flags, point = self._read(OperatingPoint(positive, threshold))
         leading = () if point.positive is None else tables.SCREENING_METRICS
-        metrics = metrics or (*leading, *tables.DEFAULT_METRICS)
+        known = [name for name in tables.metrics() if name in scores]
+        for metric in set(metrics or ()) - set(known):
+            raise unknown("metric", metric, known)
+        own = [name for name in all_figures() if name in known]
+        metrics = metrics or (*leading, *own, *tables.DEFAULT_METRICS)
         names = {(job.variant, job.trial): _row_name(job, by) for job in self.jobs}
         scores["variant"] = [names[key] for key in zip(scores["variant"], scores["trial"])]
         variants = list(dict.fromkeys(names.values()))
@@ -153,6 +157,7 @@ class Sweep:
             predictions = saved_predictions(stored)
             assert predictions is not None
             point = OperatingPoint(asked.leading_class(predictions.classes), asked.threshold)
+            point = point.settled(predictions.target, Calibration())
             metrics[name] = _by_domain(predictions, point)
             if stored.manifest["data"]["fingerprints"] != self.data:
                 foreign.append(name)
@@ -217,7 +222,7 @@ def _rows(job: Job, metrics: pd.DataFrame) -> Iterator[dict[str, Any]]:
             "holdout": "+".join(job.holdout),
             "validates_on": job.validates_on or "",
             "domain": domain,
-            **{name: metrics.loc[domain, name] for name in tables.METRICS},
+            **{name: metrics.loc[domain, name] for name in tables.metrics() if name in metrics},
             "val_accuracy": validation["accuracy"].mean(),
             "val_nll": validation["nll"].mean(),
             **job.swept,

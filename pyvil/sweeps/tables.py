@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from pyvil.analysis.target import all_figures
 from pyvil.data.indexing.index import natural_order
 
 #: Each metric's title, the factor that it is shown at, and its decimals.
@@ -25,7 +26,12 @@ METRICS = {
 DEFAULT_METRICS = ("accuracy", "nll", "ece")
 #: What comes before those, where there are two classes or one is named.
 SCREENING_METRICS = ("auroc", "sensitivity", "specificity")
-_LOSSES = ("nll", "ece", "brier")
+_LOSSES = ("nll", "ece", "brier", "mae")
+
+
+def metrics() -> dict[str, tuple[str, int, int]]:
+    """:data:`METRICS`, and those that only some targets have."""
+    return METRICS | {name: (title, 1, 3) for name, title in all_figures().items()}
 
 
 def summarize(
@@ -69,7 +75,7 @@ def summarize(
 
 def cells(summary: pd.DataFrame) -> list[list[str]]:
     """One metric's table as text, header first. A cell with fewer seeds than its row says so."""
-    _, factor, decimals = METRICS[summary["metric"].iloc[0]]
+    _, factor, decimals = metrics()[summary["metric"].iloc[0]]
     table = []
     for method, row in summary.groupby("method", sort=False):
         most, texts = row["n"].max(), []

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from pyvil.analysis.target import TARGETS
+from pyvil.analysis.target import TARGETS, only_target
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, listing, unknown
 from pyvil.methods.base import METHODS
@@ -62,7 +62,7 @@ def flatten(options: Mapping[str, Any]) -> dict[str, Any]:
             flat |= own
         elif key in TARGETS and TARGETS[key].flag:
             argument = value if isinstance(value, str) else ",".join(map(str, value))
-            flat["target"] = f"{key}:{argument}"
+            flat["target"] = only_target([*filter(None, [flat.get("target")]), f"{key}:{argument}"])
         elif key == "target" and isinstance(value, type):
             flat[key] = getattr(value, "name", value.__name__)
         else:

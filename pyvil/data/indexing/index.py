@@ -3,7 +3,7 @@
 import html
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import pandas as pd
 
 from pyvil.data.copies import find_copies
 from pyvil.data.examples import Example
-from pyvil.errors import PyvilError, unknown
+from pyvil.errors import PyvilError, listing, unknown
 from pyvil.files import fingerprint
 
 SPLIT_NAMES = {
@@ -41,6 +41,8 @@ class Row(NamedTuple):
     drawn: str = ""
     #: The name and the text of each other cell of its row, if it came from a table.
     others: tuple[tuple[str, str], ...] = ()
+    #: Where in that table, for messages.
+    line: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ class Data:
         barren: Sequence[Problem] = (),
     ) -> None:
         self.table = table.reset_index(drop=True)
-        if "drawn" not in table:
-            self.table["drawn"] = ""
+        for column in sorted({"drawn", "line"} - set(table)):
+            self.table[column] = ""
         if "others" not in table:
             self.table["others"] = pd.Series([()] * len(table), dtype=object)
         #: The arguments that make ``load_data`` read this again, if it came from disk.
@@ -194,6 +196,12 @@ class Data:
         """The examples picked by a boolean mask or by positions."""
         return Data(self.table.iloc[np.asarray(rows)])
 
+    def refuse(self, rows: np.ndarray, fault: Callable[[Row], str]) -> None:
+        """If the mask has any rows, raise one error that says where each is, and its fault."""
+        if faults := [f"{row.line or row.path} {fault(row)}" for row in self.select(rows).rows]:
+            where = f"in {self.origin['source']}" if self.origin else "in the data"
+            raise PyvilError(f"{where}:\n  " + listing(faults, 20, "\n  "))
+
     def with_examples(self, examples: Sequence[Example]) -> "Data":
         """A copy in which each row has another example."""
         table = self.table.assign(example=pd.Series(examples, dtype=object))
@@ -205,7 +213,7 @@ class Data:
 
     def in_content_order(self) -> "Data":
         """Sorted by digest, so that the order in which rows and files came leaves no trace."""
-        keys = [(r.example.digest, r.example.exact_digest, *r[2:-1], r.path) for r in self.rows]
+        keys = [(r.example.digest, r.example.exact_digest, *r[2:-2], r.path) for r in self.rows]
         return self.select(np.array(sorted(range(len(keys)), key=keys.__getitem__), dtype=int))
 
     def sample(self, count: int, seed: int = 0) -> "Data":

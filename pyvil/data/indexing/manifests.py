@@ -126,7 +126,11 @@ def _to_rows(
         named = cell["label"], cell["domain"] or lone_domain, cell["group"], cell["split"]
         kept = tuple((name, cells[index]) for name, index in others)
         lines.append(
-            (where, Row(example, example.path, *named, how_drawn(cell["drawn"]), kept), faults)
+            (
+                where,
+                Row(example, example.path, *named, how_drawn(cell["drawn"]), kept, where),
+                faults,
+            )
         )
     if (
         content is not None

@@ -1,0 +1,105 @@
+"""One of several grades, which have an order."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyvil.analysis.metrics import group_codes
+from pyvil.analysis.target import Target, listed_names
+from pyvil.data.indexing.index import Data
+from pyvil.errors import listing
+from pyvil.models.likelihoods import AdjacentGrades, Likelihood
+
+_OR_WORSE = " or worse"
+_SEVERITIES = "none normal low mild medium moderate high severe proliferative".split()  # noqa: SIM905
+#: More numbered classes than this are probably no grades, but digits or the like.
+_MOST_LIKELY = 6
+_RESAMPLES, _TAILS = 1000, [0.025, 0.975]
+
+
+class Grades(Target, name="grades"):
+    """``grades="none,mild,severe"``. To screen for a grade is to screen for it or any worse."""
+
+    flag = "the classes are grades, in this order, such as none,mild,severe"
+    figures: ClassVar[Mapping[str, str]] = {"kappa": "Kappa", "mae": "Mean error in grades"}
+    site_priors: ClassVar[Mapping[str, float]] = {"order": 1.0}
+
+    @classmethod
+    def classes_for(cls, labels: list[str], argument: str) -> list[str]:
+        return listed_names(argument, "grades", least=2)
+
+    def check(self, data: Data) -> None:
+        strange = data.labelled & (self.encode(data.table["label"]) < 0)
+        data.refuse(
+            strange,
+            lambda row: f"has '{row.label}', and the grades are {listing(self.classes, 20)}",
+        )
+
+    def likelihood(self) -> Likelihood:
+        return AdjacentGrades(len(self.classes))
+
+    def decide(self, probs: np.ndarray) -> np.ndarray:
+        """The median grade, which has the least expected error."""
+        return (probs.cumsum(1)[:, :-1] < 0.5).sum(1)
+
+    def set_scores(self, probs: Tensor) -> Tensor:
+        """They fall away on both sides of the median, so that a set is a range that holds it."""
+        below = probs.new_ones(len(self.classes), len(self.classes)).triu()
+        up_to, down_to = probs @ below, probs @ below.T
+        is_median = (up_to >= 0.5) & (up_to - probs < 0.5)
+        return torch.minimum(up_to, down_to).where(~is_median, 1.0)
+
+    def screened(self, positive: str) -> tuple[str, list[int]]:
+        grade, (first,) = super().screened(positive.removesuffix(_OR_WORSE))
+        worse = list(range(first, len(self.classes)))
+        return (grade + _OR_WORSE, worse) if 0 < first < worse[-1] else (grade, [first])
+
+    def metrics(self, probs: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+        found = _agreement(_terms(self.decide(probs), labels).sum().to_frame().T).iloc[0]
+        own = {name: None if np.isnan(value) else float(value) for name, value in found.items()}
+        return super().metrics(probs, labels) | own
+
+    def intervals(self, probs: np.ndarray, labels: np.ndarray, groups: Any) -> dict[str, Any]:
+        totals = _terms(self.decide(probs), labels).groupby(group_codes(groups)).sum()
+        if (count := len(totals)) < 2:  # One patient shows nothing of another.
+            return dict.fromkeys(self.figures)
+        rng, values = np.random.default_rng(0), totals.to_numpy()
+        drawn = [values[rng.integers(count, size=count)].sum(0) for _ in range(_RESAMPLES)]
+        ends = _agreement(pd.DataFrame(drawn, columns=totals.columns)).quantile(_TAILS)
+        return {name: None if each.isna().any() else each.tolist() for name, each in ends.items()}
+
+    def columns(self, probs: Tensor) -> dict[str, Any]:
+        expected = probs @ torch.arange(len(self.classes)).to(probs)
+        return super().columns(probs) | {"expected_grade": expected.numpy()}
+
+
+def likely_order(classes: list[str]) -> str | None:
+    """What to give ``--grades``, if these names count up or are the usual words for severity."""
+    if len(classes) < 3:
+        return None
+    words = [name.casefold() for name in classes]
+    if set(words) <= set(_SEVERITIES):
+        return ",".join(sorted(classes, key=lambda name: _SEVERITIES.index(name.casefold())))
+    found = [re.fullmatch(r"(?:(?:grade|stage|level|score)[ _-]?)?([0-9])", word) for word in words]
+    numbers = [int(each[1]) for each in found if each]
+    counts_up = len(numbers) == len(classes) <= _MOST_LIKELY and (np.diff(numbers) == 1).all()
+    return ",".join(classes) if counts_up else None
+
+
+def _terms(answers: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
+    """Each image's part of the sums from which both figures follow."""
+    errors = answers - labels
+    terms = {"n": 1, "answer": answers, "label": labels, "squares": answers**2 + labels**2}
+    return pd.DataFrame(terms | {"absolute": abs(errors), "squared": errors**2}, dtype=float)
+
+
+def _agreement(sums: pd.DataFrame) -> pd.DataFrame:
+    """Cohen's kappa with quadratic weights, and the mean absolute error."""
+    by_chance = sums["squares"] - 2 * sums["answer"] * sums["label"] / sums["n"]
+    kappa = 1 - sums["squared"] / by_chance.where(by_chance > 1e-9)
+    return pd.DataFrame({"kappa": kappa, "mae": sums["absolute"] / sums["n"]})
