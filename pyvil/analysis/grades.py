@@ -31,9 +31,11 @@ class Grades(Target, name="grades"):
 
     @classmethod
     def classes_for(cls, labels: list[str], argument: str) -> list[str]:
+        """Those that were listed."""
         return listed_names(argument, "grades", least=2)
 
     def check(self, data: Data) -> None:
+        """Refuse a label that is no grade, since nothing says how wrong an answer to it is."""
         strange = data.labelled & (self.encode(data.table["label"]) < 0)
         data.refuse(
             strange,
@@ -41,6 +43,7 @@ class Grades(Target, name="grades"):
         )
 
     def likelihood(self) -> Likelihood:
+        """One score for an image, and a cut between each two grades."""
         return AdjacentGrades(len(self.classes))
 
     def decide(self, probs: np.ndarray) -> np.ndarray:
@@ -55,16 +58,19 @@ class Grades(Target, name="grades"):
         return torch.minimum(up_to, down_to).where(~is_median, 1.0)
 
     def screened(self, positive: str) -> tuple[str, list[int]]:
+        """That grade and all above it. The lowest stands alone."""
         grade, (first,) = super().screened(positive.removesuffix(_OR_WORSE))
         worse = list(range(first, len(self.classes)))
         return (grade + _OR_WORSE, worse) if 0 < first < worse[-1] else (grade, [first])
 
     def metrics(self, probs: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+        """With ``kappa`` and ``mae``."""
         found = _agreement(_terms(self.decide(probs), labels).sum().to_frame().T).iloc[0]
         own = {name: None if np.isnan(value) else float(value) for name, value in found.items()}
         return super().metrics(probs, labels) | own
 
     def intervals(self, probs: np.ndarray, labels: np.ndarray, groups: Any) -> dict[str, Any]:
+        """From resampling the groups."""
         totals = _terms(self.decide(probs), labels).groupby(group_codes(groups)).sum()
         if (count := len(totals)) < 2:  # One patient shows nothing of another.
             return dict.fromkeys(self.figures)
@@ -74,6 +80,7 @@ class Grades(Target, name="grades"):
         return {name: None if each.isna().any() else each.tolist() for name, each in ends.items()}
 
     def columns(self, probs: Tensor) -> dict[str, Any]:
+        """With ``expected_grade``, which counts from 0."""
         expected = probs @ torch.arange(len(self.classes)).to(probs)
         return super().columns(probs) | {"expected_grade": expected.numpy()}
 

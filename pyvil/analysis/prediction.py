@@ -188,7 +188,7 @@ class Prediction:
         name, covered = self.target.screened(positive)
         if len(covered) == 1:
             return self
-        is_covered = np.isin(range(len(self.classes)), covered)
+        is_covered = torch.from_numpy(np.isin(range(len(self.classes)), covered))
         probs = torch.stack([self._exact[0][:, side].sum(1) for side in (~is_covered, is_covered)])
         classes, labels = [f"not {name}", name], self.images["label"]
         sides = np.take(classes, np.isin(self.target.encode(labels), covered).astype(int))
