@@ -30,6 +30,8 @@ class Example(ABC):
 
     is_features = False
     path = "an input"
+    #: The table and the line that named it, if one did.
+    listed_at = ""
     rendering = UNFITTED
     #: The name of each feature, if it came from a table.
     columns: tuple[str, ...] | None = None
@@ -85,6 +87,12 @@ class Example(ABC):
     def patient(self) -> tuple[str, str]:
         """The id and its issuer, if the file holds them."""
         return "", ""
+
+    def listed(self, at: str) -> "Example":
+        """A copy that knows which line of which table named it."""
+        other = copy.copy(self)
+        other.listed_at = at
+        return other
 
     def under(self, rendering: Rendering, others: Iterable[tuple[str, str]] = ()) -> "Example":
         """A copy that is read in another way. That may take features from its row's ``others``."""

@@ -2,17 +2,20 @@
 
 import base64
 import io
+import math
 
 import numpy as np
 from PIL import Image
 
 #: A picture this small is shown enlarged, where compression would show too.
 _LOSSLESS_SIDE = 160
+_LONGEST_WEBP = 16383
 
 
 def data_uri(picture: Image.Image, side: int) -> str:
-    """At most ``side`` pixels either way, and with none of its file's metadata."""
+    """Without metadata, and within the area of a square, so that a long strip stays legible."""
     shown, content = Image.fromarray(np.asarray(picture)), io.BytesIO()
-    shown.thumbnail((side, side), Image.Resampling.LANCZOS)
+    longest = min(side * math.sqrt(max(shown.size) / min(shown.size)), _LONGEST_WEBP)
+    shown.thumbnail((longest, longest), Image.Resampling.LANCZOS)
     shown.save(content, "WEBP", lossless=max(picture.size) <= _LOSSLESS_SIDE, quality=90)
     return f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -10,7 +10,14 @@ import pandas as pd
 
 from pyvil.data.audit import find_unreadable
 from pyvil.data.indexing.index import Data
-from pyvil.data.indexing.label_files import IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN, as_cell
+from pyvil.data.indexing.label_files import (
+    CANNOT_TELL,
+    IMAGE_COLUMN,
+    NOTE_COLUMN,
+    PATIENT_COLUMN,
+    RUN_COLUMN,
+    as_cell,
+)
 from pyvil.data.loading import load_data
 from pyvil.data.thumbnails import data_uri
 from pyvil.errors import PyvilError, listing, warn
@@ -20,16 +27,16 @@ from pyvil.runs.ledger import own_ids
 from pyvil.runs.run import Run
 
 MOST_IMAGES = 1000
-#: The images shrink through these sides until the page fits in a mail.
-_SIDES, _MAIL_BYTES = (1600, 1100, 800, 560), 15_000_000
+#: The images shrink to the areas of these squares in turn, until the page fits in a mail.
+_SIDES, _MAIL_BYTES = (4000, 2500, 1600, 1100, 800, 560), 15_000_000
 _EXAMPLES, _EXAMPLE_SIDE = 4, 320
 _CANDIDATES, _CANDIDATES_IN_ALL = 12, 240
-#: U undoes and S saves.
+#: U undoes, S saves and Z zooms.
 _KEYS = "123456789abcdefghijklmnopqrtvwxy"
 
 
 def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
-    """It holds no prediction, no folder's name and no patient's id."""
+    """It holds no prediction, no folder's name and no patient's id, and shows no file's name."""
     table = chosen.table
     # Each kind is spread evenly, so that whoever stops early has labelled some of both.
     kinds = table.groupby("drawn")["drawn"]
@@ -38,15 +45,13 @@ def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
     salt = run.provenance.salt
     patients = [name and as_cell(Pseudonyms.new(salt).of(name)) for name in own_ids(shown.table)]
     rows = [
-        {
-            "name": name,
-            "cells": [spreadsheet_text(name), row.drawn, as_cell(row.example.digest), patient],
-        }
+        {"cells": [spreadsheet_text(name), row.drawn, as_cell(row.example.digest), patient]}
         for row, name, patient in zip(shown.rows, _names(shown, run.classes), patients)
     ]
     content = {
         "id": fingerprint(rows, run.classes)[:10],
-        "header": ["path", "label", "drawn", "note", IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN],
+        "header": ["path", "label", "drawn", NOTE_COLUMN, IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN],
+        "cannot_tell": CANNOT_TELL,
         "run": as_cell(run.record.family),
         "labels": list(map(spreadsheet_text, run.classes)),
         "images": [row | {"uri": uri} for row, uri in zip(rows, _pictures(shown))],
@@ -68,7 +73,7 @@ def _keys(classes: list[str]) -> tuple[list[str], str]:
 
 
 def _names(data: Data, classes: list[str]) -> list[str]:
-    """The files' names, unless any of them gives away a class or a patient."""
+    """For the saved file: the images' names, unless any of them gives away a class or a patient."""
     names = [PurePath(path).name.encode(errors="replace").decode() for path in data.table["path"]]
     # A DICOM file's group may be followed by its issuer.
     ids = (group.rpartition("/")[2].partition(" (")[0] for group in data.table["group"])
@@ -80,8 +85,12 @@ def _names(data: Data, classes: list[str]) -> list[str]:
 
 def _pictures(data: Data) -> list[str]:
     for side in _SIDES:
-        uris = [data_uri(example.content(), side) for example in data.examples]
-        if sum(map(len, uris)) <= _MAIL_BYTES:
+        uris, size = [], 0
+        for example in data.examples:
+            uris.append(data_uri(example.content(), side))
+            if (size := size + len(uris[-1])) > _MAIL_BYTES and side != _SIDES[-1]:
+                break
+        else:
             break
     return uris
 

@@ -12,6 +12,7 @@ from pyvil.analysis.herding import herd
 from pyvil.analysis.metrics import group_codes
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import PICKED, RANDOM, Data
+from pyvil.data.indexing.label_files import is_undecidable
 from pyvil.data.indexing.workbooks import WORKBOOKS
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
@@ -85,7 +86,7 @@ def suggest(
 def _choose(run: Run, site: Site, images: int, random: int, seed: int) -> Data:
     """The picks, and then the random sample."""
     is_sampled = site.sampled | _withheld_by(run, site.data)
-    is_done = site.data.labelled | (site.uses != "") | is_sampled
+    is_done = site.data.labelled | (site.uses != "") | is_sampled | is_undecidable(site.data)
     if is_done.all():
         raise PyvilError("every image of the site has a label: pass its unlabelled images too")
     sample = _draw(site, ~is_done, random, images, seed) if random else np.arange(0)

@@ -1,5 +1,7 @@
 """The labelling page in a real browser, and what `adapt` and `check` make of the file it saves."""
 
+import base64
+import io
 import json
 import re
 import shutil
@@ -8,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import TINY, feature_data, picture, write_tree
+from PIL import Image
 
 import pyvil
 
@@ -28,38 +31,78 @@ def lab(tmp_path_factory):
     return root
 
 
+PHONE = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
+
+
 def truth(name):
     return CLASSES[int(name.removesuffix(".png").rpartition("_")[2]) % 3]
 
 
+def pixels(uri):
+    return np.asarray(
+        Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))).convert("RGB")
+    )
+
+
+def visit(browser, file, **options):
+    """Time stands still on the page, until :func:`look` lets it pass."""
+    page = browser.new_context(offline=True, **options).new_page()
+    page.add_init_script(
+        "setTimeout = (f, _, x) => { window.due = () => f(x) }; clearTimeout = () => { due = null }"
+    )
+    page.goto(file.as_uri())
+    return page
+
+
+def look(page):
+    page.wait_for_function("() => (due?.(), isSeen)")
+
+
+def answer(page, keys):
+    for key in keys:
+        look(page)
+        page.keyboard.press(key)
+
+
+def save(page, folder):
+    with page.expect_download() as download:
+        page.keyboard.press("s")
+    download.value.save_as(file := folder / download.value.suggested_filename)
+    return file
+
+
+def count(page):
+    return int(page.inner_text("#count").split()[0])
+
+
 @pytest.fixture
 def open_page(lab, browser):
-    def opened(**options):
-        page = browser.new_context(offline=True, **options).new_page()
+    def opened(file=lab / "page.html", **options):
+        pages.append(page := visit(browser, file, **options))
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)
-        page.goto((lab / "page.html").as_uri())
         return page
 
-    faults = []
+    faults, pages = [], []
     yield opened
+    for page in pages:
+        page.context.close()
     assert faults == []
 
 
 @pytest.fixture(scope="module")
 def saved(lab, browser):
     """The file of someone who used only the keyboard, slipped once, and reloaded halfway."""
-    page, order = browser.new_context(offline=True).new_page(), pyvil.load(lab / "run").classes
-    page.goto((lab / "page.html").as_uri())
+    page, order = visit(browser, lab / "page.html"), pyvil.load(lab / "run").classes
+    names = {Image.open(file).tobytes(): file.name for file in (lab / "site").iterdir()}
     for step in range(50):
         if step == 25:
             page.reload()
             assert page.inner_text("#count") == "25 of 50 answered"
-        right = order.index(truth(page.inner_text("#caption")))
+        right = order.index(truth(names[pixels(page.get_attribute("#image", "src")).tobytes()]))
         if step == 30:
-            page.keyboard.press(str((right + 1) % 3 + 1))
-            page.keyboard.press("u")
-        page.keyboard.press("0" if step == 0 else str(right + 1))
+            answer(page, [str((right + 1) % 3 + 1), "u"])
+        answer(page, "0" if step == 0 else str(right + 1))
     with page.expect_download() as download:
         page.keyboard.press("Enter")
     download.value.save_as(lab / "inbox" / "labels.csv")
@@ -87,13 +130,8 @@ def test_a_class_that_is_a_digit_has_that_key(browser, tmp_path):
     sources = write_tree(tmp_path / "sources", domains="ab", classes=("0", "1", "other"), count=4)
     run = pyvil.train(sources / "a", "erm", **TINY | {"steps": 2})
     pyvil.suggest(run, list(sources.glob("b/*/*")), images=4, out=tmp_path / "page.html")
-    page = browser.new_context(offline=True).new_page()
-    page.goto((tmp_path / "page.html").as_uri())
-    for key in "10ax":
-        page.keyboard.press(key)
-    with page.expect_download() as download:
-        page.keyboard.press("s")
-    table = pd.read_csv(download.value.path(), dtype=str, keep_default_na=False)
+    answer(page := visit(browser, tmp_path / "page.html"), "10ax")
+    table = pd.read_csv(save(page, tmp_path), dtype=str, keep_default_na=False)
     assert list(table["label"]) == ["1", "0", "other", ""]
 
 
@@ -128,12 +166,13 @@ def test_a_label_file_of_another_page_or_run_is_named(lab, saved, tree, trained,
 
 def test_the_page_holds_no_path_and_fits_a_phone(lab, open_page):
     assert lab.name not in (lab / "page.html").read_text()
-    page = open_page(viewport={"width": 360, "height": 740}, has_touch=True, is_mobile=True)
+    page = open_page(**PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.locator("#image").bounding_box()["width"] > 300
+    assert page.locator("#viewer").bounding_box()["width"] > 300
     assert page.locator(".example").count() == 12
     button = page.locator("#answers button", has_text=CLASSES[1])
-    assert button.bounding_box()["y"] < 700
+    assert button.bounding_box()["y"] < 600
+    look(page)
     button.tap()
     page.locator("#back").tap()
     assert button.get_attribute("aria-pressed") == "true"
@@ -172,16 +211,136 @@ def test_patients_travel_with_the_labels_and_the_page_names_none(lab, tmp_path, 
     assert table["group"].nunique() == 6 and "MRN" not in re.sub(
         'base64,[^"]+', "", (tmp_path / "page.html").read_text()
     )
-    page = browser.new_page()
-    page.goto((tmp_path / "page.html").as_uri())
-    page.keyboard.type("1" * 20)
-    with page.expect_download() as download:
-        page.keyboard.press("s")
-    download.value.save_as(tmp_path / "labels.csv")
-    assert "from 6 patients" in str(pyvil.check(lab / "run", *paths, tmp_path / "labels.csv"))
+    answer(page := visit(browser, tmp_path / "page.html"), "1" * 20)
+    assert "from 6 patients" in str(pyvil.check(lab / "run", *paths, save(page, tmp_path)))
 
 
 def test_a_second_round_asks_for_no_image_again(lab, saved):
     first = pyvil.load_site(lab / "site", saved, classes=CLASSES)
     again = pyvil.suggest(pyvil.adapt(lab / "run", lab / "site", saved), lab / "site", images=20)
     assert not set(again["path"]) & set(first.table["path"][first.labelled])
+
+
+def test_a_second_round_remembers_what_nobody_could_tell(lab, open_page, tmp_path):
+    pyvil.suggest(lab / "run", lab / "site", images=4, out=tmp_path / "page.html")
+    answer(page := open_page(tmp_path / "page.html"), "00")
+    first = pyvil.suggest(lab / "run", lab / "site", images=4)["path"]
+    again = pyvil.suggest(lab / "run", lab / "site", save(page, tmp_path), images=4)["path"]
+    assert set(first) & set(again) == set(first[2:])
+
+
+def test_each_image_that_is_seen_gets_one_answer(open_page):
+    page = open_page(has_touch=True)
+    button = page.locator("#answers button").first
+    for count_after, slip in enumerate(
+        [
+            lambda: button.dblclick(force=True),
+            lambda: [button.tap(force=True) for _ in range(2)],
+            lambda: page.keyboard.type("12"),
+            lambda: [button.click(), look(page), *map(page.keyboard.press, ["Space", "Enter"])],
+            lambda: [page.keyboard.down("1"), look(page), page.keyboard.down("1")],
+        ],
+        1,
+    ):
+        look(page)
+        slip()
+        assert count(page) == count_after
+
+
+def test_the_page_says_what_is_unsaved_and_shows_no_name(open_page, tmp_path):
+    answer(page := open_page(), "12")
+    assert page.inner_text("#saved").startswith("2 unsaved")
+    assert save(page, tmp_path).name in page.inner_text("#saved")
+    answer(page, ["ArrowLeft", "3"])
+    page.reload()
+    assert page.inner_text("#saved").startswith("1 unsaved")
+    page.click("#review")
+    assert "png" not in page.inner_text("body")
+
+
+def test_two_people_split_a_page_and_a_conflict_says_where(lab, open_page, tmp_path):
+    first, second = open_page(), open_page()
+    answer(first, "123")
+    second.click("#review")
+    second.locator("#tiles button").nth(25).click()
+    answer(second, "12")
+    files = [save(page, tmp_path) for page in (first, second)]
+    assert pyvil.load_site(lab / "site", *files, classes=CLASSES).labelled.sum() == 5
+    second.click("#review")
+    second.select_option("#filter", "null")
+    assert second.locator("#tiles button").count() == 48
+    second.locator("#tiles button").nth(1).click()
+    answer(second, "11")
+    with pytest.raises(pyvil.PyvilError, match=r"two labels.*\n.*two labels") as refusal:
+        pyvil.load_site(lab / "site", files[0], save(second, tmp_path), classes=CLASSES)
+    assert all(f"{file} line {n}" in str(refusal.value) for file in files for n in (3, 4))
+
+
+@pytest.fixture(scope="module")
+def forty(tmp_path_factory):
+    """A page of 40 classes, and of long 12-bit images."""
+    root, rng = tmp_path_factory.mktemp("forty"), np.random.default_rng(0)
+    for name in (f"sources/{d}/class {c}/{n}" for d in "ab" for c in range(40) for n in range(2)):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 4096, (16, 16), "u2")).save(root / f"{name}.png")
+    (root / "site").mkdir()
+    for index in range(5):
+        strip = rng.integers(0, 4096, (10, 10), "u2").repeat(10, 0).repeat(500, 1)
+        Image.fromarray(strip).save(root / "site" / f"{index}.png")
+    run = pyvil.train(root / "sources", "erm", **TINY | {"steps": 1})
+    pyvil.suggest(run, root / "site", images=5, out=root / "page.html")
+    return root / "page.html"
+
+
+def test_deep_and_long_images_are_shown_whole_in_the_networks_greys(forty, open_page):
+    page = open_page(forty)
+    shown = pixels(page.get_attribute("#image", "src"))
+    assert shown.shape[:2] == (100, 5000)
+    for each in (shown, pixels(page.get_attribute(".example img", "src"))):
+        assert 90 < each.mean() < 150 and each.std() > 50
+
+
+@pytest.mark.parametrize("size", [(360, 640), (640, 360)])
+def test_the_image_stays_in_view_among_forty_classes(forty, open_page, size):
+    page = open_page(forty, **PHONE | {"viewport": dict(zip(["width", "height"], size))})
+    before = page.locator("#viewer").bounding_box()
+    look(page)
+    page.get_by_role("button", name="class 39", exact=True).tap()
+    assert count(page) == 1 and page.locator("#viewer").bounding_box() == before
+    for name in ("#viewer", "#save"):
+        box = page.locator(name).bounding_box()
+        assert box["y"] + box["height"] <= size[1] and box["x"] + box["width"] <= size[0]
+    assert before["height"] > 200
+
+
+def test_a_pinch_zooms_a_drag_moves_and_the_next_image_is_whole(forty, open_page):
+    look(page := open_page(forty, **PHONE))
+    image, device = page.locator("#image"), page.context.new_cdp_session(page)
+    whole = image.bounding_box()
+
+    def swipe(start, end):
+        for kind, places in [("touchStart", start), ("touchMove", end), ("touchEnd", [])]:
+            points = [{"x": x, "y": 150} for x in places]
+            device.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        return image.bounding_box()
+
+    zoomed = swipe([160, 200], [100, 260])
+    assert zoomed["width"] == pytest.approx(4 * whole["width"], abs=1)
+    assert swipe([200], [120])["x"] == pytest.approx(zoomed["x"] - 80, abs=1)
+    page.keyboard.type("z" * 6)
+    assert image.bounding_box()["width"] > 5000
+    answer(page, "1")
+    look(page)
+    assert image.bounding_box() == whole
+
+
+def test_keys_go_by_position_unless_they_are_latin(forty, open_page):
+    page = open_page(forty)
+    # Russian, Greek, and the French keys in the places of 1 and Q.
+    keys = [("ф", "KeyA", 9), ("β", "KeyB", 10), ("&", "Digit1", 0), ("a", "KeyQ", 9)]
+    for key, code, number in keys:
+        look(page)
+        page.dispatch_event("body", "keydown", {"key": key, "code": code})
+        assert page.inner_text("#last").endswith(f"class {number}")
+    page.dispatch_event("body", "keydown", {"key": "г", "code": "KeyU"})
+    assert count(page) == 3

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NoReturn
 
+import numpy as np
+
 from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import Example, ImageFile
 from pyvil.data.indexing.index import Data, Row
@@ -13,6 +15,8 @@ from pyvil.errors import PyvilError, listing
 
 #: The columns that stand for a row's image, its patient, and the run that the page was made for.
 IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN = "pyvil_image", "pyvil_patient", "pyvil_run"
+#: The note on an image that someone has seen and could not label.
+NOTE_COLUMN, CANNOT_TELL = "note", "can't tell"
 #: A spreadsheet would take some bare digests for numbers.
 _PREFIX = "id-"
 
@@ -63,7 +67,7 @@ def with_images(rows: Sequence[Row]) -> Sequence[Row]:
     if absent := [image for image in named if image.digest not in present]:
         raise _not_found(absent, named, bool(present))
     return [
-        row._replace(example=found.example, path=found.path)
+        row._replace(example=found.example.listed(row.example.listed_at), path=found.path)
         if isinstance(row.example, ElsewhereImage) and (found := present[row.example.digest])
         else row
         for row in rows
@@ -76,6 +80,12 @@ def cells_of(data: Data, column: str) -> list[str]:
         next((text for name, text in others if name.casefold() == column), "")
         for others in data.table["others"]
     ]
+
+
+def is_undecidable(data: Data) -> np.ndarray:
+    """A mask of the images of which someone has said that they cannot tell."""
+    notes = (note.casefold().replace("’", "'") for note in cells_of(data, NOTE_COLUMN))
+    return np.array([note == CANNOT_TELL for note in notes])
 
 
 def with_patients(data: Data) -> Data:

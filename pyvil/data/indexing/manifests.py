@@ -111,6 +111,7 @@ def _to_rows(
         if content is not None and (digest := digest_in(cells[content])):
             example = named_image(cell["path"], digest, paths, source)
             paths = [example.path]
+        example.listed_at = f"{source} {where}"
         if any(cells[width:]):
             faults = ["has more cells than the header; quote any that hold a comma"]
         elif any("\n" in text for text in cell.values()):

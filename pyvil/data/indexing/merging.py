@@ -27,17 +27,24 @@ def merge_copies(rows: Iterable[Row], identity: Callable[[Row], str]) -> list[Ro
     copies: dict[str, list[Row]] = {}
     for row in sorted(rows, key=lambda row: (not row.label, not row.group, row.path, row.group)):
         copies.setdefault(identity(row), []).append(row)
+    if conflicts := list(filter(None, map(_conflict, copies.values()))):
+        lines = listing([f"one image has two labels: {each}" for each in conflicts], 200, "\n")
+        raise PyvilError(f"{lines}\nKeep one label, and blank the other.")
     return [_merged(copies[key]) for key in sorted(copies)]
+
+
+def _conflict(copies: list[Row]) -> str:
+    """Where one image is given different labels, if it is."""
+    if len({row.label for row in copies} - {""}) < 2:
+        return ""
+    places = (
+        f"'{row.label}' in {row.example.listed_at or row.path}" for row in copies if row.label
+    )
+    return f"{copies[0].path} is " + ", and ".join(dict.fromkeys(places))
 
 
 def _merged(copies: list[Row]) -> Row:
     first, labelled = copies[0], [row for row in copies if row.label]
-    if other := next((row for row in labelled if row.label != first.label), None):
-        again = "in another row or table" if other.path == first.path else f"as {other.path}"
-        raise PyvilError(
-            f"one image has two labels: '{first.label}' as {first.path}, and '{other.label}' "
-            f"{again}. Keep one."
-        )
     # A random sample stays whole if it happens to hold a pick.
     is_picked = bool(labelled) and all(row.drawn == PICKED for row in labelled)
     is_sampled = any(row.drawn == RANDOM for row in copies)
