@@ -58,6 +58,7 @@ def serve(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument(
         "--max-upload", metavar="MB", type=float, help="the size of a request (default: 50)"
     )
+    parser.add_argument("--root-path", metavar="/PREFIX", help="under which a proxy offers it")
     parser.epilog = "Then: curl -F image=@cell.png http://127.0.0.1:8000/predict"
     return pyvil.serve
 

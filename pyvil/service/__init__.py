@@ -1,9 +1,12 @@
 """A run behind HTTP."""
 
 import ipaddress
+import logging
 import os
+import re
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,13 +26,15 @@ def create_app(
     *,
     token: str | None = None,
     max_upload: float = 50,
+    root_path: str = "",
     device: str = "auto",
 ) -> "FastAPI":
     """The service as an ASGI application, for a server of your own. It needs the ``serve`` extra.
 
     :param token: what a request must give as ``Authorization: Bearer TOKEN``. Without one, only
         requests that are addressed to this machine's loopback names are answered.
-    :param max_upload: the most megabytes of one request.
+    :param max_upload: the most megabytes of one request. Eight times that may be under way.
+    :param root_path: the prefix under which a proxy offers the service, such as ``/cells``.
     """
     require("serve", "serving", "fastapi", "fastapi_offline", "python_multipart", "uvicorn")
     from pyvil.service.routes import build_app
@@ -38,10 +43,13 @@ def create_app(
         raise PyvilError("token is empty, or has characters that a header cannot carry")
     if not 0 < max_upload < float("inf"):
         raise PyvilError(f"max_upload is {max_upload}; it is a size in megabytes")
+    if not re.fullmatch(r"[\w.~/-]*", root_path):
+        raise PyvilError(f"root_path is '{root_path}'; it is a prefix such as /cells, with no host")
     run = open_trained(run, device)
     if run.members[0].predictor.takes_vectors:
         raise PyvilError("the service takes images, and this run takes feature vectors")
-    return build_app(run, token and token.strip(), round(max_upload * 1e6))
+    prefix = f"/{root_path.strip('/')}".rstrip("/")
+    return build_app(run, token and token.strip(), round(max_upload * 1e6), prefix)
 
 
 def serve(
@@ -51,6 +59,7 @@ def serve(
     port: int = 8000,
     token: str | None = None,
     max_upload: float = 50,
+    root_path: str = "",
     device: str = "auto",
 ) -> None:
     """Answer ``POST /predict`` until interrupted. The settings are those of :func:`create_app`.
@@ -64,7 +73,7 @@ def serve(
             f"on the host '{host}', other machines could use the service. Set PYVIL_TOKEN to a "
             "secret that they must give."
         )
-    app = create_app(run, token=token, max_upload=max_upload, device=device)
+    app = create_app(run, token=token, max_upload=max_upload, root_path=root_path, device=device)
     import uvicorn
 
     is_six = ":" in host
@@ -74,9 +83,23 @@ def serve(
     except (OSError, OverflowError) as error:
         raise PyvilError(f"cannot listen on {host} at port {port}: {error}") from error
     address = f"http://{f'[{host}]' if is_six else host}:{listener.getsockname()[1]}"
-    say(f"Serving at {address}. Try it at {address}/docs, and stop it with Ctrl-C.")
-    with listener, suppress(KeyboardInterrupt):
-        uvicorn.Server(uvicorn.Config(app, log_config=None)).run([listener])
+    say(f"Serving at {address}. Try it at {address}{app.root_path}/docs, and stop it with Ctrl-C.")
+    with listener, _logging_requests(), suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])
+
+
+@contextmanager
+def _logging_requests() -> Iterator[None]:
+    logger, handler = logging.getLogger(__name__), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _is_loopback(host: str) -> bool:

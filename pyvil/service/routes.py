@@ -1,9 +1,9 @@
 """What the service answers."""
 
-from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, File, HTTPException, Request, UploadFile
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi.security import HTTPBearer
@@ -12,17 +12,21 @@ from fastapi_offline import FastAPIOffline
 from pyvil.analysis.safeguards import describe_calibration
 from pyvil.runs.ensembles import Ensemble
 from pyvil.runs.run import Run
-from pyvil.service.guard import Guard
+from pyvil.service.guard import Guard, busy
+from pyvil.service.schema import Health, RunFacts, Unreadable, answers, row_model
 from pyvil.service.scorer import Scorer
 from pyvil.version import __version__
 
-_MOST_IMAGES = 64
+#: In one request, and in all that await their answers.
+_MOST_IMAGES, MOST_WAITING = 64, 512
 #: Swagger UI offers a file picker for a list only under this older description.
 _FILES = {"items": {"type": "string", "format": "binary"}}
+_Images = Annotated[list[UploadFile], File(json_schema_extra=_FILES)]
 
 
-def build_app(run: Run | Ensemble, token: str | None, most_bytes: int) -> FastAPI:
+def build_app(run: Run | Ensemble, token: str | None, most_bytes: int, root_path: str) -> FastAPI:
     app = FastAPIOffline(
+        root_path=root_path,
         title="pyvil",
         version=__version__,
         description="Upload an image, and get its class and how sure the run is.",
@@ -30,64 +34,80 @@ def build_app(run: Run | Ensemble, token: str | None, most_bytes: int) -> FastAP
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.add_middleware(Guard, token=token, most_bytes=most_bytes)
-    scorer, facts = Scorer(run), _facts(run)
+    scorer, facts, waiting = Scorer(run), _facts(run), 0
+    row: Any = row_model(scorer.example())
     # The guard checks the token. This only tells the OpenAPI page to ask for it.
     secured = [Depends(HTTPBearer(auto_error=False))] if token else []
+    denied = [401] if token else [400]
+    errors = sorted({*denied, 400, 408, 413, 422, 500, 503})
 
-    def score(uploads: list[UploadFile]) -> list[dict[str, Any]]:
+    async def score(uploads: list[UploadFile]) -> list[dict[str, Any]]:
+        nonlocal waiting
         if len(uploads) > _MOST_IMAGES:
             raise HTTPException(413, f"a request may hold at most {_MOST_IMAGES} images")
-        return scorer.score([(upload.filename or "", upload.file.read()) for upload in uploads])
+        if waiting + len(uploads) > MOST_WAITING:
+            raise busy()
+        waiting += len(uploads)
+        try:
+            files = [(upload.filename or "", upload.file) for upload in uploads]
+            return await run_in_threadpool(scorer.score, files)
+        finally:
+            waiting -= len(uploads)
 
-    @app.post("/predict", dependencies=secured)
-    def predict(image: Annotated[list[UploadFile], File(json_schema_extra=_FILES)]) -> Any:
+    @app.post("/predict", dependencies=secured, responses=answers(row | list[row], *errors))
+    async def predict(image: _Images) -> JSONResponse:
         """The row of `pyvil predict` for one image, or a list of rows for several.
 
         If any image cannot be read, the answer has status 422 and names each such image.
         """
-        rows = score(image)
+        rows = await score(image)
         if faults := [f"{row['path']}: {row['error']}" for row in rows if "error" in row]:
             raise HTTPException(422, "; ".join(faults))
-        return rows[0] if len(rows) == 1 else rows
+        return JSONResponse(rows[0] if len(rows) == 1 else rows)
 
-    @app.post("/predict/batch", dependencies=secured)
-    def predict_batch(image: Annotated[list[UploadFile], File(json_schema_extra=_FILES)]) -> Any:
+    @app.post(
+        "/predict/batch", dependencies=secured, responses=answers(list[row | Unreadable], *errors)
+    )
+    async def predict_batch(image: _Images) -> JSONResponse:
         """Always a list, in which an unreadable image has its `path` and an `error`."""
-        return score(image)
+        return JSONResponse(await score(image))
 
-    @app.get("/run", dependencies=secured)
-    def describe_run() -> dict[str, Any]:
+    @app.get("/run", dependencies=secured, responses=answers(RunFacts, *denied))
+    async def describe_run() -> RunFacts:
         """The classes, and what the run was adapted to and calibrated for."""
         return facts
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
+    async def health() -> Health:
         """Answers while the service is up, even if it is busy."""
-        return {"status": "ok"}
+        return Health(status="ok")
 
     @app.get("/", include_in_schema=False)
-    def home() -> RedirectResponse:
+    async def home() -> RedirectResponse:
         return RedirectResponse("docs")
 
+    @app.exception_handler(Exception)
+    async def own_up(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse({"detail": "the service has failed, and its log says why"}, 500)
+
     @app.exception_handler(RequestValidationError)
-    def ask_for_a_file(request: Request, error: RequestValidationError) -> JSONResponse:
+    async def ask_for_a_file(request: Request, error: RequestValidationError) -> JSONResponse:
         detail = "send the image itself, as a file in the field 'image' of a multipart form"
         return JSONResponse({"detail": detail}, 422)
 
     return app
 
 
-def _facts(run: Run | Ensemble) -> dict[str, Any]:
-    """They name no folder, image or patient."""
+def _facts(run: Run | Ensemble) -> RunFacts:
     first = run.members[0]
-    return {
-        "classes": run.classes,
-        "method": first.config["method"],
-        "image_size": first.config["image_size"],
-        "sources": run.sources,
-        "adapted_to": first.adaptation and first.adaptation.given,
-        "calibration": asdict(run.calibration),
-        "safeguards": describe_calibration(run.calibration),
-        "weights": [member.predictor.learner.digest() for member in run.members],
-        "version": __version__,
-    }
+    return RunFacts(
+        classes=run.classes,
+        method=first.config["method"],
+        image_size=first.config["image_size"],
+        sources=run.sources,
+        adapted_to=first.adaptation.given if first.adaptation else None,
+        calibration=run.calibration,
+        safeguards=describe_calibration(run.calibration),
+        weights=[member.predictor.learner.digest() for member in run.members],
+        version=__version__,
+    )

@@ -1,16 +1,22 @@
 """Scoring uploads one batch at a time, so that memory is bounded and busy clients share a pass."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from threading import Lock
-from typing import Any
+from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+import torch
+from PIL import Image
 
+from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.safeguards import describe_calibration
 from pyvil.data.decoding.pillow_files import UnreadableImage
-from pyvil.data.examples import ImageBytes
+from pyvil.data.examples import ImageBytes, InMemory
 from pyvil.data.indexing.index import Data, Row
 from pyvil.runs.trained import Trained
 
@@ -18,49 +24,94 @@ _BATCH = 8
 Answer = dict[str, Any]
 
 
+class _Scored(NamedTuple):
+    answer: Answer
+    #: The rest is ``None`` for an image that cannot be read.
+    embedding: torch.Tensor | None = None
+    predicted: Any = None
+    row: Row | None = None
+
+
 class Scorer:
     """Whichever thread gets the lock scores what is waiting, its own images or not."""
 
     def __init__(self, run: Trained) -> None:
-        self.run, self.reader = run, run.members[0].predictor
-        self._waiting: deque[tuple[str, bytes, Future[Answer]]] = deque()
+        self.run, self.reader = run, run.reader
+        self._waiting: deque[tuple[str, IO[bytes], Future[_Scored]]] = deque()
         self._lock = Lock()
 
-    def score(self, uploads: Sequence[tuple[str, bytes]]) -> list[Answer]:
-        """The row of ``predict`` for each name and content, or else its ``path`` and ``error``."""
-        jobs = [(name, content, Future[Answer]()) for name, content in uploads]
+    def score(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> list[Answer]:
+        """The row of ``predict`` for each name and file, or else its ``path`` and ``error``."""
+        jobs = [(name, file, Future[_Scored]()) for name, file in uploads]
         self._waiting.extend(jobs)
         for _, _, future in jobs:
-            with self._lock:
-                while not future.done():
-                    count = min(len(self._waiting), _BATCH)
+            while not future.done():
+                with self._lock:
+                    count = 0 if future.done() else min(len(self._waiting), _BATCH)
                     self._work([self._waiting.popleft() for _ in range(count)])
-        return [future.result() for _, _, future in jobs]
+        found = [future.result() for _, _, future in jobs]
+        readable = [each for each in found if each.embedding is not None]
+        if readable and (warnings := self._warnings(readable)):
+            for each in readable:
+                each.answer["warnings"] = warnings
+        return [each.answer for each in found]
 
-    def _work(self, jobs: list[tuple[str, bytes, Future[Answer]]]) -> None:
+    def example(self) -> Answer:
+        """A row with the fields of every other. Its values mean nothing."""
+        embedding = torch.ones(1, len(self.reader.learner.model.standardize.mean))
+        data = _data([Row(InMemory(Image.new("RGB", (1, 1))), "")])
+        return _answers(self.run.prediction_of(data, self.reader.read_out(embedding)))[0]
+
+    def _work(self, jobs: list[tuple[str, IO[bytes], Future[_Scored]]]) -> None:
         try:
             readable = []
-            for name, content, future in jobs:
-                image = ImageBytes(content).under(self.reader.reading)
+            for name, file, future in jobs:
+                image = ImageBytes(file.read()).under(self.reader.reading)
                 try:
                     image.picture  # noqa: B018 (decoding it finds any fault)
                     readable.append((Row(image, name), future))
                 except UnreadableImage as error:
-                    future.set_result({"path": name, "error": f"unreadable: {error.reason}"})
+                    future.set_result(_Scored({"path": name, "error": _for_a_client(error.reason)}))
             if readable:
                 rows, futures = zip(*readable)
-                data = Data(pd.DataFrame(rows, columns=Row._fields, dtype=object))
-                for future, answer in zip(futures, self._answers(data)):
-                    future.set_result(answer)
+                outputs = self.run.infer(data := _data(rows), cache=False)
+                prediction = self.run.prediction_of(data, outputs)
+                each = zip(_answers(prediction), outputs.embedding, prediction.answers, rows)
+                for future, scored in zip(futures, each):
+                    future.set_result(_Scored(*scored))
         except Exception as error:  # No thread may be left waiting.
             for _, _, future in jobs:
                 if not future.done():
                     future.set_exception(error)
 
-    def _answers(self, data: Data) -> list[Answer]:
-        prediction = self.run.prediction_of(data, self.run.infer(data, cache=False))
-        answers = prediction.to_frame().to_dict("records")
-        for answer in answers:
-            if "prediction_set" in answer:
-                answer["prediction_set"] = json.loads(answer["prediction_set"])
-        return answers
+    def _warnings(self, scored: list[_Scored]) -> list[str]:
+        """Those of ``predict``, for one request. Python's own would mix the requests of threads."""
+        _, embeddings, predicted, rows = zip(*scored)
+        calibration, reference = self.run.calibration, self.reader.reference
+        found = describe_calibration(calibration)[:1] if calibration.refers_everything else []
+        if self.reader.reading.intensity or not all(row.example.is_plain for row in rows):
+            with self._lock:  # It decodes the images again.
+                found += [
+                    f"{p.path}: {p.reason}" for p in self.reader.reading.outliers(_data(rows))
+                ]
+        if reference and (alarm := reference.alarm(torch.stack(embeddings), np.array(predicted))):
+            found.append(alarm)
+        return found
+
+
+def _data(rows: Sequence[Row]) -> Data:
+    return Data(pd.DataFrame(rows, columns=Row._fields, dtype=object))
+
+
+def _answers(prediction: Prediction) -> list[Answer]:
+    answers = prediction.to_frame().to_dict("records")
+    for answer in answers:
+        if "prediction_set" in answer:
+            answer["prediction_set"] = json.loads(answer["prediction_set"])
+    return answers
+
+
+def _for_a_client(reason: str) -> str:
+    """Without the advice to give a flag, which a client cannot."""
+    cause, *advice = re.split(r"(?:[.;] |, and )(?=[^.;]*--[a-z])", reason, maxsplit=1)
+    return f"unreadable: {cause}" + ("; send one grey or colour picture" if advice else "")

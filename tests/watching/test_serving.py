@@ -6,14 +6,17 @@ import re
 import signal
 import subprocess
 import tempfile
+import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
-from helpers import PYVIL, write_dicom
+from helpers import PYVIL, wait_for, write_dicom
 from PIL import Image
 
 import pyvil
@@ -132,3 +135,111 @@ def test_no_upload_outlives_its_request(trained, tree, tmp_path, monkeypatch):
         assert not [file for file in scratch.iterdir() if file.is_file()]
     finally:
         gc.enable()
+
+
+def local(run, **options):
+    return TestClient(pyvil.create_app(run, **options), "http://localhost")
+
+
+def encoded(*frames, kind="png"):
+    first, *others = map(Image.fromarray, frames)
+    first.save(content := io.BytesIO(), kind, save_all=bool(others), append_images=others)
+    return "image", content.getvalue()
+
+
+def test_every_answer_fits_the_schema_and_no_other_does(client, trained, tree):
+    good, junk = ("image", (tree / "art" / "bars" / "0.png").read_bytes()), ("image", b"0")
+    requests = [
+        ("get", path, {"headers": headers})
+        for path in ("/run", "/health")
+        for headers in ({}, {"Authorization": "Bearer guess"})
+    ] + [
+        ("post", path, {"files": files})
+        for path in ("/predict", "/predict/batch")
+        for files in ([good], [good, good], [good, junk], [junk] * 65, [("other", b"0")])
+    ]
+    for own in (client, local(trained("erm"))):
+        whole = own.get("/openapi.json").json()
+        for method, path, request in requests:
+            response = own.request(method, path, **request)
+            described = whole["paths"][path][method]["responses"][str(response.status_code)]
+            schema = described["content"]["application/json"]["schema"]
+            check = jsonschema.Draft202012Validator(schema | {"components": whole["components"]})
+            check.validate(response.json())
+            assert not check.is_valid({"x": 1}) and not check.is_valid([{"x": 1}])
+        row = own.post("/predict", files=[good]).json()
+        assert whole["components"]["schemas"]["Row"]["required"] == [
+            n for n in row if n != "warnings"
+        ]
+
+
+@pytest.mark.parametrize("sent", ["/cells", ""])
+def test_behind_a_prefix_that_the_proxy_keeps_or_strips(run, sent):
+    own = local(run, token=TOKEN, root_path="cells/")
+    script = re.search(r'src="/cells(/[^"]+)', own.get(f"{sent}/docs").text)[1]
+    for path in ("/health", "/openapi.json", script):
+        assert own.get(sent + path).status_code == own.head(sent + path).status_code == 200
+    assert own.get(f"{sent}/run").status_code == own.head(f"{sent}/run").status_code == 401
+
+
+def test_head_has_the_headers_of_get_and_no_body(client):
+    head, get = client.head("/health"), client.get("/health")
+    assert (head.status_code, head.content) == (200, b"")
+    assert head.headers["content-length"] == get.headers["content-length"]
+
+
+def test_the_answer_has_the_warnings_of_predict(trained):
+    run, rng = trained("erm"), np.random.default_rng(0)
+    pale = [encoded(rng.integers(200, 255, (16, 16, 3), "u1")) for _ in range(20)]
+    for files in (pale, [encoded(rng.integers(0, 4096, (16, 16), "u2"))]):
+        with warnings.catch_warnings(record=True) as given:
+            warnings.simplefilter("always", pyvil.PyvilWarning)
+            run.predict([content for _, content in files])
+        for row in local(run).post("/predict/batch", files=files).json():
+            assert row["warnings"] == [str(each.message) for each in given]
+
+
+def test_no_message_advises_a_flag(client):
+    stack = encoded(*np.random.default_rng(0).integers(0, 255, (5, 16, 16), "u1"), kind="tiff")
+    detail = client.post("/predict", files=[stack]).json()["detail"]
+    assert "5 frames; send one" in detail and "--" not in detail
+
+
+def test_the_access_log_names_nothing_that_a_client_wrote(run, caplog):
+    with caplog.at_level("INFO", "pyvil.service"):
+        own = local(run)
+        own.post("/predict?patient=Doe", files={"image": ("Doe.png", b"0")})
+        own.get("/Doe.png")
+    lines = [record.message for record in caplog.records if record.name == "pyvil.service"]
+    assert [line.split()[1:4] for line in lines] == [
+        ["POST", "/predict", "422"],
+        ["GET", "-", "404"],
+    ]
+    assert "Doe" not in str(lines)
+
+
+@pytest.mark.parametrize(
+    "limit", ["guard.MOST_UPLOADS", "guard.MOST_FULL_UPLOADS", "routes.MOST_WAITING"]
+)
+def test_overload_is_refused_at_once_and_loses_nothing(run, tree, monkeypatch, limit):
+    monkeypatch.setattr(f"pyvil.service.{limit}", 1)
+    files = {"image": (tree / "art" / "bars" / "0.png").read_bytes()}
+    entered, released, infer = threading.Event(), threading.Event(), pyvil.Run.infer
+
+    def slowly(*arguments, **options):
+        entered.set()
+        released.wait(60)
+        return infer(*arguments, **options)
+
+    monkeypatch.setattr(pyvil.Run, "infer", slowly)
+    with local(run, max_upload=0.0015) as own, ThreadPoolExecutor(1) as pool:
+        first = pool.submit(own.post, "/predict", files=files)
+        wait_for(entered.is_set, 30)
+        refusal, health = own.post("/predict", files=files), own.get("/health")
+        released.set()
+        assert (refusal.status_code, refusal.headers["retry-after"], health.status_code) == (
+            503,
+            "1",
+            200,
+        )
+        assert first.result().json() == own.post("/predict", files=files).raise_for_status().json()
