@@ -3,6 +3,8 @@
 import copy
 import itertools
 import os
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -73,6 +75,7 @@ def combine(
         _check_alike(first, second)
         _check_names(first, second, distinct_classes)
         _check_distinct(first, second)
+    _warn_of_other_settings([part for part in opened if isinstance(part, SiteSummary)])
     total, classes = total_of(summaries)
     counts = pd.DataFrame(total.counts.long().numpy(), total.sites, classes)
 
@@ -173,15 +176,39 @@ def _check_names(first: SiteSummary, second: SiteSummary, distinct_classes: bool
         check_spelling(classes[0] | classes[1], "classes")
         check_spelling({*first.header.sites, *second.header.sites}, "sites")
         for name in [] if distinct_classes else sorted(classes[1] - classes[0]):
-            near = near_class(name, classes[0] - classes[1])
-            # A prefix makes another word, as in 'abnormal' or 'promyelocyte'.
-            if near and not (name.endswith(near) or near.endswith(name)):
+            if near := _other_spelling(name, classes[0] - classes[1]):
                 raise PyvilError(
                     f"the classes '{near}' and '{name}' look like one. Give them one spelling if "
                     "they are the same, or pass `distinct_classes` if not."
                 )
     except PyvilError as error:
         raise PyvilError(f"in {first.name} and {second.name}, {error}") from error
+
+
+def _other_spelling(name: str, classes: set[str]) -> str | None:
+    def plain(text: str) -> str:
+        """Without accents, inner separators, leading zeros, or the first vowel of oe and ae."""
+        passed = r"[\u0300-\u036f]|(?<=\w)[ _-](?=\w)|(?<![\d.])0+(?=\d)|[oa](?=e)"
+        return re.sub(passed, "", unicodedata.normalize("NFKD", text).casefold())
+
+    if twins := sorted(other for other in classes if plain(other) == plain(name)):
+        return twins[0]
+    near = near_class(name, classes)
+    # A prefix makes another word, as in 'abnormal' or 'promyelocyte'.
+    return None if near is None or name.endswith(near) or near.endswith(name) else near
+
+
+def _warn_of_other_settings(parts: Sequence[SiteSummary]) -> None:
+    """These shift a site's statistics without making them unusable."""
+    for setting in ("views", "precision"):
+        found = {
+            p.header.settings.get(setting): p.name for p in parts if p.header.settings["backbone"]
+        }
+        if len(each := [f"{v} in {name}" for v, name in found.items() if v is not None]) > 1:
+            warn(
+                f"the sites differ in `{setting}`: {listing(each)}. The run may take that for a "
+                "difference between their images. Summarize with the same settings."
+            )
 
 
 def _check_distinct(first: SiteSummary, second: SiteSummary) -> None:

@@ -49,9 +49,13 @@ def federate(
     if not flower:
 
         def exchange(requests: Mapping[str, bytes]) -> dict[str, bytes]:
-            return {
-                s: answer(r, data[s], s, "auto", skip_small_classes) for s, r in requests.items()
-            }
+            replies = {}
+            for site, request in requests.items():
+                try:
+                    replies[site] = answer(request, data[site], site, "auto", skip_small_classes)
+                except PyvilError as error:
+                    raise PyvilError(f"at the site {site}, {error}") from error
+            return replies
 
         job["out"] = Path(out)
         return coordinate(exchange, **job)
@@ -96,6 +100,7 @@ def follow(deployment: LocalDeployment, app: Path) -> None:
     lines, told = [], []
     for line in deployment.run(app):
         lines.append(line)
+        deployment.check_sites()
         if found := _FOR_THE_USER.match(line):
             told.append(found[1] or found[2])
             if not told[-1].startswith(("error: ", "Saved in")):

@@ -98,6 +98,13 @@ class LocalDeployment:
         command = ["flwr", "run", str(app), "here", "--stream"]
         yield from self._start("run", command, stdout=subprocess.PIPE, text=True).stdout or ()
 
+    def check_sites(self) -> None:
+        """Nothing here would start a site again, so it is no use waiting for one that has died."""
+        for name, process in self.processes.items():
+            if name.startswith("site-") and process.poll() is not None:
+                site = name.removeprefix("site-")
+                raise PyvilError(f"the site {site} has stopped:\n{self.log(name)[-2000:]}")
+
     def log(self, name: str) -> str:
         return (self.home(name) / "log").read_text(errors="replace")
 

@@ -68,7 +68,8 @@ def summarize(
     set_precision(learner, chain.settings.precision, "extract")
     header = header_for(learner, chain.settings, reading, data.domains, data.classes)
     marks = {"folders": _folder_digests(data), "pictures": filter_of(data.pictures.tolist())}
-    header = header.model_copy(update=marks)
+    precision = {"precision": "bf16" if learner.backbone.autocast else "fp32"}
+    header = header.model_copy(update=marks | {"settings": header.settings | precision})
     each = site_summaries(learner, data, chain.settings, data.classes)
     summary = SiteSummary(header, Summary.total(each), is_numbered=data.is_numbered)
     if out is not None:

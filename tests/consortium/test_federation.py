@@ -1,5 +1,6 @@
 """PTG's rounds between sites: in one process, and on a real Flower deployment on loopback."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -11,10 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from flwr.app import Error, Message
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.task_identity import TaskIdentity
 from helpers import feature_data, weights_of, write_tree
 
 import pyvil
-from pyvil.consortium import at_centre, at_site, messages
+from pyvil.consortium import at_centre, at_site, flower_apps, messages
 from pyvil.consortium.flower_processes import LocalDeployment
 from pyvil.guides import aggregate
 
@@ -48,7 +53,7 @@ def test_a_flower_deployment_survives_a_killed_site_and_agrees_with_one_process(
             if line.startswith("Round 1 of"):
                 deployment.kill("site-photo")
                 start("photo")
-        assert "The site photo dropped out" in log and "Saved in" in log, log
+        assert "Another node calls itself photo" in log and "Saved in" in log, log
         expected = in_one_process(root, tmp_path / "alone")
     torch.testing.assert_close(weights_of(pyvil.load(tmp_path / "run")), weights_of(expected))
 
@@ -119,15 +124,94 @@ def test_the_rounds_lower_the_loss_and_resume_where_they_stopped(tmp_path):
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
 
 
-def test_a_site_that_never_answers_is_named():
-    from pyvil.consortium.flower_apps import GridExchange
+class Grid:
+    """Carries messages as Flower does, in objects. A node is its config, or ``None`` if dead."""
 
-    class Empty:
-        def get_node_ids(self):
-            return []
+    def __init__(self, *nodes):
+        self.nodes, self.replies, self.largest = dict(enumerate(nodes, 11)), [], 0
 
-    with pytest.raises(pyvil.PyvilError, match="the site oslo has not answered"):
-        GridExchange(Empty(), patience=0.1)({"oslo": b""})
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def push_messages(self, messages):
+        (message,), identity = messages, str(len(self.replies))
+        message.metadata.__dict__["_message_id"] = identity
+        config = self.nodes[message.metadata.dst_node_id]
+        if config and "error" in config and message.metadata.message_type == "train":
+            reply = Message(Error(config["error"], "a reason"), reply_to=message)
+        else:
+            context = SimpleNamespace(node_config=config)
+            reply = config and self.carried(flower_apps.client(self.carried(message), context))
+        self.replies.append(reply)
+        return [identity]
+
+    def pull_messages(self, identities):
+        return list(filter(None, (self.replies[int(identity)] for identity in identities)))
+
+    def carried(self, message):
+        objects = {key: x.deflate() for key, x in get_all_nested_objects(message.content).items()}
+        self.largest = max(self.largest, *map(len, objects.values()))
+        message.content = inflate_object_from_contents(message.content.object_id, objects)
+        return message
+
+
+@pytest.fixture
+def exchange(monkeypatch):
+    """Asks the sites p and q, which answer with the request and the name of their data."""
+    for name in ("task_id", "run_id", "node_id"):
+        monkeypatch.setattr(TaskIdentity, f"_{name}", 1, raising=False)
+    monkeypatch.setattr(flower_apps, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(at_site, "answer", lambda request, data, *_: request + data.encode())
+
+    def ask(grid, request=b"to ", patience=60):
+        return flower_apps.GridExchange(grid, patience)(dict.fromkeys("pq", request))
+
+    return ask
+
+
+def node(site, data="own", **more):
+    return {"site": site, "data": data} | more
+
+
+def test_an_absent_site_and_a_misnamed_one_are_named_before_patience_ends(exchange, capsys):
+    with pytest.raises(pyvil.PyvilError, match="the site q has not answered"):
+        exchange(Grid(node("p"), node("Q")), patience=1)
+    log = capsys.readouterr().out
+    assert log.count("Waiting for q to connect") == 1 and "calls itself 'Q'" in log
+
+
+def test_two_nodes_of_one_name_are_refused(exchange):
+    with pytest.raises(pyvil.PyvilError, match="nodes 12 and 13 both call themselves q"):
+        exchange(Grid(node("p"), node("q"), node("q", "other")))
+
+
+def test_a_site_that_comes_back_as_another_node_is_no_twin(exchange):
+    grid, turns = Grid(node("p"), node("q")), itertools.count()
+    ask = flower_apps.GridExchange(grid, 60)
+    ask({"p": b"1", "q": b"1"})
+    grid.nodes |= {12: None, 13: node("q", "again")}
+    grid.get_node_ids = lambda: [11, 12, 13] if next(turns) < 5 else [11, 13]
+    assert ask({"p": b"2", "q": b"2"}) == {"p": b"2own", "q": b"2again"}
+
+
+@pytest.mark.parametrize(("code", "tries"), [(1, 1), (2, 1), (8, 3)])
+def test_a_failure_ends_the_job_and_only_a_crash_is_tried_again(exchange, code, tries):
+    with pytest.raises(pyvil.PyvilError, match="the site q could not do its part"):
+        exchange(grid := Grid(node("p"), node("q", error=code)))
+    assert sum(reply.has_error() for reply in grid.replies) == tries
+
+
+def test_a_large_message_travels_in_small_pieces(exchange):
+    request = np.random.default_rng(0).bytes(12_000_000)
+    assert exchange(grid := Grid(node("p"), node("q")), request)["q"] == request + b"own"
+    assert grid.largest < 6_000_000
+
+
+def test_a_local_site_whose_process_has_died_is_not_awaited(tmp_path):
+    deployment = LocalDeployment(tmp_path)
+    deployment._start("site-q", [sys.executable, "-c", "raise SystemExit('no port')"]).wait()
+    with pytest.raises(pyvil.PyvilError, match="the site q has stopped:\nno port"):
+        deployment.check_sites()
 
 
 def test_a_job_that_cannot_work_is_refused_before_any_site_does(tree, tmp_path, cli):
@@ -138,15 +222,14 @@ def test_a_job_that_cannot_work_is_refused_before_any_site_does(tree, tmp_path, 
     )
 
 
-def test_the_text_of_any_error_stays_in_the_sites_log(monkeypatch, capsys):
-    from pyvil.consortium import flower_apps
-
+def test_the_text_of_any_error_stays_in_the_sites_log(exchange, monkeypatch, capsys):
     def fail(*arguments):
         raise RuntimeError("cat/made-up-name.png")
 
-    monkeypatch.setattr("pyvil.consortium.at_site.answer", fail)
-    monkeypatch.setattr(flower_apps, "_reply", lambda message, **content: content)
-    message = SimpleNamespace(content={"pyvil": {"request": b""}})
-    context = SimpleNamespace(node_config={"site": "q", "data": "q"})
-    assert flower_apps.do_work(message, context) == {"refused": True}
+    monkeypatch.setattr(at_site, "answer", fail)
+    with pytest.raises(pyvil.PyvilError, match="could not do its part"):
+        exchange(grid := Grid(node("p"), node("q")))
+    assert {key: dict(x) for key, x in grid.replies[-1].content.items()} == {
+        "facts": {"refused": True}
+    }
     assert "made-up-name.png" in capsys.readouterr().out

@@ -242,3 +242,26 @@ def test_renamed_classes_make_another_run_and_a_prefix_another_class(tmp_path):
     assert len(pyvil.combine(*summaries(["myelocyte", "z"], ["promyelocyte", "z"])).classes) == 3
     alike = summaries(["hypodense", "z"], ["hyperdense", "z"])
     assert len(pyvil.combine(*alike, distinct_classes=True).classes) == 3
+
+
+@pytest.mark.parametrize(
+    "names", [("oedema", "edema"), ("1", "01"), ("grade 2", "grade-02"), ("été", "ete")]
+)
+def test_other_spellings_of_a_class_are_refused(names):
+    data = feature_data(30, classes=2)
+    parts = [
+        pyvil.summarize(
+            data[site].with_labels(data[site].table["label"].map({"0": "z", "1": name}))
+        )
+        for site, name in zip("ab", names)
+    ]
+    with pytest.raises(pyvil.PyvilError, match="look like one"):
+        pyvil.combine(*parts)
+
+
+@pytest.mark.parametrize("other", [{"views": 1}, {"precision": "bf16"}])
+def test_sites_that_summarised_in_other_ways_are_named(tree, other):
+    usual = {"backbone": "small-cnn", "image_size": 16, "views": 0, "precision": "fp32"}
+    parts = pyvil.summarize(tree / "art", **usual), pyvil.summarize(tree / "photo", **usual | other)
+    with pytest.warns(pyvil.PyvilWarning, match=f"differ in `{next(iter(other))}`"):
+        pyvil.combine(*parts)
