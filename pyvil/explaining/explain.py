@@ -54,6 +54,7 @@ class Explanation:
         return "Explanation of {} images, by {} × {} places".format(*self.maps.shape)
 
 
+@torch.inference_mode(False)  # A map is a gradient.
 def explain(
     run: Run | str | Path,
     inputs: Any,

@@ -32,6 +32,10 @@ def report(
         ``min_specificity``, ``positive``, ``threshold``, ``by`` and ``by_group``, as for
         :func:`pyvil.check`.
     """
+    if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):
+        raise PyvilError(
+            f"{out} would hold HTML. Name it .html; for a PDF, print that page from a browser."
+        )
     if isinstance(source, Explanation):
         if out is None or data is not None or card:
             raise PyvilError("the page of an explanation takes out='why.html', and nothing else")

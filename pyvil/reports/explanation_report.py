@@ -1,5 +1,8 @@
 """The page that explains some images."""
 
+import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from pyvil.analysis.novelty import NOVEL
@@ -13,12 +16,24 @@ _SIDE, _SMALL_SIDE = 448, 224
 
 def explanation_page(explanation: Explanation) -> str:
     rows = explanation.prediction.to_frame().to_dict("records")
+    skipped = explanation.prediction.skipped
     return render(
         "explanation.html",
         images=[row | _shown(explanation, index, row) for index, row in enumerate(rows)],
-        skipped=explanation.prediction.skipped,
+        skipped=skipped,
+        names=_short_names([*(row["path"] for row in rows), *(each.path for each in skipped)]),
+        positive=explanation.prediction.calibration.positive,
         has_spread=explanation.draws.shape[1] > 1,
     )
+
+
+def _short_names(paths: Iterable[str]) -> dict[str, str]:
+    """Each file's name; or if any two have one name, its path below the folder that they share."""
+    full = {path: Path(path).absolute() for path in paths}
+    if len({file.name for file in full.values()}) == len(set(full.values())):
+        return {path: file.name for path, file in full.items()}
+    root = os.path.commonpath(list(full.values()))
+    return {path: str(file.relative_to(root)) for path, file in full.items()}
 
 
 def _shown(explanation: Explanation, index: int, row: dict[str, Any]) -> dict[str, Any]:

@@ -141,6 +141,7 @@ def preprocessing(predictor: Predictor) -> dict[str, Any] | None:
     }
 
 
+@torch.inference_mode(False)  # Tensors made within it could never be explained or trained.
 def deserialize(
     folder: Path, device: str, backbone: nn.Module | None, classifier: nn.Module | None
 ) -> tuple[Predictor, Record]:

@@ -167,6 +167,11 @@ def _load(source: Any, columns: dict[str, Any]) -> Data:
 def _report(layout: Layout, shards: list[Shard]) -> None:
     files = [file for shard in shards if (file := layout.failure(shard.name)).exists()]
     if reasons := list(dict.fromkeys(file.read_text() for file in files)):
+        logs, kept = layout.root / "logs", cache_folder().absolute() / "failed" / layout.root.name
+        if any(str(logs) in reason for reason in reasons):  # The scratch folder is about to go.
+            kept.parent.mkdir(exist_ok=True)
+            logs.rename(kept)
+            reasons = [reason.replace(str(logs), str(kept)) for reason in reasons]
         raise PyvilError(
             f"{len(files)} of {len(shards)} shards failed. The same command does what is left.\n"
             + listing(reasons, 5, "\n")

@@ -108,3 +108,14 @@ def test_unreadable_images_and_idle_settings_are_named(own_tree, cli, empty_cach
     (own_tree / "art" / "bars" / "0.png").write_text("broken")
     result = cli("extract", own_tree, *flags(workers=1, **SMALL))
     assert result.status == 2 and "0.png: unreadable" in result.err
+
+
+def test_the_log_of_a_worker_that_died_is_kept(tree, empty_cache, monkeypatch):
+    monkeypatch.setattr(
+        "pyvil.sweeps.executors._RUN_STDIN",
+        "import sys; sys.stdin.buffer.read(1); sys.exit('last words')",
+    )
+    with pytest.raises(pyvil.PyvilError, match="see also") as failure:
+        pyvil.extract(tree, backbone="small-cnn", image_size=16, workers=1)
+    with open(str(failure.value).rpartition("see also ")[2]) as log:  # noqa: PTH123
+        assert "last words" in log.read()

@@ -1,6 +1,7 @@
 """Heat maps against what is known of them, and the page that shows them."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -132,3 +133,25 @@ def test_what_cannot_be_explained_is_refused(trained, tree):
         pyvil.explain(trained("erm"), tree / "art", target="bar")
     with pytest.raises(pyvil.PyvilError, match="limit of 200"):
         pyvil.explain(trained("erm"), [tree, tree])
+
+
+def test_inference_mode_changes_no_map(trained, tree):
+    run, file = trained("vil"), tree / "art" / "bars" / "0.png"
+    with torch.inference_mode():
+        inside = (
+            pyvil.explain(run, file, similar=0),
+            pyvil.explain(pyvil.load(run.path), file, similar=0),
+        )
+    for each in inside:
+        torch.testing.assert_close(each.maps, pyvil.explain(run, file, similar=0).maps)
+
+
+def test_the_page_shows_a_flag_and_tells_files_of_one_name_apart(trained, tree, tmp_path):
+    run = pyvil.calibrate(trained("erm"), tree / "sketch", positive="bars", sensitivity=0.5)
+    why = pyvil.explain(
+        run, [tree / "art" / name / "0.png" for name in ("bars", "dots")], similar=0
+    )
+    page = pyvil.report(why, tmp_path / "why.html").read_text()
+    assert "<h2>bars/0.png" in page and "<h2>dots/0.png" in page and tree.name not in page
+    said = re.findall("It is (not )?flagged for bars", page)
+    assert [not word for word in said] == why.prediction.flagged.tolist()
