@@ -10,6 +10,7 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
+from .bags import BagPooling
 from .bayesian import make_bayesian, with_weights
 from .layers import Dense, SiteEffect, Standardize, Whiten
 from .likelihoods import Likelihood, Softmax
@@ -71,6 +72,8 @@ class Classifier(PyroModule):
         self.classifier: nn.Module = Dense(width, num_classes)
         self.likelihood = likelihood or Softmax()
         self.site_effect: SiteEffect | None = None
+        #: For a run on bags: what makes one input of the features of a bag's images.
+        self.pooling: BagPooling | None = None
         if classifier_hidden:
             self.classifier = nn.Sequential(
                 Dense(width, classifier_hidden),

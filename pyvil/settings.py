@@ -60,6 +60,9 @@ class DataSettings(Section):
     usual_scope: ClassVar[Scope] = "built in"
 
     target: str = setting("classes", "what is asked of an image, as NAME or NAME:ARGUMENT")
+    bags: str | None = setting(
+        None, "the column whose cell gathers images under one label, such as a scan; or folder"
+    )
     intensity: str = setting(
         "auto", "LOW:HIGH, the values of deep and float images that become black and white"
     )
@@ -251,6 +254,7 @@ class Settings(
             ),
             (not self.views, ["view_weight"], "`views` is 0"),
             (not is_cached, ["views"], "views are for a frozen backbone with `augment` none"),
+            (bool(self.bags), ["views"], "a bag has no views"),
             (self.backbone is None, _FOR_IMAGES, "the data holds feature vectors"),
         ]
         return {name: why for holds, names, why in rules if holds for name in names}

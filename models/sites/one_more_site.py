@@ -17,7 +17,7 @@ from torch.nn.functional import one_hot
 
 from ..layers import SiteEffect
 from .constants import SitePriors
-from .hierarchy import SiteModel
+from .hierarchy import SiteModel, in_order
 from .laplace_fit import fit_laplace
 from .summary import Summary
 
@@ -148,6 +148,9 @@ class _Neighbours:
         sizes = beliefs.sum(0) - beliefs + self.priors.effect_images
         squares = totals.square().sum(0) - beliefs * (2 * products - own)
         logits = (products - own) / sizes - squares / sizes.square() / 2
+        usual = logits.mean(0)  # Among grades, an image's opinion is one score.
+        if order := self.priors.order:
+            logits = usual + in_order((logits - usual).T, torch.ones_like(usual), order).T
         return logits - logits.mean(1, keepdim=True)
 
     def linear(self, opinions: Tensor) -> tuple[Tensor, Tensor]:

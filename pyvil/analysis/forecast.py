@@ -20,7 +20,8 @@ class Forecast:
     """The accuracy to expect at a new site, from that on each source when it was left out."""
 
     accuracies: dict[str, float]
-    #: ``sites``, for the model of sites; ``fine-tuned``, if its backbone had seen every source.
+    #: ``sites``, for the model of sites; ``fine-tuned``, if its backbone had seen every source,
+    #: and ``pooled`` if its attention over bags had.
     basis: str = "sites"
     #: The low end, the median and the high end; ``None`` where only the sources' range is known.
     interval: list[float] | None = None
@@ -59,6 +60,8 @@ class Forecast:
         )
         if self.basis == "fine-tuned":
             return f"{scores} Expect less at a new site, since the backbone did train on them."
+        if self.basis == "pooled":
+            return f"{scores} Expect less at a new site, since the pooling was fitted to them."
         if self.coverage is None:
             return f"{scores} A new site may fall outside that range."
         return (

@@ -27,7 +27,15 @@ class Grades(Target, name="grades"):
 
     flag = "the classes are grades, in this order, such as none,mild,severe"
     figures: ClassVar[Mapping[str, str]] = {"kappa": "Kappa", "mae": "Mean error in grades"}
-    site_priors: ClassVar[Mapping[str, float]] = {"order": 1.0}
+    # Along the one line of the grades, a site's shift and its mix are hard to tell apart, and no
+    # grade is a cluster of its own. So a site's inferred labels count for less than with classes.
+    site_priors: ClassVar[Mapping[str, float]] = {
+        "order": 1.0,
+        "levelling": 0.3,
+        "source_trust": 0.6,
+        "inferred_labels": 3.0,
+        "firmness": 1.0,
+    }
 
     @classmethod
     def classes_for(cls, labels: list[str], argument: str) -> list[str]:

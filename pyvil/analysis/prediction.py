@@ -28,6 +28,7 @@ from pyvil.data.indexing.index import Problem, natural_order
 from pyvil.errors import PyvilError, listing, unknown
 
 COLUMNS = ["path", "label", "domain", "role"]
+BAGS = "bags"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +52,7 @@ class Prediction:
     draws: Tensor | None = None
     #: From 0 to 1: the share of familiar images that are less unusual. ``None`` if none are known.
     novelty: Tensor | None = None
-    #: What a row is: ``images``, or after :meth:`by_group` ``patients or groups``.
+    #: What a row is: ``images``, ``bags``, or after :meth:`by_group` ``patients or groups``.
     unit: str = "images"
     #: What was asked of the images, if not simply one of the ``classes``.
     asked: Target | None = None
@@ -383,13 +384,16 @@ class Prediction:
     def to_frame(self) -> pd.DataFrame:
         """The table that ``pyvil predict`` writes."""
         columns = {
-            "path": self.images["path"].astype(object),  # Not every file name is Unicode.
+            # Not every file name is Unicode.
+            "bag" if self.unit == BAGS else "path": self.images["path"].astype(object),
             "prediction": self.predicted,
             "confidence": self.confidence.numpy(),
             "entropy": self.entropy.numpy(),
             "mutual_information": self.mutual_information.numpy(),
             **self.target.columns(self.probs),
         }
+        if "evidence" in self.images:
+            columns["evidence"] = self.images["evidence"].astype(object)
         if self.novelty is not None:
             columns["novelty"] = self.novelty.numpy()
         if self.calibration.set_threshold is not None:

@@ -19,7 +19,16 @@ Parser = argparse.ArgumentParser
 _DATA = "a folder <domain>/<class>/<image>, a CSV or Excel table, or NAME:DIR for a benchmark"
 #: The settings that ``--help`` shows. The last have no one default.
 _BY_RECIPE = ("steps", "batch_size", "lr")
-_COMMON = ("backbone", "finetune", "image_size", "seed", "device", "skip_unreadable", *_BY_RECIPE)
+_COMMON = (
+    "bags",
+    "backbone",
+    "finetune",
+    "image_size",
+    "seed",
+    "device",
+    "skip_unreadable",
+    *_BY_RECIPE,
+)
 
 
 def add_data(parser: Parser, name: str = "data", **options: Any) -> None:
@@ -116,6 +125,10 @@ def add_targets(parser: Parser) -> None:
 
     for target in (each for each in TARGETS.values() if each.flag):
         parser.add_argument(f"--{target.name}", metavar="NAMES", help=target.flag)
+
+
+def add_bags(parser: Parser) -> None:
+    parser.add_argument("--bags", metavar="COLUMN", help="the column that gathers images into bags")
 
 
 def _add_files(parser: Parser, argv: list[str]) -> None:

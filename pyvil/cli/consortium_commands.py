@@ -3,7 +3,7 @@
 from typing import Any
 
 import pyvil
-from pyvil.cli.common import Action, Parser, add_columns, add_fields, add_out, add_targets
+from pyvil.cli.common import Action, Parser, add_bags, add_columns, add_fields, add_out, add_targets
 from pyvil.cli.printing import print_table
 from pyvil.errors import PyvilError
 from pyvil.progress import say
@@ -20,6 +20,7 @@ def summarize(parser: Parser, argv: list[str]) -> Action:
     _add_skip_small_classes(parser)
     add_columns(parser)
     add_targets(parser)
+    add_bags(parser)
     _add_feature_settings(parser)
 
     def action(**arguments: Any) -> None:

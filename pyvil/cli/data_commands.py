@@ -13,6 +13,7 @@ from pyvil.analysis.target import TARGETS, only_target, target_for
 from pyvil.cli.common import (
     Action,
     Parser,
+    add_bags,
     add_data,
     add_targets,
     take_data,
@@ -32,6 +33,7 @@ _LARGEST_SHEET_IMAGE = 4096
 def data(parser: Parser, argv: list[str]) -> Action:
     add_data(parser)
     add_targets(parser)
+    add_bags(parser)
     parser.add_argument("--json", action="store_true", help="as JSON, with every problem")
     parser.add_argument("--sheet", metavar="FILE.png", help="draw what the network will see")
     parser.add_argument("--image-size", metavar="PX", type=int, help="for --sheet (default: 224)")

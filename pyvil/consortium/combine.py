@@ -123,6 +123,8 @@ def _of_run(run: Run) -> SiteSummary:
     name, predictor, standardize = str(run.path or "a run"), run.predictor, run.model.standardize
     if predictor.sources is None:
         raise PyvilError(f"{name} keeps no summary of its sources. Summarize those.")
+    if run.model.pooling is not None:
+        raise PyvilError(f"{name} pools bags in its own way, so no further site's summary fits it")
     if run.record.config.trains_backbone or standardize.read is not None:
         raise PyvilError(
             f"{name} has changed its features in training, so no further site's summary fits them. "

@@ -56,6 +56,11 @@ def summarize(
     """
     columns = take_columns(settings)
     options = gather_options(config, settings, preset=settings.pop("preset", None))
+    if options.get("bags"):
+        raise PyvilError(
+            "bags cannot be summarised: how to pool their images is learnt from all the sites' "
+            "images together. Use `pyvil train`."
+        )
     refuse_other_settings(options, (*FEATURE_SETTINGS, "target"), "a summary")
     if out is not None:
         check_output(out, [data] if isinstance(data, str | os.PathLike) else [])

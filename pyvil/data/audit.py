@@ -57,18 +57,24 @@ class Audit:
 
 
 def audit_data(
-    data: Any, *, intensity: str = "auto", bands: str | None = None, frame: int | None = None
+    data: Any,
+    *,
+    intensity: str = "auto",
+    bands: str | None = None,
+    frame: int | None = None,
+    bags: str | None = None,
 ) -> Audit:
     """Look for unreadable files, gaps, duplicates and leaks. Unreadable files are counted too.
 
     The settings are those of :meth:`Reading.fit`.
     """
     data = load_data(data)
-    reading = Reading.fit(data, intensity, bands, frame)
-    readable, unreadable = find_unreadable(reading.apply(data))
+    reading = Reading.fit(data, intensity, bands, frame, bags)
+    readable, unreadable = find_unreadable(data := reading.apply(data))
     problems = [*data.barren, *reading.outliers(readable), *data.left_out, *unreadable]
     problems += [*gaps(data), *repeats(readable), *shared_groups(data)]
-    paths = [example.path for example in readable.examples if isinstance(example, ImageFile)]
+    images = [image for example in readable.examples for image in example.parts]
+    paths = [image.path for image in images if isinstance(image, ImageFile)]
     read = Counter((str(Path(path).parent), kind_of(path)) for path in paths)
     counts = [FileCount(*place, files) for place, files in sorted(read.items())]
     return Audit(data.counts(), problems, counts, data.passed_over, reading, readable)
@@ -81,6 +87,7 @@ def prepare(
     intensity: str = "auto",
     bands: str | None = None,
     frame: int | None = None,
+    bags: str | None = None,
     skip_unreadable: bool = False,
     reading: Reading | None = None,
 ) -> tuple[Data, Reading]:
@@ -90,7 +97,7 @@ def prepare(
     """
     if reading is None:
         is_held_out = data.table["domain"].isin([data.domain_named(name) for name in holdout])
-        reading = Reading.fit(data.select(~is_held_out), intensity, bands, frame)
+        reading = Reading.fit(data.select(~is_held_out), intensity, bands, frame, bags)
     unread = [
         f"{f.count:,} {f.kind} in {f.folder}" for f in data.passed_over if f.kind not in DOCUMENTS
     ]
@@ -119,7 +126,8 @@ def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Prob
 
     doubtful = [
         example
-        for example in data.examples
+        for whole in data.examples
+        for example in whole.parts
         if isinstance(example, ImageFile) or not example.is_plain or example.rendering.bands
     ]
     faults: dict[Example, str] = {}
@@ -131,7 +139,15 @@ def find_unreadable(data: Data, use_cache: bool = True) -> tuple[Data, list[Prob
         marks = np.array([_packed(*example.marks) for example in sound])
         with suppress(PermissionError), quiet():  # Only a shortcut for next time.
             store.fill([example.key for example in sound], lambda missing: [marks[missing]])
-    reasons = [faults.get(example) for example in data.examples]
+    # A bag that lacks an image may lack the one that counts, so it fails whole.
+    reasons = [
+        "; ".join(
+            faults[part] if part is whole else f"{name}: {faults[part]}"
+            for part, name in zip(whole.parts, whole.part_names)
+            if faults.get(part)
+        )
+        for whole in data.examples
+    ]
     problems = [
         Problem(path, f"unreadable: {reason}")
         for path, reason in zip(data.table["path"], reasons)

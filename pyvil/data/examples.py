@@ -36,6 +36,16 @@ class Example(ABC):
     #: The name of each feature, if it came from a table.
     columns: tuple[str, ...] | None = None
 
+    @property
+    def parts(self) -> list["Example"]:
+        """Itself alone; a bag has its images."""
+        return [self]
+
+    @property
+    def part_names(self) -> list[str]:
+        """What to call each of those."""
+        return [self.path]
+
     def content(self) -> Any:
         """An RGB ``PIL.Image``, or a float32 vector if ``is_features``."""
         with blamed_on(self.path):

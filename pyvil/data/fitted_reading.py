@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyvil.data.bags import bundled
 from pyvil.data.decoding.band_arrays import Bands
 from pyvil.data.decoding.pillow_files import UnreadableImage, blamed_on
 from pyvil.data.decoding.rendering import Rendering
@@ -34,6 +35,9 @@ class Reading(Rendering):
     Make one with :meth:`fit`. ``Reading()`` has no mapping, and chooses nothing.
     """
 
+    #: The column whose cell gathers images into a bag, which is then one example.
+    bags: str | None = None
+
     @classmethod
     def fit(
         cls,
@@ -41,6 +45,7 @@ class Reading(Rendering):
         intensity: str | None = "auto",
         bands: str | None = None,
         frame: int | str | None = None,
+        bags: str | None = None,
     ) -> "Reading":
         """The reading for these source images, whatever their order.
 
@@ -54,9 +59,9 @@ class Reading(Rendering):
         :param frame: which frame of a stack to take, from 1.
         """
         given = parse_intensity(intensity)
-        reading = cls(given, parse_bands(bands), parse_frame(frame), not given)
+        reading = cls(given, parse_bands(bands), parse_frame(frame), not given, bags=bags)
         if len(sources) and sources.is_features:
-            if reading != cls():
+            if reading != cls(bags=bags):
                 raise PyvilError("intensity, bands and frame are for images, not for features")
             return replace(
                 reading, columns=next(filter(None, (e.columns for e in sources.examples)), None)
@@ -68,7 +73,8 @@ class Reading(Rendering):
     def apply(self, data: Data) -> Data:
         """The same data, read in this way in place of any other."""
         rows = zip(data.examples, data.table["others"])
-        return data.with_examples([example.under(self, others) for example, others in rows])
+        data = data.with_examples([example.under(self, others) for example, others in rows])
+        return bundled(data, self.bags) if self.bags else data
 
     def outliers(self, data: Data) -> list[Problem]:
         """The domains that this mapping clips, flattens or passes by, judged from a sample."""
@@ -108,7 +114,8 @@ class Reading(Rendering):
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values."""
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        values = {k: v for k, v in asdict(self).items() if v or k != "bags"}
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any] | None) -> "Reading":
@@ -209,10 +216,10 @@ def _is_position(value: object) -> bool:
 def _sample(data: Data) -> list[tuple[str, Example]]:
     """Some images that are not plain, of each domain and class, chosen by content."""
     cells: dict[tuple[str, str], list[tuple[str, Example]]] = {}
-    for row in data.rows:
+    for row, image in ((each, part) for each in data.rows for part in each.example.parts):
         try:
-            if not row.example.is_plain:
-                entry = (row.example.exact_digest, row.example)
+            if not image.is_plain:
+                entry = (image.exact_digest, image)
                 cells.setdefault((row.domain, row.label), []).append(entry)
         except UnreadableImage:
             continue

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.audit import find_unreadable
+from pyvil.data.bags import evidence_of
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, unknown, warn
 from pyvil.explaining.heat_maps import heat_maps
@@ -91,6 +92,7 @@ def explain(
     neighbours = pd.DataFrame(columns=_COLUMNS)
     if labelled is not None and len(labelled):
         neighbours = _neighbours(run, images, outputs.embedding, labelled, similar)
+    images = evidence_of(images, prediction.images.get("evidence_digest"))
     maps = heat_maps(run.predictor, images, prediction, indices)
     return Explanation(images, prediction, targets, maps, neighbours)
 

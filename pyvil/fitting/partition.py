@@ -58,7 +58,9 @@ class Partition:
             warn(f"{len(data.left_out)} images are in no class folder and are left out: {paths}")
         if reading is None and "intensity" not in config.stages[0].values:
             reading = Reading()  # Its settings choose none.
-        options = settings.model_dump(include={"intensity", "bands", "frame", "skip_unreadable"})
+        options = settings.model_dump(
+            include={"intensity", "bands", "frame", "bags", "skip_unreadable"}
+        )
         data, reading = prepare(data, holdout, reading=reading, **options)
         is_held_out = data.table["domain"].isin(holdout)
         sources, held_out = data.select(~is_held_out), data.select(is_held_out)

@@ -83,8 +83,9 @@ def _fit(learner: Learner, chain: Chain, data: Partition, start: Start, work: Pa
         start.target if isinstance(start, Run) else target_for(config.settings.target, data.train)
     )
     untrained = Predictor(learner, target, config.settings, reading=data.reading)
+    unit = "bags" if config.settings.bags else "images"
     say(
-        f"Training {config.method} on {len(fitted_to.train):,} images of "
+        f"Training {config.method} on {len(fitted_to.train):,} {unit} of "
         f"{listing(data.train.domains)} ({learner.device.type})"
     )
     # A lone stage that takes the validation images too has them scored by a fit without them.

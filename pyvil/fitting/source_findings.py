@@ -58,6 +58,8 @@ def summarise(
     forecast = _forecast(model, each, x, y, table)
     if forecast and config.trains_backbone:
         forecast = Forecast(forecast.accuracies, "fine-tuned")
+    elif forecast and learner.model.pooling and learner.model.pooling.sharpness:
+        forecast = Forecast(forecast.accuracies, "pooled")
     doubts = _doubts(model, x, y, table, predictor.classes)
     return predictor, {"forecast": forecast and asdict(forecast), "doubts": doubts}
 

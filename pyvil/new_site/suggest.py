@@ -10,6 +10,7 @@ import pandas as pd
 
 from pyvil.analysis.herding import herd
 from pyvil.analysis.metrics import group_codes
+from pyvil.data.bags import unbundled
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import PICKED, RANDOM, Data
 from pyvil.data.indexing.label_files import is_undecidable
@@ -60,6 +61,8 @@ def suggest(
         raise PyvilError(f"{out} would hold CSV. Name it .csv, which Excel opens, or .html.")
     if is_page and run.predictor.takes_vectors:
         raise PyvilError("a page shows images, and this run takes feature vectors. Write a CSV.")
+    if is_page and run.predictor.reading.bags:
+        raise PyvilError("a page shows single images, and this run takes bags. Write a CSV.")
     if is_page and images + random > MOST_IMAGES:
         raise PyvilError(f"a page holds at most {MOST_IMAGES:,} images. Ask for fewer.")
     if out is not None:
@@ -69,6 +72,7 @@ def suggest(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
     chosen = _choose(run, opened, images, random, seed)
+    chosen = unbundled(chosen, bags := run.predictor.reading.bags or "")
     # Absolute, because the paths in a CSV are read as relative to wherever it is put.
     paths = [
         str(Path(row.example.path).absolute()) if isinstance(row.example, ImageFile) else row.path
@@ -77,6 +81,8 @@ def suggest(
     table = pd.DataFrame({"path": paths, "label": "", "drawn": chosen.table["drawn"]}, dtype=object)
     if chosen.table["group"].any():  # Scored without it, a patient's images would each count.
         table["group"] = chosen.table["group"]
+    if bags and bags not in table:
+        table[bags] = [dict(others)[bags] for others in chosen.table["others"]]
     if out is not None:
         text = labelling_page(run, chosen, data) if is_page else to_csv(table)
         write_output(out, text.encode(errors="surrogateescape"))

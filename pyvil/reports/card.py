@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from pyvil import plots
-from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.prediction import BAGS, Prediction
 from pyvil.analysis.safeguards import describe_calibration
 from pyvil.analysis.verdict import VERDICTS, Requirements, Verdict
 from pyvil.files import file_sha256
@@ -68,6 +68,16 @@ class Card:
             else f"one image, resized whole to {config['image_size']} px square,"
         )
         lines = [f"It takes {given} and gives a probability for each of: {', '.join(run.classes)}."]
+        if run.model.pooling is not None:
+            how = (
+                "the few that show most decide"
+                if run.model.pooling.sharpness
+                else "all count alike"
+            )
+            lines.append(
+                f"It answers once for a bag of any number of those, in which {how}. Wherever this "
+                "card counts or speaks of images, it means bags, and one image stands for each."
+            )
         if run.adaptation:
             lines.append(f"It serves one site alone. {run.adaptation}")
             lines += [note[0].upper() + note[1:] for note in run.adaptation.notes]
@@ -85,7 +95,9 @@ class Card:
         for site, part in self._by_site().items():
             counts = part.images["label"].value_counts().reindex(classes, fill_value=0).tolist()
             groups = pd.Series(part.groups)[part.groups != ""].nunique() or None
-            use = _USES.get(part.role, "test") + ("" if part.unit == "images" else ", by patient")
+            use = _USES.get(part.role, "test") + (
+                "" if part.unit in ("images", BAGS) else ", by patient"
+            )
             rows.append({"site": site, "use": use, "counts": counts, "groups": groups})
         return sorted(rows, key=lambda row: row["site"] not in self.run.sources)
 

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from pyvil.analysis.prediction import Prediction
+from pyvil.data.bags import unbundled
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.patients import plain_id
 from pyvil.runs.keys import Pseudonyms
@@ -18,6 +19,10 @@ Names = dict[tuple[str, str], tuple[str, str, Any]]
 def anonymous(prediction: Prediction, salt: str) -> Prediction:
     """With pseudonyms for groups, and without paths or the table's other columns."""
     images = prediction.images.drop(columns="others", errors="ignore")
+    if "evidence" in images:
+        images["evidence"] = [
+            digest and f"image {digest[:8]}" for digest in images["evidence_digest"]
+        ]
     # Nothing later need recognise a source's patient here, so a number will do.
     numbers = [f"group {code + 1}" for code in pd.factorize(images["group"])[0]]
     groups = images["group"].mask(images["group"] != "", numbers).astype(object)
@@ -36,7 +41,9 @@ def without_paths(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def names_in(data: Data) -> Names:
-    rows = zip(data.rows, data.digests)
+    """Of any bags, and of their images too."""
+    parts = dict.fromkeys([data, unbundled(data, "")])
+    rows = (each for part in parts for each in zip(part.rows, part.digests))
     return {(row.domain, digest): (row.path, row.group, row.others) for row, digest in rows}
 
 
@@ -48,5 +55,8 @@ def with_names(table: pd.DataFrame, names: Names) -> pd.DataFrame:
     for place, column in enumerate(columns):
         values = [names[k][place] if k in names else old for k, old in zip(keys, table[column])]
         named[column] = pd.Series(values, table.index, dtype=object)
+    if "evidence" in table:
+        shown = zip(zip(table["domain"], table["evidence_digest"]), table["evidence"])
+        named["evidence"] = [names[key][0] if key in names else old for key, old in shown]
     others = [names[key][2] if key in names else () for key in keys]
     return named.assign(others=pd.Series(others, table.index, dtype=object))

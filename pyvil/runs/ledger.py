@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pyvil.data.copies import find_copies
-from pyvil.data.indexing.index import Data
+from pyvil.data.examples import Example
+from pyvil.data.indexing.index import SHOWN, Data
 from pyvil.data.indexing.merging import UNNAMED_SITE
 from pyvil.data.indexing.patients import (
     NO_ID,
@@ -57,6 +58,7 @@ class Entry:
         """For each row, whether its picture or its patient is among these."""
         table, known = data.table, set(self.pictures)
         held = np.array([not known.isdisjoint(keys) for keys in zip(data.pictures, data.digests)])
+        held |= np.array([_has_most_of(known, example) for example in data.examples])
         held |= table["domain"].isin(self.summarised).to_numpy()
         for each in self.filters:
             held |= in_filter(each, data.pictures.tolist())
@@ -122,6 +124,8 @@ class Ledger:
         recorded = {key for entry in self.entries if entry.use == use for key in entry.pictures}
         new = data.select(np.array([key not in recorded for key in data.pictures], dtype=bool))
         pictures, looks = (sorted(set(each) - {""}) for each in (new.pictures.tolist(), new.looks))
+        parts = (part for example in new.examples for part in example.parts)
+        pictures = sorted({*pictures, *(part.picture[:SHOWN] for part in parts)})
         entry = Entry(use, pictures, looks, ids_are_local=is_local)
         people = {row for row in zip(own_ids(data.table), data.table["domain"]) if row[0]}
         if not people:
@@ -142,6 +146,12 @@ class Ledger:
 
     def _weakest_first(self) -> list[Entry]:
         return sorted(self.entries, key=lambda entry: -USES.index(entry.use))
+
+
+def _has_most_of(known: set[str], example: Example) -> bool:
+    """A bag is the same with a few images more or fewer. Any two may share a blank one."""
+    parts = example.parts
+    return 2 * sum(part.picture[:SHOWN] in known for part in parts) > len(parts)
 
 
 def strongest(uses: Iterable[str | None]) -> str:

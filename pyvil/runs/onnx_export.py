@@ -123,12 +123,20 @@ class _Graph(nn.Module):
         )
         for backbone in (each for each in self.modules() if isinstance(each, Backbone)):
             backbone.autocast = None
+        self.pooling = copy.deepcopy(run.model.pooling).cpu() if run.model.pooling else None
         self.calibration, self.target = run.calibration, run.target
         self.reference = run.predictor.reference if safeguards else None
         self.familiar = self.reference.familiar() if self.reference else ()
 
+    def _features(self, network: Any, inputs: Tensor) -> Tensor:
+        """For a run on bags, the whole batch is one bag."""
+        features = network.backbone(inputs)
+        return features if self.pooling is None else self.pooling(features)[None]
+
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        embedding, *_ = embeddings = [n.standardize(n.backbone(inputs)) for n in self.networks]
+        embedding, *_ = embeddings = [
+            n.standardize(self._features(n, inputs)) for n in self.networks
+        ]
         logits = [network.read_out(x)[0] for network, x in zip(self.networks, embeddings)]
         each = (x.log_softmax(-1) if x.dim() == 3 else x.log_softmax(-1)[None] for x in logits)
         # In double precision, as `predict` has it, or a threshold near 1 would be rounded away.

@@ -1,18 +1,20 @@
 """All that turns an image into a prediction, and nothing of how it was made."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
+import pandas as pd
 from torch import Tensor
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
-from pyvil.analysis.prediction import COLUMNS, Prediction
+from pyvil.analysis.prediction import BAGS, COLUMNS, Prediction
 from pyvil.analysis.target import Target
+from pyvil.data.bags import Bag
 from pyvil.data.examples import ImageFile
 from pyvil.data.fitted_reading import Reading
-from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.index import SHOWN, Data
 from pyvil.data.loading import load_inputs
 from pyvil.errors import PyvilError, within_memory
 from pyvil.methods.learner import Learner
@@ -104,7 +106,19 @@ class Predictor:
             "novelty": novelty,
             "asked": self.target,
         }
-        return Prediction(*outputs[:2], self.classes, images, self.calibration, **optional)
+        prediction = Prediction(*outputs[:2], self.classes, images, self.calibration, **optional)
+        return _of_bags(prediction, data, outputs) if self.reading.bags else prediction
+
+
+def _of_bags(prediction: Prediction, data: Data, outputs: Outputs) -> Prediction:
+    """With the image that counts most for each answer, where the outputs came from images."""
+    found = [("", "")] * len(data)
+    if outputs.evidence is not None:
+        places = outputs.evidence[range(len(data)), prediction.answers].tolist()
+        rows = [cast(Bag, bag).rows[place] for bag, place in zip(data.examples, places)]
+        found = [(row.path, row.example.digest[:SHOWN]) for row in rows]
+    evidence = pd.DataFrame(found, columns=["evidence", "evidence_digest"], dtype=object)
+    return replace(prediction, images=prediction.images.join(evidence), unit=BAGS)
 
 
 def _are_files(data: Data) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyvil.analysis.prediction import Prediction
+from pyvil.data.bags import bundled
 from pyvil.data.copies import find_copies
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.patients import spellings
@@ -145,5 +146,6 @@ class Record:
     @cached_property
     def _names_from_data(self) -> Names:
         with suppress(PyvilError):  # It has moved, or this is another machine.
-            return names_in(self.provenance.reload())
+            data, bags = self.provenance.reload(), self.config.to_dict().get("bags")
+            return names_in(bundled(data, bags) if bags else data)
         return {}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.novelty import Reference
-from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.prediction import BAGS, Prediction
 from pyvil.analysis.target import Target, target_named
 from pyvil.data.fitted_reading import Reading
 from pyvil.errors import PyvilError
@@ -130,7 +130,8 @@ def library_versions() -> dict[str, str]:
 def preprocessing(predictor: Predictor) -> dict[str, Any] | None:
     spec = predictor.learner.backbone.spec
     if predictor.takes_vectors:
-        return {"reading": predictor.reading.to_dict()} if predictor.reading.columns else None
+        reading = predictor.reading
+        return {"reading": reading.to_dict()} if reading.columns or reading.bags else None
     return {
         "image_size": predictor.settings.image_size,
         "decode": "apply the EXIF orientation, convert to sRGB, lay transparency on white",
@@ -248,7 +249,8 @@ def saved_predictions(stored: Stored, name: str = "predictions") -> Prediction |
     columns = tensors["log_probs"], tensors["mutual_information"]
     classes, calibration = manifest["classes"], Calibration(**manifest["calibration"])
     novelty, target = tensors.get("novelty"), _target(manifest)
-    return Prediction(*columns, classes, images, calibration, novelty=novelty, asked=target)
+    found = Prediction(*columns, classes, images, calibration, novelty=novelty, asked=target)
+    return replace(found, unit=BAGS) if manifest["config"].get("bags") else found
 
 
 def _target(manifest: dict[str, Any]) -> Target:

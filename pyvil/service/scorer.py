@@ -15,6 +15,7 @@ from PIL import Image
 
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import describe_calibration
+from pyvil.data.audit import find_unreadable
 from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import ImageBytes, InMemory
 from pyvil.data.indexing.index import Data, Row
@@ -42,6 +43,8 @@ class Scorer:
 
     def score(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> list[Answer]:
         """The row of ``predict`` for each name and file, or else its ``path`` and ``error``."""
+        if self.reader.reading.bags:
+            return self._as_one_bag(uploads)
         jobs = [(name, file, Future[_Scored]()) for name, file in uploads]
         self._waiting.extend(jobs)
         for _, _, future in jobs:
@@ -61,6 +64,19 @@ class Scorer:
         embedding = torch.ones(1, len(self.reader.learner.model.standardize.mean))
         data = _data([Row(InMemory(Image.new("RGB", (1, 1))), "")])
         return _answers(self.run.prediction_of(data, self.reader.read_out(embedding)))[0]
+
+    def _as_one_bag(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> list[Answer]:
+        """One row for the whole request, which shares its pass with no other."""
+        with self._lock:
+            rows = [Row(ImageBytes(file.read()), name) for name, file in uploads]
+            data, faults = find_unreadable(self.reader.reading.apply(_data(rows)), use_cache=False)
+            if faults:
+                reason = faults[0].reason.removeprefix("unreadable: ")
+                return [{"path": faults[0].path, "error": _for_a_client(reason)}]
+            outputs = self.run.infer(data, cache=False)
+        (answer,) = _answers(prediction := self.run.prediction_of(data, outputs))
+        scored = _Scored(answer, outputs.embedding[0], prediction.answers[0], data.rows[0])
+        return [answer | ({"warnings": found} if (found := self._warnings([scored])) else {})]
 
     def _work(self, jobs: list[tuple[str, IO[bytes], Future[_Scored]]]) -> None:
         try:

@@ -77,7 +77,7 @@ def sweep(
     if not isinstance(options.get("backbone"), str | os.PathLike | None):
         raise PyvilError("a sweep takes a backbone by name or folder, not as a module")
     # Each run fits its own intensity mapping; this one only serves to find unreadable files.
-    reading = settings[0].model_dump(include={"intensity", "bands", "frame"})
+    reading = settings[0].model_dump(include={"intensity", "bands", "frame", "bags"})
     skip = all(each.skip_unreadable for each in settings)
     readable, _ = prepare(data, skip_unreadable=skip, **reading)
     planned = Sweep(layout.root, jobs, design.selection, readable.fingerprints())

@@ -21,6 +21,7 @@ from pyvil.training.config import Config, Stage
 from pyvil.training.isolation import isolated
 from pyvil.training.loop import Rows, run_stage
 from pyvil.training.networks import set_precision
+from pyvil.training.pooling import fit_pooling
 from pyvil.training.summarising import embedder, site_summaries
 
 
@@ -42,6 +43,7 @@ def run_chain(
     precision = config.settings.precision
     if not config.done:
         set_precision(learner, precision, "extract")
+        fit_pooling(learner, split[0], config.settings, target)
         centre_on_names(learner, config.settings, split[0], classes)
     for index, stage in enumerate(config.stages):
         names = stage.method.settings_type.model_fields.keys() - AFTERWARDS

@@ -206,6 +206,11 @@ class Config:
         s, new = self.settings, self.stages[self.done :]
         if s.backbone is None and (s.finetune != "none" or s.augment != "none"):
             raise PyvilError("feature vectors have no backbone to fine-tune or images to augment")
+        if s.bags and (self.trains_backbone or s.augment != "none"):
+            raise PyvilError(
+                "bags pool the features of a frozen, pretrained backbone: set `finetune` and "
+                "`augment` to none"
+            )
         for name in asked:
             meanings = {stage.method.settings_type.owner(name): stage.name for stage in new}
             if len(users := [f"{v}.{name}" for k, v in meanings.items() if k]) > 1:

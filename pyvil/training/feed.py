@@ -1,14 +1,17 @@
 """A network's inputs as tensors, starting as deep in the backbone as caching allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from pyvil.data.bags import Bag
 from pyvil.data.cache import RowStore
+from pyvil.data.examples import Example
 from pyvil.data.indexing.index import Data
 from pyvil.data.pixel_batches import decode
 from pyvil.errors import PyvilError
@@ -22,7 +25,7 @@ from pyvil.training.single_threads import map_on_single_threads
 
 #: Raise this when a change to decoding or pooling makes cached rows stale.
 _CACHE_VERSION = 1
-_MOST_HELD = 2**25
+_MOST_HELD, _POOLED_AT_ONCE = 2**25, 4096
 
 
 class Feed:
@@ -45,7 +48,12 @@ class Feed:
         if data.is_features != (learner.backbone.spec["kind"] == "none"):
             wanted = "images" if data.is_features else "feature vectors"
             raise PyvilError(f"this model takes {wanted}, and the data holds none")
-        if data.is_features:
+        #: ``[bags, classes]``: the place in each bag of the image that counts most for a class.
+        self.evidence: Tensor | None = None
+        if self.examples and isinstance(self.examples[0], Bag):
+            self.entry = "features"
+            self._read = self._pooled(keep).__getitem__
+        elif data.is_features:
             if widths := {len(example.content()) for example in self.examples} - {width}:
                 raise PyvilError(f"the model takes {width} features, but some inputs have {widths}")
             self._hold(lambda positions: np.stack([self.examples[p].content() for p in positions]))
@@ -92,6 +100,32 @@ class Feed:
     def _decode(self, positions: np.ndarray) -> np.ndarray:
         examples = [self.examples[position] for position in positions]
         return next(decode(examples, self.settings.image_size, len(examples)))
+
+    @torch.no_grad()
+    def _pooled(self, keep: bool) -> np.ndarray:
+        """Each bag's vector. Its images pass a chunk at a time, however many it has."""
+        pooling, sizes = self.learner.model.pooling, [len(bag.parts) for bag in self.examples]
+        assert pooling is not None
+        images = [image for bag in self.examples for image in bag.parts]
+        owners, starts = np.arange(len(self)).repeat(sizes), np.cumsum([0, *sizes])
+        best = torch.full((len(self), len(pooling.bias)), -torch.inf)
+        self.evidence, parts, vectors = torch.zeros_like(best).long(), [], []
+        for start in range(0, len(images), _POOLED_AT_ONCE):
+            end = min(start + _POOLED_AT_ONCE, len(images))
+            features = image_features(self.learner, images[start:end], self.settings, keep)
+            for bag in range(owners[start], owners[end - 1] + 1):
+                first = max(starts[bag], start)
+                own = features[first - start : starts[bag + 1] - start]
+                parts.append(pooling.part(own))
+                top, place = pooling.scores(own).cpu().max(0)
+                self.evidence[bag] = self.evidence[bag].where(
+                    top <= best[bag], place + first - starts[bag]
+                )
+                best[bag] = best[bag].maximum(top)
+                if starts[bag + 1] <= end:
+                    vectors.append(pooling.join(parts, own.new_tensor(sizes[bag])))
+                    parts = []
+        return torch.stack(vectors).cpu().numpy()
 
     def _hold(self, read: Callable[[np.ndarray], np.ndarray]) -> None:
         """Features stay in memory unless they are many."""
@@ -175,6 +209,14 @@ class Feed:
         if is_shareable and (pad or len(positions) > size):
             return map_on_single_threads(activations, batches)
         return map(activations, batches)
+
+
+def image_features(
+    learner: Learner, images: Sequence[Example], settings: Settings, keep: bool = True
+) -> Tensor:
+    """Of single images, as the backbone gives them."""
+    data = Data(pd.DataFrame({"example": images}, dtype=object))
+    return Feed(learner, data, settings, "features", keep)[np.arange(len(images))]
 
 
 def training_entry(learner: Learner, settings: Settings) -> Entry:

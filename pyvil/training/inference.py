@@ -31,6 +31,8 @@ class Outputs(NamedTuple):
     embedding: Tensor
     z: Tensor
     draws: Tensor | None = None
+    #: For bags, as :class:`Feed` has it.
+    evidence: Tensor | None = None
 
 
 def count_draws(learner: Learner, draws: int | None) -> int:
@@ -64,7 +66,8 @@ def infer(
 
         at_mean = embed(learner.model.at(learner.guide.median()))
         embed_again = None if run_once or not draws else embed
-        return read_out(learner, at_mean, draws, seed, keep_draws, embed_again)
+        outputs = read_out(learner, at_mean, draws, seed, keep_draws, embed_again)
+        return outputs._replace(evidence=feed.evidence)
 
 
 @torch.no_grad()
@@ -95,7 +98,7 @@ def read_out(
             yield log_probs
 
     outputs = [*average_draws(each_draw()), embeddings, torch.cat(first_z)]
-    return Outputs._make([*(x.cpu() for x in outputs), torch.stack(kept) if kept else None])
+    return Outputs._make([*(x.cpu() for x in outputs), torch.stack(kept) if kept else None, None])
 
 
 def _stacked(learner: Learner, draws: int, seed: int, images: int) -> Iterator[dict[str, Tensor]]:

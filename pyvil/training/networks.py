@@ -15,6 +15,7 @@ from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models import Backbone, Classifier, load_backbone
 from pyvil.models.backbones.acceleration import cpu_has_bf16, suits_bf16
 from pyvil.models.backbones.backbone import probe_pixels
+from pyvil.models.bags import BagPooling
 from pyvil.models.likelihoods import Softmax
 from pyvil.settings import Settings
 from pyvil.training.class_names import text_tower
@@ -82,7 +83,7 @@ def new_network(
 ) -> Classifier:
     """With point weights; a method makes Bayesian what it needs."""
     is_linear = config.get("head") == "linear"
-    return Classifier(
+    model = Classifier(
         backbone,
         width,
         len(target.classes),
@@ -95,6 +96,8 @@ def new_network(
         dropout=config["dropout"],
         bayesian=(),
     )
+    model.pooling = BagPooling(width, len(target.classes)) if config.get("bags") else None
+    return model
 
 
 @torch.no_grad()

@@ -144,7 +144,7 @@ def recipe_for(
     defaults["site_model"] = uses_sites and name in ("linear", "hidden-layer")
     if _first_method(values) == "discriminant":
         defaults["precision"] = "fp32"  # A site's features are then the same on any processor.
-    if width or not uses_sites:
+    if width or not uses_sites or values.get("bags"):
         defaults["views"] = 0
     if chosen.get("head") == "linear" and classes:
         defaults["feature_dim"] = classes

@@ -1,0 +1,134 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import TINY, picture
+from PIL import Image
+
+import pyvil
+from pyvil.cli import main
+from pyvil.training import feed
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+QUICK = {"bags": "scan", "holdout": "c", "method": "discriminant"}
+
+
+def scans(site, sizes, everywhere=False):
+    """Two bags a patient. In the ill one, one image shows it clearly, or all do a little."""
+    rng, parts = np.random.default_rng(list(map(ord, site))), []
+    shift = 0.2 * rng.normal(size=8)
+    for number, size in enumerate(sizes):
+        x, shows = shift + rng.normal(size=(size, 8)), np.arange(size) < number % 2
+        x[:, 0] += 0.7 * (number % 2) if everywhere else 4 * shows
+        cells = {"label": ["clear", "ill"][number % 2], "domain": site, "shows": shows.astype(str)}
+        names = {"group": f"{site}-p{number // 2}", "scan": f"{site}-{number}"}
+        parts.append(pd.DataFrame({"x": list(x)} | cells | names))
+    return pd.concat(parts, ignore_index=True)
+
+
+@pytest.fixture(scope="module")
+def table():
+    return pd.concat([scans(site, [5, 5, 12, 12] * 15) for site in "abc"], ignore_index=True)
+
+
+@pytest.fixture(scope="module")
+def run(table):
+    return pyvil.train(table, **QUICK)
+
+
+def test_a_bag_is_one_row_whose_evidence_is_the_image_that_shows_it(run, table, tmp_path):
+    site = table[table["domain"] == "c"].reset_index(drop=True)
+    frame = pyvil.load(run.save(tmp_path / "run")).predict(site).to_frame()
+    found = run.evaluate()["domains"]["c"]
+    assert frame.columns[0] == "bag" and len(frame) == found["n"] == 60 and found["auroc"] > 0.93
+    places = frame["evidence"][frame["label"] == "ill"].str.extract(r"(\d+)")[0].astype(int)
+    assert (site["shows"][places] == "True").mean() > 0.85
+    assert "c-1" not in (tmp_path / "run" / "predictions.json").read_text()
+
+
+def test_the_data_choose_between_one_image_and_all(run):
+    table = pd.concat([scans(site, [12] * 60, everywhere=True) for site in "abc"])
+    assert pyvil.train(table, **QUICK).model.pooling.sharpness <= 1 < run.model.pooling.sharpness
+
+
+def test_a_large_clear_bag_raises_no_false_alarm_and_pieces_change_nothing(run, monkeypatch):
+    site = scans("d", [500] * 16)
+    whole = run.predict(site).to_frame()
+    assert whole["p_ill"][::2].mean() < 0.55
+    monkeypatch.setattr(feed, "_POOLED_AT_ONCE", 333)
+    pd.testing.assert_frame_equal(run.predict(site).to_frame(), whole, atol=1e-4)
+
+
+def test_the_pooled_score_is_the_log_mean_exp(run):
+    pooling, x = run.model.pooling, torch.randn(30, 8)
+    score = lambda x: pooling.sharpness * pooling.scores(x)[:, 1]  # noqa: E731
+    torch.testing.assert_close(
+        score(pooling(x)[None])[0], score(x).exp().mean().log(), atol=1e-4, rtol=0
+    )
+
+
+def test_evidence_is_counted_in_patients_and_a_used_bag_is_known(run, table):
+    site = scans("d", [5] * 60)
+    taught = pyvil.adapt(run, site[:100])
+    verdict = pyvil.check(taught, site)
+    assert verdict.labels == 40 and "40 labelled bags of the site, from 20 patients" in str(verdict)
+    trimmed = site[site.index % 5 > 0].drop(columns="group")
+    assert pyvil.check(taught, trimmed).labels == 40
+
+
+def test_the_export_takes_a_batch_for_one_bag(run, tmp_path):
+    import onnxruntime
+
+    x = np.stack(scans("d", [3, 7])["x"]).astype(np.float32)
+    session = onnxruntime.InferenceSession(pyvil.export(run, tmp_path / "m.onnx"))
+    for bag in (x[:3], x[3:]):
+        np.testing.assert_allclose(
+            session.run(None, {"features": bag})[0], run.predict(bag).probs, atol=1e-4
+        )
+
+
+def test_faults_are_named_by_their_line(tmp_path, capsys):
+    for n in range(3):
+        Image.new("RGB", (8, 8), (40 * n, 0, 0)).save(tmp_path / f"{n}.png")
+    for last, fault in [
+        ("ill,a,s1", "line 4 has the label 'ill', and its bag 's1' also has 'clear'"),
+        ("clear,b,s1", "line 4 has the site 'b', and its bag 's1' also has 'a'"),
+        ("clear,a,", "line 4 has no scan"),
+    ]:
+        rows = ["path,label,domain,scan", "0.png,clear,a,s1", "1.png,ill,a,s2", f"2.png,{last}"]
+        (tmp_path / "t.csv").write_text("\n".join(rows))
+        assert main(["data", str(tmp_path / "t.csv"), "--bags", "scan"]) == 2
+        assert fault in capsys.readouterr().err
+    with pytest.raises(pyvil.PyvilError, match="frozen"):
+        pyvil.train(tmp_path / "t.csv", bags="scan", finetune="all")
+
+
+def test_bags_of_images_go_the_whole_way(tmp_path):
+    from fastapi.testclient import TestClient
+
+    rng, rows = np.random.default_rng(0), []
+    for site, scan, place in np.ndindex(3, 8, 2):
+        picture(scan % 2 * place, site, rng).save(path := tmp_path / f"{site}{scan}{place}.png")
+        rows.append((str(path), ["clear", "ill"][scan % 2], "abc"[site], f"s{site}{scan}"))
+    table = pd.DataFrame(rows, columns=["path", "label", "domain", "scan"])
+    table.to_csv(tmp_path / "t.csv", index=False)
+    options = TINY | {"finetune": "none", "bags": "scan", "steps": 4, "validations": 1}
+    pyvil.train(tmp_path / "t.csv", "vil", "c", out=tmp_path / "run", **options)
+    run, site = pyvil.load(tmp_path / "run"), table[table["domain"] == "c"]
+    saved = run.predictions["c"].to_frame().set_index("bag")
+    assert site.set_index("path")["scan"][saved["evidence"]].tolist() == list(saved.index)
+
+    asked = pyvil.suggest(run, site.assign(label=""), images=2)
+    assert len(asked) == 4 and asked["scan"].nunique() == 2
+    asked.loc[::2, "label"] = ["clear", "ill"]
+    assert pyvil.adapt(run, site.assign(label=""), asked).adaptation.labels == 2
+
+    uploads = [("image", (path, Path(path).read_bytes())) for path in site["path"][:2]]
+    client = TestClient(pyvil.create_app(run), base_url="http://localhost")
+    answer = client.post("/predict", files=uploads).json()
+    assert answer["p_ill"] == pytest.approx(saved["p_ill"]["s20"], abs=1e-4)
+    assert answer["evidence"] == saved["evidence"]["s20"]
+    shown = pyvil.explain(run, site[:2], similar=0).data.examples
+    assert [example.path for example in shown] == [answer["evidence"]]
