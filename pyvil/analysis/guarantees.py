@@ -48,7 +48,8 @@ def share_interval(hits: Any, groups: Any = None, level: float = 0.95) -> tuple[
         high = scipy.stats.beta.isf(tail, found + 1, missed) if missed else 1.0
         return float(low), float(high)
     # Groups that are alike share one draw, since a sum of exponentials is a gamma.
-    kinds, alike = np.unique(np.column_stack([right, sizes]), axis=0, return_counts=True)
+    pairs, alike = np.unique(right + 1j * sizes, return_counts=True)  # Far quicker than by rows.
+    kinds = np.column_stack([pairs.real, pairs.imag])
     rng = np.random.default_rng(0)
     found, total = (rng.standard_gamma(alike, (_DRAWS, len(alike))) @ kinds).T
     unmet = rng.standard_exponential(_DRAWS) * sizes.max()

@@ -92,6 +92,8 @@ def bootstrap_intervals(
 
 def group_codes(groups: Any) -> np.ndarray:
     """A number for each image's group. An image whose group is ``""`` is a group of its own."""
+    if isinstance(groups, np.ndarray) and groups.dtype.kind == "i":
+        return pd.factorize(groups)[0]
     names = np.asarray(groups, dtype=object)
     codes = np.where(names == "", -1 - np.arange(len(names)), pd.factorize(names)[0])
     return pd.factorize(codes)[0]

@@ -95,18 +95,22 @@ def _looks(embeddings: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """The leading axes along which the images of a class differ."""
     from sklearn.utils.extmath import randomized_svd
 
-    centred = embeddings - pd.DataFrame(embeddings).groupby(classes).transform("mean").to_numpy()
-    left, sizes, _ = randomized_svd(centred, min(_AXES, *centred.shape), random_state=0)
-    return left * sizes
+    means = np.stack([embeddings[classes == index].mean(0) for index in range(classes.max() + 1)])
+    centred = _thinned(embeddings) - means[_thinned(classes)]
+    axes = randomized_svd(centred, min(_AXES, *centred.shape), random_state=0)[2].T
+    return embeddings @ axes - (means @ axes)[classes]
+
+
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    return rows[:: -(-len(rows) // _MOST_CLUSTERED)]
 
 
 def _clusters(looks: np.ndarray) -> Iterator[np.ndarray]:
     from sklearn.cluster import KMeans
 
-    most = min(len(looks) // _LEAST_IMAGES, len(np.unique(looks, axis=0)))
+    most = min(len(looks) // _LEAST_IMAGES, len(np.unique(_thinned(looks), axis=0)))
     for count in (count for count in _CLUSTER_COUNTS if count <= most):
-        sample = looks[:: -(-len(looks) // _MOST_CLUSTERED)]
-        assigned = KMeans(count, n_init=3, random_state=0).fit(sample).predict(looks)
+        assigned = KMeans(count, n_init=3, random_state=0).fit(_thinned(looks)).predict(looks)
         yield from (assigned == index for index in range(count))
 
 

@@ -151,6 +151,8 @@ def without_copies(data: Data, is_site: bool = False) -> Data:
     """
     ordered = data.in_content_order()
     originals, pictures = ordered.originals(), ordered.pictures
+    if len(set(originals)) == len(data):
+        return data
     labels = ordered.table["label"].mask(~ordered.labelled)
     # Look-alikes with different labels are different pictures, or at least no safe match.
     is_disputed = (labels.groupby(originals).transform("nunique") > 1).to_numpy()

@@ -20,7 +20,7 @@ from pyvil.training.feed import Feed, probe_image
 
 #: Below this many images, preparing the faster backbone costs more than it saves.
 _WORTH_FOLDING = 64
-_MOST_VALUES = 2**20
+_MOST_VALUES = 2**23
 
 
 class Outputs(NamedTuple):

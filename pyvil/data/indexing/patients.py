@@ -83,11 +83,8 @@ def group_by_patient(data: Data, for_scoring: bool = False, expect_one: bool = F
 
     :param expect_one: one patient is nothing to warn of.
     """
-    found = {
-        index: (row.domain, *row.example.patient())
-        for index, row in enumerate(data.rows)
-        if not row.group
-    }
+    blank = data.table.loc[data.table["group"] == "", ["domain", "example"]]
+    found = {index: (domain, *example.patient()) for index, domain, example in blank.itertuples()}
     rows = pd.DataFrame(found.values(), found.keys(), ["domain", "id", "issuer"], dtype=object)
     if (rows := rows[rows["id"] != ""]).empty:
         return data
