@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 #: A glob that matches any :func:`fingerprint`.
 FINGERPRINT = "[0-9a-f]" * 16
 LOCK = ".lock"
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -123,6 +124,8 @@ def check_output(path: str | os.PathLike[str], inputs: Iterable[Any] = ()) -> Pa
     path = Path(path)
     if path.is_dir():
         raise PyvilError(f"{path} is a folder, but the output is a file")
+    if path.suffix.lower() in WORKBOOKS:
+        raise PyvilError(f"{path} would be no workbook. Name it .csv, which Excel opens.")
     if not path.is_file() or not path.stat().st_size:
         return path
     if any(os.path.exists(each) and path.samefile(each) for each in inputs):  # noqa: PTH110

@@ -29,8 +29,8 @@ from pyvil.data.indexing.label_files import ElsewhereImage, with_images, with_pa
 from pyvil.data.indexing.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.indexing.merging import merge_site
 from pyvil.data.indexing.patients import with_settled_groups
-from pyvil.data.indexing.workbooks import WORKBOOKS
 from pyvil.errors import PyvilError, listing
+from pyvil.files import WORKBOOKS
 
 _LABELLED = ("label", "domain")
 _PARQUET = (".parquet", ".pq")

@@ -14,7 +14,6 @@ from pyvil.data.bags import unbundled
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import PICKED, RANDOM, Data
 from pyvil.data.indexing.label_files import is_undecidable
-from pyvil.data.indexing.workbooks import WORKBOOKS
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.new_site.labelling_page import MOST_IMAGES, labelling_page
@@ -57,8 +56,6 @@ def suggest(
         raise PyvilError(f"random is {random}; it is a number of images")
     run = as_run(run, device)
     is_page = out is not None and Path(out).suffix.lower() in (".html", ".htm")
-    if out is not None and Path(out).suffix.lower() in WORKBOOKS:
-        raise PyvilError(f"{out} would hold CSV. Name it .csv, which Excel opens, or .html.")
     if is_page and run.predictor.takes_vectors:
         raise PyvilError("a page shows images, and this run takes feature vectors. Write a CSV.")
     if is_page and run.predictor.reading.bags:

@@ -99,10 +99,12 @@ def _scores(card: Card) -> dict[str, Any]:
         return {"focus": None}
     focus, point = newest(card.scored), vars(card.wanted.point)
     _, risk = risk_coverage(focus.rank_scores.max(1), focus.correct.numpy())
+    domains = card.scored.evaluate(**point)["domains"]
+    own, *others = focus.domains
     return {
         "focus": focus,
-        "overall": focus.metrics(intervals=True, **point),
-        "domains": card.scored.evaluate(**point)["domains"],
+        "overall": focus.metrics(intervals=True, **point) if others else domains[own],
+        "domains": domains,
         "subgroups": focus.subgroup_metrics(card.by, **point),
         "accuracy_when_sure": 1 - risk[max(0, int(0.8 * len(risk)) - 1)],
     }

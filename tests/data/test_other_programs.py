@@ -93,6 +93,13 @@ def test_label_studios_exports_are_read_given_the_images_folder(site, tmp_path, 
         load_site(export)
 
 
+def test_an_export_that_went_through_a_spreadsheet_is_still_one(site, tmp_path):
+    export = label_studio(tmp_path, "export.tsv", served)
+    header, rows = export.read_text().split("\n", 1)
+    export.write_text(f"Round 2\n\n{header.upper()}\n{rows}", "utf-16")
+    assert labels_of(load_site(export, image_folder=site)) == TRUTH
+
+
 @pytest.mark.parametrize(
     ("annotations", "message"),
     [
@@ -231,6 +238,7 @@ def test_excel_reads_the_csv_files_that_pyvil_writes(trained, site, tmp_path, cl
     paths = {row["path"] for row in csv.DictReader(shown.splitlines())}
     assert paths == {str(site / name) for name in TRUTH}
     assert len(load_site(tmp_path / "out.csv")) == len(TRUTH)
+    assert "Name it .csv" in cli(command, trained("erm").path, site, "--out", site / "a.xlsx").err
 
 
 @pytest.mark.parametrize("form", ["csv", "features", "npz"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -31,8 +32,8 @@ def is_export(source: Any) -> bool:
     if path.suffix.lower() not in (".csv", ".tsv"):
         return path.suffix.lower() in EXPORTS
     with path.open("rb") as file:
-        header = file.readline(2**16)
-    return b"annotation_id" in header and b"lead_time" in header
+        start = file.read(2**12).replace(b"\0", b"").lower()  # UTF-16 has zeros between letters.
+    return bool(re.search(rb"annotation_id.*lead_time|lead_time.*annotation_id", start))
 
 
 def read_export(path: Path, columns: Columns, is_labelled: bool) -> tuple[Records, Columns]:
@@ -68,6 +69,8 @@ def read_export(path: Path, columns: Columns, is_labelled: bool) -> tuple[Record
         for answer, record in given.items()
         if answer or (len(given) == 1 and not is_labelled)
     ]
+    if not records:
+        raise PyvilError(f"no image of {path} has a label")
     if is_labelled and (blank := sum(not any(given) for given in answers.values())):
         warn(f"{blank:,} images of {path} have no label, and are left out")
     folder = columns.image_folder or path.parent
@@ -113,7 +116,9 @@ def _answers(task: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if not annotation.get("was_cancelled"):
             results = [each for each in annotation["result"] if each.get("type") == "choices"]
             # A choice that has a place in the image is about a region.
-            yield {r["from_name"]: r["value"] for r in results if "x" not in r["value"]}
+            yield {
+                r.get("from_name") or "choice": r["value"] for r in results if "x" not in r["value"]
+            }
 
 
 def _flat(rows: list[tuple[str, dict[str, Any]]]) -> tuple[_Entries, list[str]]:

@@ -13,7 +13,7 @@ from pyvil.data.decoding.file_types import SUFFIXES, suffix_of
 from pyvil.errors import PyvilError
 
 #: Label Studio puts eight random digits before the name of an upload.
-_UPLOAD = re.compile(r"(?:.*/)?upload/[0-9]+/(?P<stored>(?:[0-9a-f]{8}-)?(?P<name>[^/]+))")
+_UPLOAD = re.compile(r"(?:.*/)?upload/(?:[0-9]+/)?(?P<stored>(?:[0-9a-f]{8}-)?(?P<name>[^/]+))")
 _ADDRESS = re.compile(r".*/local-files/?\?d=(.*)|[a-z0-9-]+://[^/]*/([^?#]*).*")
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from pyvil.data.indexing.columns import folded
 from pyvil.data.indexing.workbooks import (
     UNCOMPUTED,
-    WORKBOOKS,
     DateText,
     column_letters,
     read_sheets,
 )
 from pyvil.errors import PyvilError, listing, warn
+from pyvil.files import WORKBOOKS
 
 MAX_MANIFEST_BYTES = 2**30
 _HEADER_WITHIN = 30

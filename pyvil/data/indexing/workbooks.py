@@ -10,7 +10,6 @@ from xml.etree import ElementTree
 
 from pyvil.errors import PyvilError, warn
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 MAX_WORKBOOK_BYTES, MAX_CELLS = 2**27, 20_000_000
 #: Stands for a formula whose value the workbook lacks.
 UNCOMPUTED = "#FORMULA"
