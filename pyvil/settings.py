@@ -98,7 +98,8 @@ class BackboneSettings(Section):
 
     backbone: str | None = setting(
         "facebook/dinov2-small",
-        "small-cnn, a timm name, torchvision:NAME, a Hugging Face id or a local folder",
+        "small-cnn, a timm name, torchvision:NAME, a Hugging Face id or a local folder; A,B is a "
+        "committee, and A:9 also reads A after its ninth stage or block",
     )
     backbone_options: dict[str, JsonValue] | None = setting(
         None,

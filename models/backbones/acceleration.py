@@ -27,7 +27,8 @@ def suits_bf16(backbone: Backbone, pixels: Tensor) -> bool:
         return False
     full, half = twin(backbone), twin(backbone)
     full.autocast, half.autocast = None, torch.bfloat16
-    return bool(torch.cosine_similarity(full(pixels), half(pixels)).min() >= _LEAST_COSINE)
+    cosines = map(torch.cosine_similarity, full.read(pixels), half.read(pixels))
+    return all(each.min() >= _LEAST_COSINE for each in cosines)
 
 
 @torch.no_grad()

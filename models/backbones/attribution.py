@@ -1,12 +1,15 @@
 """Which places of an image push a backbone's features along a direction."""
 
 import math
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .backbone import Backbone
+from .committee import Committee
 
 #: A transformer has at most this many tokens, such as its class token, that stand for no place.
 _MOST_EXTRA_TOKENS = 8
@@ -56,7 +59,50 @@ class Attribution:
             if self.earlier is not None and gradient[:, : self.extra_tokens].any():
                 traced = LayerGradientXActivation(through_extra_tokens, self.earlier)
                 found += _by_place(traced.attribute(copies).detach())
-        return found
+        return _total([found, *self._of_earlier_stages(pixels, directions)])
+
+    @torch.no_grad()
+    def _of_earlier_stages(self, pixels: Tensor, directions: Tensor) -> list[Tensor]:
+        """Their features are means over places, so these maps are exact."""
+        if not self.backbone.tapped:
+            return []
+        seen: dict[nn.Module, Any] = {}
+        stages = list(map(self.backbone.body.get_submodule, self.backbone.tapped))
+        with ExitStack() as hooks:
+            for stage in stages:
+                hooks.enter_context(
+                    stage.register_forward_hook(lambda m, _, y: seen.update({m: y}))
+                )
+            widths = [part.shape[1] for part in self.backbone.read(pixels)]
+        maps = []
+        for stage, along in zip(stages, directions.split(widths, 1)[1:]):
+            hidden = seen[stage] if isinstance(seen[stage], Tensor) else seen[stage][0]
+            if hidden.dim() == 4:  # As tokens.
+                hidden = hidden.movedim(1, 3) if hidden.shape[2] == hidden.shape[3] else hidden
+                hidden = hidden.flatten(1, 2)
+            maps.append(_by_place(hidden * along[:, None]) / hidden.shape[1])
+        return maps
+
+
+def attribute(backbone: Backbone, probe: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """:meth:`Attribution.maps` for any backbone. A committee's is the sum of its networks'."""
+    networks = backbone.networks if isinstance(backbone, Committee) else [backbone]
+    each = [Attribution(network, probe) for network in networks]
+    widths = [network(probe).shape[1] for network in networks]
+
+    def maps(pixels: Tensor, directions: Tensor) -> Tensor:
+        return _total([a.maps(pixels, own) for a, own in zip(each, directions.split(widths, 1))])
+
+    return maps
+
+
+def _total(maps: list[Tensor]) -> Tensor:
+    """On the finest of their grids, where each keeps its sum."""
+    size = max(each.shape[1:] for each in maps)
+    spread = [nn.functional.interpolate(each[None], size, mode="bilinear")[0] for each in maps]
+    spread = [x * each[0].numel() / size.numel() for x, each in zip(spread, maps)]
+    lost = [(each.sum((1, 2)) - x.sum((1, 2))) / size.numel() for x, each in zip(spread, maps)]
+    return torch.stack(spread).sum(0) + torch.stack(lost).sum(0)[:, None, None]
 
 
 @torch.no_grad()

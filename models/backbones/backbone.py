@@ -41,7 +41,7 @@ class Backbone(nn.Module):
 
     :param spec: JSON from which ``rebuild_backbone`` makes the same architecture. Its ``pooling``
         names the rule that makes a vector of the output. With ``depths`` above 1, the pooled
-        outputs of earlier stages, evenly spaced, follow that vector.
+        outputs of earlier stages, evenly spaced, follow that vector; or else those of ``stages``.
     """
 
     mean: Tensor
@@ -66,17 +66,25 @@ class Backbone(nn.Module):
         # Fixed now, since weights that turn Bayesian no longer count as parameters.
         paths = {module: path for path, module in body.named_modules()}
         self._earlier, self._last = ([paths[m] for m in part] for part in _split_stages(body))
-        self._tapped = self._spaced_stages(spec.get("depths", 1))
+        self.tapped = self._earlier_stages(spec.get("depths", 1), spec.get("stages", ()))
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The features ``[images, width]``."""
         if self.entry != "pixels":
             return self.tail(inputs) if self.entry == "last_stage" else inputs
-        if not self._tapped:
-            return self._run(self.body, self._normalize(inputs))
-        taps = [_PoolingTap(self.body.get_submodule(path)) for path in self._tapped]
-        top = self._run(replaced(self.body, {t.stage: t for t in taps}), self._normalize(inputs))
-        return torch.cat([top, *(tap.seen[0] for tap in taps)], dim=1)
+        parts = self.read(inputs)
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def read(self, pixels: Tensor) -> list[Tensor]:
+        """The features at each depth, the deepest first."""
+        taps = [_PoolingTap(self.body.get_submodule(path)) for path in self.tapped]
+        body = replaced(self.body, {tap.stage: tap for tap in taps}) if taps else self.body
+        return [self._run(body, self._normalize(pixels)), *(tap.seen[0] for tap in taps)]
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """The widths of the features that the model of sites keeps apart, if it is to."""
+        return tuple(self.spec.get("members", ()))
 
     def trunk(self, pixels: Tensor) -> Tensor:
         """The input of the last stage."""
@@ -139,7 +147,7 @@ class Backbone(nn.Module):
     @torch.no_grad()
     def can_enter_last_stage(self, pixels: Tensor) -> bool:
         """Whether the stages form a plain chain, so that :meth:`trunk` may be cached."""
-        if self._tapped:
+        if self.tapped:
             return False
         expected = self(pixels)
         try:
@@ -196,12 +204,15 @@ class Backbone(nn.Module):
     def _call(self, body: nn.Module, inputs: Tensor) -> Any:
         return body(inputs)
 
-    def _spaced_stages(self, depths: int) -> list[str]:
+    def _earlier_stages(self, depths: int, named: Sequence[int]) -> list[str]:
         kind = type(self.last_stage)
         stages = [path for path in self._earlier if type(self.body.get_submodule(path)) is kind]
         if not 1 <= depths <= len(stages) + 1:
             raise ValueError(f"depths is {depths}, and this backbone offers 1 to {len(stages) + 1}")
-        return [stages[(len(stages) + 1) * index // depths - 1] for index in range(1, depths)]
+        if len(set(named)) < len(named) or not all(1 <= each <= len(stages) for each in named):
+            raise ValueError(f"it has {len(stages)} stages before its last: name each at most once")
+        spaced = [(len(stages) + 1) * index // depths for index in range(1, depths)]
+        return [stages[number - 1] for number in named or spaced]
 
     def _frozen_batchnorm(self) -> list[nn.Module]:
         norms: list[nn.Module] = [m for m in self.body.modules() if isinstance(m, BatchNorm)]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .backbone import Backbone, SmallCNN, probe_pixels
+from .committee import Committee, convene, seats
 from .dinov2 import Dinov2
 from .families import load_transformers, rebuild_transformers
 from .repositories import Repository
@@ -38,12 +39,29 @@ def load_backbone(
     One that would not come back the same from a saved run is refused with a ``ValueError``.
 
     :param source: see docs/backbones.md. ``NAME@revision`` pins a commit, tag or branch.
+        ``A,B`` is a committee, and ``A:9`` one that reads A after its ninth stage or block too.
     :param depths: take features from this many stages or blocks, evenly spaced.
     :param options: keyword arguments of the model, or entries of its transformers config; and
         pyvil's own ``mean``, ``std``, ``pooling`` and ``registers``.
     """
     extra: dict[str, Any] = {"depths": depths} if depths != 1 else {}
-    options = dict(options or {})
+    if not isinstance(source, str) or (named := seats(source)) == [(source, [])]:
+        return _load(source, image_size, extra, dict(options or {}))
+    if options and len(named) > 1:
+        raise ValueError("backbone options are for one backbone, and a committee has several")
+    names = [name for name, _ in named]
+    if not all(names) or len(set(names)) < len(names):
+        raise ValueError(f"the committee '{source}' must name each backbone once, as in A,B")
+    networks = [
+        _load(name, image_size, {"stages": stages} if stages else dict(extra), dict(options or {}))
+        for name, stages in named
+    ]
+    return convene(networks, probe_pixels(image_size))
+
+
+def _load(
+    source: str | nn.Module | None, image_size: int, extra: dict[str, Any], options: dict[str, Any]
+) -> Backbone:
     extra |= _colours(options)
     if isinstance(source, nn.Module) and not isinstance(source, Backbone):
         extra |= _token_rule(source, options)
@@ -51,6 +69,8 @@ def load_backbone(
         raise ValueError(f"this backbone has no option '{next(iter(options))}'")
     if source is None:
         return Backbone(nn.Identity(), {"kind": "none"} | extra)
+    if isinstance(source, Committee):  # Its depths are built in.
+        return copy.deepcopy(source)
     if isinstance(source, Backbone):
         return _with(copy.deepcopy(source), extra)
     if isinstance(source, nn.Module):
@@ -84,6 +104,8 @@ def rebuild_backbone(spec: dict[str, Any], module: nn.Module | None = None) -> B
             import timm
 
             body = timm.create_model(spec["name"], num_classes=0, **_with_layers(spec["arguments"]))
+        case "committee":
+            return Committee([rebuild_backbone(each) for each in spec["networks"]], spec)
         case "transformers":
             return rebuild_transformers(spec)
         case _ if module is None:

@@ -1,6 +1,7 @@
 """How images differ between classes and between sites. :func:`site_model` tells the story."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from .constants import SitePriors
 from .laplace_fit import fit_laplace
+from .members import blocks, solve
 from .summary import Summary
 
 #: The scales are inferred from the commonest classes, along the leading axes of the noise.
@@ -110,20 +112,29 @@ def usual_mix(counts: Tensor, concentration: Tensor | float) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class SiteModel:
-    """The posterior of :func:`site_model`, and what follows from it in closed form."""
+    """The posterior of :func:`site_model`, and what follows from it in closed form.
+
+    A committee's members each have a covariance of their own. They all see the same image, so
+    each of K gives 1/K of the evidence: the covariance is K times their block-diagonal one, and
+    the discriminant is the mean of theirs.
+    """
 
     summary: Summary
     priors: SitePriors
     #: The mean and the standard deviation of the logarithm of each of the model's three scales.
     log_scales: dict[str, tuple[float, float]]
+    #: How many of the features each member has.
+    members: tuple[int, ...]
 
     @classmethod
-    def fit(cls, summary: Summary, priors: SitePriors | None = None) -> "SiteModel":
-        """Infer the scales."""
-        priors = priors or SitePriors()
-        found = fit_laplace(site_model, *whitened_cells(summary), priors, True)
+    def fit(
+        cls, summary: Summary, priors: SitePriors | None = None, members: Sequence[int] = ()
+    ) -> "SiteModel":
+        """Infer the scales. Without ``members``, all the features are one's."""
+        priors, members = priors or SitePriors(), tuple(members) or summary.means.shape[-1:]
+        found = fit_laplace(site_model, *whitened_cells(summary, members), priors, True)
         scales = {n.removeprefix("log_"): (x.item(), s.item()) for n, (x, s) in found.items()}
-        return cls(summary, priors, scales)
+        return cls(summary, priors, scales, tuple(members))
 
     def scale(self, name: str) -> float:
         """The posterior median of ``shift_scale``, ``effect_scale`` or ``concentration``."""
@@ -155,15 +166,25 @@ class SiteModel:
         """
         s, priors, variance = self.summary, self.priors, self.site_variance
         view_weight = priors.view_weight * variance if view_weight is None else view_weight
-        ridge = priors.ridge_per_feature * len(s.variance) / s.counts.sum()
-        ridge += priors.ridge_per_site_variance * variance
-        ridge = ridge.clamp(priors.least_ridge, priors.most_ridge)
-        covariance = view_weight * s.view_scatter / s.views.clamp(min=1) + ridge * s.variance.diag()
-        if not between:
-            return covariance
         # However little the sources differ, a further site may go far in the same directions.
         offsets = (s.means - self.parts.class_mean)[s.counts > 0]
-        return covariance + offsets.T @ offsets / len(offsets) / max(variance, _LEAST_VARIANCE)
+        offsets = between * offsets / math.sqrt(len(offsets) * max(variance, _LEAST_VARIANCE))
+
+        def of_member(views: Tensor, variances: Tensor, offsets: Tensor) -> Tensor:
+            ridge = priors.ridge_per_feature * len(variances) / s.counts.sum()
+            ridge += priors.ridge_per_site_variance * variance
+            ridge = ridge.clamp(priors.least_ridge, priors.most_ridge)
+            moves = view_weight * views / s.views.clamp(min=1) + ridge * variances.diag()
+            return len(self.members) * (moves + offsets.T @ offsets)
+
+        widths = list(self.members)
+        parts = blocks(s.view_scatter, widths), s.variance.split(widths), offsets.split(widths, 1)
+        return torch.block_diag(*map(of_member, *parts))
+
+    def solve(self, site_covariance: Tensor, columns: Tensor) -> Tensor:
+        """``Σ⁻¹ @ columns``, where Σ is the covariance of a class's images at an unseen site."""
+        noise = self.summary.scatter * (len(self.members) / max(self.summary.freedom, 1))
+        return solve(noise.add_(site_covariance), columns, self.members)
 
     def discriminant(
         self, site_covariance: Tensor | None = None, site: int | None = None
@@ -176,22 +197,27 @@ class SiteModel:
         if site is not None:
             means = means + self.parts.shift[site] + self.parts.effect[site]
         centre = means[is_known].mean(0)
-        root = torch.linalg.cholesky((self.summary.within + moves).double())
-        weight = torch.cholesky_solve((means - centre).T.double(), root).T.to(means)
+        weight = self.solve(moves, (means - centre).T).T
         bias = -weight @ centre - ((means - centre) * weight).sum(1) / 2
         return weight, bias.masked_fill(~is_known, -1e4)
 
 
-def whitened_cells(summary: Summary) -> tuple[Tensor, Tensor]:
+def whitened_cells(summary: Summary, members: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
     """The ``counts`` and ``means`` of :func:`site_model`, along axes of white noise."""
     classes = summary.counts.sum(0).argsort(descending=True, stable=True)[:_MOST_CLASSES]
     # The axes must come from the noise alone, or they would favour features that sites move little.
-    unit = (summary.within.diagonal() + 0.01 * summary.variance).sqrt().double()
-    variances, axes = torch.linalg.eigh(summary.within.double() / unit / unit[:, None])
-    # An axis needs a few images to show its noise, and a feature that never varies has none.
-    count = min(_MOST_AXES, summary.freedom // 4, int((variances > 1e-6).sum()))
-    kept = slice(len(unit) - count, None)
-    means = ((summary.means - summary.centre) / unit)[:, classes] @ axes[:, kept]
+    within, widths = summary.within, list(members) or [len(summary.scatter)]
+    unit = (within.diagonal() + 0.01 * summary.variance).sqrt().double()
+
+    def whitened(within: Tensor, unit: Tensor, means: Tensor) -> Tensor:
+        variances, axes = torch.linalg.eigh(within.double() / unit / unit[:, None])
+        # An axis needs a few images to show its noise, and a feature that never varies has none.
+        count = min(_MOST_AXES, summary.freedom // 4, int((variances > 1e-6).sum()))
+        kept = slice(len(unit) - count, None)
+        return (means / unit) @ axes[:, kept] / variances[kept].sqrt()
+
+    means = (summary.means - summary.centre)[:, classes].split(widths, -1)
+    each = map(whitened, blocks(within, widths), unit.split(widths), means)
     counts = summary.counts[:, classes].double()
     has_any = counts.sum(1) > 0
-    return counts[has_any], (means / variances[kept].sqrt())[has_any]
+    return counts[has_any], torch.cat(list(each), -1)[has_any]

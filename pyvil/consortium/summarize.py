@@ -19,6 +19,7 @@ from pyvil.data.loading import is_table, load_data, load_site
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import check_output, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
+from pyvil.models.backbones.committee import seats
 from pyvil.models.sites import Summary
 from pyvil.runs.picture_filter import filter_of
 from pyvil.settings import FEATURE_SETTINGS, Settings
@@ -156,8 +157,7 @@ def header_for(
 ) -> SummaryHeader:
     values = settings.model_dump(mode="json", include={*SHARED_SETTINGS, "views", "seed"})
     values |= {} if settings.target == Target.name else {"target": settings.target}
-    if values["backbone"] and Path(values["backbone"]).is_dir():  # Its place is nobody's business.
-        values["backbone"] = Path(values["backbone"]).resolve().name
+    values["backbone"] = settings.backbone and _without_folders(settings.backbone)
     return SummaryHeader(
         sites=sites,
         classes=classes,
@@ -168,8 +168,16 @@ def header_for(
     )
 
 
+def _without_folders(backbone: str) -> str:
+    """A folder's place is nobody's business."""
+    named = [(Path(n).resolve().name if Path(n).is_dir() else n, *at) for n, at in seats(backbone)]
+    return ",".join(":".join(map(str, each)) for each in named)
+
+
 def backbone_identity(learner: Learner) -> str:
     """The same wherever the weights came from, and under any version of their library."""
     backbone = learner.backbone
     rules = [backbone.spec.get(name) for name in _RULES]
+    for spec in backbone.spec.get("networks", ()):
+        rules.append([spec.get(name) for name in (*_RULES, "stages")])
     return fingerprint(rules, tensor_digest(backbone.stored_weights()))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyvil.analysis.prediction import Prediction
 from pyvil.data.indexing.index import Data
-from pyvil.models.backbones.attribution import Attribution
+from pyvil.models.backbones.attribution import attribute
 from pyvil.models.classifier import Network
 from pyvil.models.layers import SiteEffect
 from pyvil.models.sharing import twin
@@ -34,12 +34,12 @@ def heat_maps(predictor: Predictor, data: Data, prediction: Prediction, targets:
     def under(networks: list[Network]) -> Iterator[Tensor]:
         backbone = copy.deepcopy(networks[0].backbone).requires_grad_(False)
         backbone.autocast = None
-        attribution = Attribution(backbone, probe_image(settings, learner.device))
+        maps_of = attribute(backbone, probe_image(settings, learner.device))
         for pixels, contrast in zip((x for b in feed.batches() for x in b.split(1)), contrasts):
             features = backbone(pixels)
             found = [_evidence(each, features, contrast, usual.to(features)) for each in networks]
             totals, directions = (torch.cat(part) for part in zip(*found))
-            maps = attribution.maps(pixels, directions)
+            maps = maps_of(pixels, directions)
             # A map is known up to a constant. This one measures it from an average image.
             yield (maps + ((totals - maps.sum((1, 2))) / maps[0].numel())[:, None, None]).cpu()
             advance(1)

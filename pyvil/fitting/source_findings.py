@@ -46,7 +46,8 @@ def summarise(
     if learner.closed_form:
         predictor = with_closed_form(predictor)
     else:
-        model = SiteModel.fit(Summary.total(each), site_priors(predictor.settings))
+        priors, members = site_priors(predictor.settings), learner.backbone.members
+        model = SiteModel.fit(Summary.total(each), priors, members)
         predictor = _with_sources(predictor, config, model, embeddings[-1], labels[-1])
     assert predictor.sources is not None
     model = predictor.sources.model

@@ -80,9 +80,8 @@ def _guides(shifts: Shifts) -> list[MeanFieldGuide]:
     The weights are linear in the class means, so they are as unsure as those are.
     """
     summary, effect = shifts.sites.summary, shifts.sites.scale("effect_scale") ** 2
-    slope = shifts.scale * torch.linalg.solve(
-        summary.within + shifts.covariance, shifts.unwhitening()
-    )
+    slope = shifts.scale * shifts.sites.solve(shifts.covariance, shifts.unwhitening())
+    whitening = shifts.whitening()
     per_image = (slope * (summary.within @ slope)).sum(0)
     # The variance of each class's mean, as a share of that of one image.
     overall = 1 / (summary.counts / (1 + effect * summary.counts)).sum(0).clamp(min=1e-3)
@@ -90,7 +89,7 @@ def _guides(shifts: Shifts) -> list[MeanFieldGuide]:
     guides = []
     for site, variance in [(None, overall), *enumerate(each)]:
         weight, bias = shifts.discriminant(site)
-        along = weight @ shifts.whitening()
+        along = weight @ whitening
         logit_variance = (along @ summary.within * along).sum(1)
         moments = {
             "features.weight": (weight, (variance[:, None] * per_image + 1e-12).sqrt()),

@@ -11,6 +11,7 @@ from pyvil.analysis.target import target_named
 from pyvil.errors import unknown
 from pyvil.models import Classifier
 from pyvil.models.sites import SiteModel, SitePriors, Summary
+from pyvil.models.sites.members import blocks
 from pyvil.settings import Settings
 
 
@@ -35,10 +36,12 @@ class Shifts:
     def __init__(
         self, learner: _HasModel, summary: Summary, settings: Settings, between: bool
     ) -> None:
-        self.sites = SiteModel.fit(summary, site_priors(settings))
+        members = getattr(learner.model.backbone, "members", ())
+        self.sites = SiteModel.fit(summary, site_priors(settings), members)
         self.priors, std = self.sites.priors, learner.model.standardize.std
         self.covariance = self.sites.site_covariance(settings.view_weight, between)
-        self.variances, self.axes = torch.linalg.eigh(self.covariance)
+        variances, axes = zip(*map(torch.linalg.eigh, blocks(self.covariance, self.sites.members)))
+        self.variances, self.axes = torch.cat(variances), torch.block_diag(*axes)
         root = (self.axes * (self.priors.shift_share * self.variances).sqrt()).T
         self.root = root.to(std.device) * std
 
@@ -57,11 +60,15 @@ class Shifts:
 
     def whitening(self) -> Tensor:
         """A multiple of Σ^-½: the whitening that keeps each input nearest to what it was."""
-        return self.priors.whitening_gain * self.axes / self.variances.sqrt() @ self.axes.T
+        return self._with_spectrum(self.priors.whitening_gain / self.variances.sqrt())
 
     def unwhitening(self) -> Tensor:
         """Its inverse."""
-        return self.axes * self.variances.sqrt() @ self.axes.T / self.priors.whitening_gain
+        return self._with_spectrum(self.variances.sqrt() / self.priors.whitening_gain)
+
+    def _with_spectrum(self, values: Tensor) -> Tensor:
+        scaled, axes = (blocks(x, self.sites.members) for x in (self.axes * values, self.axes))
+        return torch.block_diag(*(left @ right.T for left, right in zip(scaled, axes)))
 
     def discriminant(self, site: int | None = None) -> tuple[Tensor, Tensor]:
         """The model's own classifier over whitened features, for any site or for one source."""

@@ -28,7 +28,7 @@ def simulated_forecast(model: SiteModel) -> Forecast | None:
             continue
         covariance = others.site_covariance()
         weight, bias = others.discriminant(covariance)
-        noise = _logit_noise(weight, summary, _freedom(summary, covariance))
+        noise = _logit_noise(weight, summary, _freedom(model, covariance))
         for site in batch:
             # A class that only this source has says nothing about shift.
             counts = summary.counts[site].where(is_known, 0)
@@ -47,7 +47,7 @@ def simulated_sources(shifts: Shifts, val_fraction: float) -> Sources:
     """
     summary, classes = shifts.sites.summary, shifts.sites.summary.counts.shape[1]
     weight, bias = (shifts.scale * part for part in shifts.sites.discriminant(shifts.covariance))
-    freedom, sizes = _freedom(summary, shifts.covariance), summary.counts.sum(0).clamp(min=1)
+    freedom, sizes = _freedom(shifts.sites, shifts.covariance), summary.counts.sum(0).clamp(min=1)
     # Each image has pulled its class's weights towards itself.
     cells = summary.means @ weight.T + bias - (shifts.scale * freedom / sizes).diag()
     noise = _logit_noise(weight, summary, freedom)
@@ -65,9 +65,9 @@ def simulated_sources(shifts: Shifts, val_fraction: float) -> Sources:
     return Sources.of_logits(shifts.sites, *known, torch.ones(classes), usual, worth)
 
 
-def _freedom(summary: Summary, covariance: Tensor) -> float:
+def _freedom(model: SiteModel, covariance: Tensor) -> float:
     """How many free parameters the discriminant has for each class, in effect."""
-    return torch.linalg.solve(summary.within + covariance, summary.within).trace().item()
+    return model.solve(covariance, model.summary.within).trace().item()
 
 
 def _logit_noise(weight: Tensor, summary: Summary, freedom: float) -> Tensor:

@@ -121,8 +121,8 @@ class Sources:
 
     def to_json(self) -> dict[str, Any]:
         model = self.model
-        names = list(model.summary.sites)
-        return {"names": names, "priors": asdict(model.priors), "log_scales": model.log_scales}
+        sizes = {"names": list(model.summary.sites), "members": list(model.members)}
+        return sizes | {"priors": asdict(model.priors), "log_scales": model.log_scales}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], tensors: dict[str, Tensor]) -> "Sources":
@@ -130,7 +130,8 @@ class Sources:
         own = [rest.pop(name) for name in ("scale", "offsets", "logit_noise")]
         summary = Summary(tuple(stored["names"]), **rest)
         priors = replace(SitePriors(), **stored["priors"])
-        return cls(SiteModel(summary, priors, stored["log_scales"]), *own)
+        members = tuple(stored.get("members", summary.means.shape[-1:]))
+        return cls(SiteModel(summary, priors, stored["log_scales"], members), *own)
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models import Backbone, Classifier, load_backbone
 from pyvil.models.backbones.acceleration import cpu_has_bf16, suits_bf16
 from pyvil.models.backbones.backbone import probe_pixels
+from pyvil.models.backbones.committee import seats
 from pyvil.models.bags import BagPooling
 from pyvil.models.likelihoods import Softmax
 from pyvil.settings import Settings
@@ -130,7 +131,7 @@ def own_weights(backbone: str | None, module: nn.Module | None = None) -> str | 
     """A digest of a backbone whose name does not pin it down: a module or a local folder."""
     if module is not None:
         return tensor_digest(module.state_dict())
-    if backbone is None or not Path(backbone, "config.json").is_file():
-        return None
-    files = [f for f in Path(backbone).iterdir() if f.suffix in (".bin", ".json", ".safetensors")]
-    return fingerprint([file_sha256(file) for file in sorted(files)])
+    folders = [Path(n) for n, _ in seats(backbone or "") if n and Path(n, "config.json").is_file()]
+    kinds = (".bin", ".json", ".safetensors")
+    files = [f for folder in folders for f in sorted(folder.iterdir()) if f.suffix in kinds]
+    return fingerprint([file_sha256(file) for file in files]) if folders else None

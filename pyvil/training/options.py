@@ -84,6 +84,10 @@ def resolve(options: Mapping[str, Any], data: Data, holdout: Sequence[str] = ())
         options["backbone"] = type(backbone).__name__
     elif isinstance(backbone, os.PathLike):
         options["backbone"] = os.fspath(backbone)
+    elif isinstance(backbone, list | tuple):
+        if not all(isinstance(each, str | os.PathLike) for each in backbone):
+            raise PyvilError("a committee is made of names and folders, and not of modules")
+        options["backbone"] = ",".join(map(os.fspath, backbone))
     width = len(data.examples[0].content()) if data.is_features else None
     sources = data.select(~data.table["domain"].isin(holdout))
     return Config.resolve(options, width, max(len(sources.classes), 1))

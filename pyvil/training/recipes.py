@@ -181,4 +181,6 @@ def _wants_class_names(values: dict[str, Any]) -> bool:
     name = str(values.get("backbone"))
     if (config := Path(name, "config.json")).is_file():
         return b'"text_config"' in config.read_bytes()
+    if re.search(r",|:\d+$", name):  # A committee has no one text tower.
+        return False
     return bool(re.match(r"(?!(hf.hub:)?timm/).+/.*(clip|siglip)", name.lower()))
