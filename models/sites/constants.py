@@ -59,6 +59,20 @@ class SitePriors:
     #: A site needs about this many images before its shift, or a class effect, is half believed.
     shift_images: float = 30.0
     effect_images: float = 35.0
+    #: Two groups of at least so many images are two scanners, if the split explains this share of
+    #: the variance along it, and what no classes explain of it is this many usual gaps of classes.
+    scanner_images: int = 15
+    scanner_clarity: float = 0.85
+    scanner_gap: float = 1.25
+    #: Each one's logits must also vary by this share more than one class's do. If they do not, and
+    #: the split explains this much, the groups may be scanners or classes.
+    scanner_spread: float = 1.2
+    doubtful_clarity: float = 0.93
+    #: Images of one class may as well be shifted ones of another. A site is known to have several
+    #: classes once its logits vary by this share more than one class's do.
+    mixed_spread: float = 0.6
+    #: Until then, this many labels half settle its mix.
+    settling_labels: float = 3.0
     #: At an unlike site, the prior medians of the weights on the sources' opinion and on its own.
     source_trust: float = 0.3
     site_trust: float = 2.5
@@ -73,7 +87,9 @@ class SitePriors:
     #: smooths the site's opinions into a linear map.
     site_ridge: float = 8.0
     smoothing: float = 0.1
-    #: What a shift that is left wholly in place adds to the temperature.
+    #: What a shift that is left wholly in place adds to the temperature, and how much of an
+    #: unseen site's levelling it keeps.
     leftover_doubt: float = 2.0
+    leftover_levelling: float = 1.0
     #: The prior scale of the logarithm of a temperature that is fitted to a site's labels.
     temperature_spread: float = 0.75

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .constants import SitePriors
 from .laplace_fit import fit_laplace
-from .members import blocks, solve
+from .members import blocks, blockwise, solve
 from .summary import Summary
 
 #: The scales are inferred from the commonest classes, along the leading axes of the noise.
@@ -158,6 +158,33 @@ class SiteModel:
         class_mean, *others = (part.to(s.means) for part in found)
         class_mean = in_order(class_mean, s.counts.sum(0), self.priors.order)
         return GaussianParts(class_mean + s.centre, *others)
+
+    @cached_property
+    def class_axes(self) -> Tensor:
+        """Orthonormal rows that span the gaps between the classes."""
+        means = self.parts.class_mean
+        _, sizes, axes = torch.linalg.svd(means - means.mean(0), full_matrices=False)
+        # Many classes span every feature, and then the half that they hardly use must do.
+        return axes[sizes > 1e-4 * sizes[0]][: means.shape[1] // 2]
+
+    @cached_property
+    def noise_root(self) -> Tensor:
+        """The Cholesky factor of each member's noise, with a floor for what few images miss."""
+        within = self.summary.within
+        floor = within.diagonal().mean() + 0.01 * self.summary.variance.mean()
+        within.diagonal().add_(floor)
+        return blockwise(torch.linalg.cholesky, within, self.members)
+
+    @cached_property
+    def noise_variance(self) -> Tensor:
+        """How far an image lies from its cell's mean, squared."""
+        return self.summary.within.trace() + 1e-12
+
+    @cached_property
+    def usual_logits(self) -> tuple[Tensor, Tensor]:
+        """The discriminant's weight, and the total variance of its logits within a cell."""
+        weight = self.discriminant()[0][self.summary.counts.sum(0) > 0]
+        return weight, (weight @ self.summary.within * weight).sum() + 1e-12
 
     def site_covariance(self, view_weight: float | None = None, between: bool = True) -> Tensor:
         """How a class's features may move at an unseen site, which a classifier should ignore.

@@ -3,7 +3,8 @@
 With the site's shift and class effects integrated out, each image has two opinions of its class:
 the sources', once the shift is removed, and that of the site's other images. The unknown labels get
 collapsed variational updates (Teh, Newman and Welling, 2006), and any known ones say, through
-:func:`trust_model`, how far to trust each opinion.
+:func:`trust_model`, how far to trust each opinion. A site may have several scanners, each with a
+shift and a mix of its own.
 """
 
 from collections.abc import Callable
@@ -16,10 +17,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ..layers import SiteEffect
-from .constants import SitePriors
 from .hierarchy import SiteModel, in_order
 from .laplace_fit import fit_laplace
-from .summary import Summary
+from .scanners import excess_spread, find_scanners
+
+#: Scanners are sought along this many of a site's leading axes.
+_MOST_SPLITS = 4
 
 
 class SitePosterior(NamedTuple):
@@ -36,6 +39,10 @@ class SitePosterior(NamedTuple):
     strength: float
     #: What to divide the logits by, for the part of the shift that few images leave in place.
     doubt: float
+    scanners: int
+    #: The share of the correction that is held back, since the images cannot tell a shift from a
+    #: class mix. A few labels would.
+    ambiguity: float
 
 
 def trust_model(
@@ -69,14 +76,29 @@ def infer_site(
     labels = torch.full([size], -1) if labels is None else labels
     given = labels >= 0
     truth = one_hot(labels[given], len(class_mean)).float()
-    neighbours = _Neighbours(embeddings, sources.summary, priors)
-    variance = _shift_variance(sources, embeddings)
+    neighbours = whole = _Neighbours(embeddings, sources)
+    scanner, is_in_doubt = find_scanners(sources, embeddings, whole.left[:, :_MOST_SPLITS])
+    sizes, groups = scanner.sum(0), [embeddings[rows > 0] for rows in scanner.T]
+    mean_by_scanner, weights = (scanner / sizes).T, sizes / size
+    centres = mean_by_scanner @ embeddings
+    if len(groups) > 1:  # Or the images of one scanner would pass for a class.
+        neighbours = _Neighbours(embeddings - scanner @ centres, sources)
+
+    variances = torch.tensor([_shift_variance(sources, each) for each in groups])
+    variance = float(weights @ variances)
     unlike = share(variance, priors.alike)
-    strength = share(size, priors.shift_images) * unlike
+    spread = excess_spread(sources, embeddings - scanner @ centres)
+    may_be_one_class = mix is None and spread < priors.mixed_spread
+    ambiguity = 1 - spread / priors.mixed_spread if may_be_one_class else 0.0
+    ambiguity = max(ambiguity, is_in_doubt) * (1 - share(len(truth), priors.settling_labels))
+    strength = share(size, priors.shift_images) * unlike * (1 - ambiguity)
     # The further the site lies from the sources, the less their votes say of its mix.
-    counts = sources.mix + truth.sum(0) + votes.mean(0) / (variance + 1 / size)
+    counts = mean_by_scanner @ votes / (variances + 1 / sizes)[:, None]
+    counts += sources.mix + scanner[given].T @ truth
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
-    level = strength * priors.levelling * classify(class_mean.mean(0, keepdim=True))[0]
+    kept = priors.leftover_levelling * share(sources.site_variance, priors.alike)
+    level = (strength + kept * (unlike - strength)) * priors.levelling
+    level = level * classify(class_mean.mean(0, keepdim=True))[0]
 
     own_share = max(strength, share(len(truth), priors.shift_images), 1e-6)
     usual = torch.tensor([1 - strength * (1 - priors.source_trust), own_share * priors.site_trust])
@@ -85,38 +107,38 @@ def infer_site(
     offset_scale = torch.full_like(offset, (priors.trust_spread**-2 + size) ** -0.5)
     beliefs, own = votes.clone(), torch.zeros_like(votes)
     for sweep in range(1, priors.sweeps + 1):
-        shares = counts + strength * priors.inferred_labels * beliefs.mean(0)
-        shares = shares if mix is None else mix + 1e-4
-        shares = shares / shares.sum()
+        shares = counts + strength * priors.inferred_labels * mean_by_scanner @ beliefs
+        shares = shares if mix is None else mix.expand_as(shares) + 1e-4
+        shares = shares / shares.sum(1, keepdim=True)
         # A site's mean confounds its shift with its mix: only what the mix leaves is shift.
-        shift = strength * (neighbours.centre - shares @ contrast)
-        opinions = torch.stack([classify(embeddings - shift) - level, own], -1)
+        shifts, site_mix = strength * (centres - shares @ contrast), weights @ shares
+        opinions = torch.stack([classify(embeddings - scanner @ shifts) - level, own], -1)
         if len(truth) and sweep % (priors.sweeps // 2) == 0:
-            known = opinions[given], shares.log(), labels[given]
+            known = opinions[given], site_mix.log(), labels[given]
             found = fit_laplace(trust_model, *known, usual, priors.trust_spread)
             trust, (offset, known_scale) = found["log_trust"][0].exp(), found["offset"]
             offset_scale = offset_scale.minimum(known_scale)
         firmness = 1 + strength * (priors.firmness - 1)
-        update = (firmness * (opinions @ trust + offset) + shares.log()).softmax(1)
+        update = (firmness * (opinions @ trust + offset) + site_mix.log()).softmax(1)
         beliefs = (beliefs + update) / 2
         beliefs[given] = truth
         own = neighbours.opinions(beliefs)
 
-    weight, bias = neighbours.linear(trust[1] * own)
-    bias += shares.log() - trust[0] * level
+    # Scanners lie far apart, so a linear map can give each what its own shift adds.
+    shift = weights @ shifts
+    apart = classify(embeddings - scanner @ shifts) - classify(embeddings - shift)
+    weight, bias = whole.linear(trust[1] * own + trust[0] * (apart - apart.mean(1, keepdim=True)))
+    bias += site_mix.log() - trust[0] * level
     effect = SiteEffect.of(weight, bias, shift=shift, scale=trust[0], offset=offset)
     doubt = 1 + priors.leftover_doubt * (unlike - strength)
-    return SitePosterior(effect, offset_scale, shares, variance, strength, doubt)
+    findings = variance, strength, doubt, len(groups), unlike * ambiguity
+    return SitePosterior(effect, offset_scale, site_mix, *findings)
 
 
 def _shift_variance(sources: SiteModel, embeddings: Tensor) -> float:
     """What no mix of the classes explains of the site's mean, less what chance gives."""
-    class_mean = sources.parts.class_mean
-    _, sizes, axes = torch.linalg.svd(class_mean - class_mean.mean(0), full_matrices=False)
-    # Many classes span every feature, and then the half that they hardly use must do.
-    axes = axes[sizes > 1e-4 * sizes[0]][: class_mean.shape[1] // 2]
-    away = embeddings.mean(0) - sources.mix @ class_mean
-    within = sources.summary.within
+    away = embeddings.mean(0) - sources.mix @ sources.parts.class_mean
+    within, axes = sources.summary.within, sources.class_axes
     noise = within.trace() - (axes @ within @ axes.T).trace() + 1e-12
     return max(((away - axes @ away @ axes).square().sum() / noise).item() - 1 / len(embeddings), 0)
 
@@ -129,10 +151,9 @@ def share(amount: float, half: float) -> float:
 class _Neighbours:
     """What the other images of a site say of each one, with the class effects integrated out."""
 
-    def __init__(self, embeddings: Tensor, sources: Summary, priors: SitePriors) -> None:
-        self.centre, self.priors, within = embeddings.mean(0), priors, sources.within
-        floor = within.diagonal().mean() + 0.01 * sources.variance.mean()
-        self.root = torch.linalg.cholesky(within + floor * torch.eye(len(within)))
+    def __init__(self, embeddings: Tensor, sources: SiteModel) -> None:
+        self.centre, self.root = embeddings.mean(0), sources.noise_root
+        self.priors = priors = sources.priors
         whitened = torch.linalg.solve_triangular(
             self.root, (embeddings - self.centre).T, upper=False
         )

@@ -131,7 +131,7 @@ def world():
 
 def test_the_sites_opinion_of_an_image_leaves_that_image_out(world):
     model, _, _, x, _ = world
-    neighbours = one_more_site._Neighbours(x[:20], model.summary, SitePriors())
+    neighbours = one_more_site._Neighbours(x[:20], model)
     z, beliefs = neighbours.z, torch.rand(20, 3).softmax(1)
     effects = beliefs[1:].T @ z[1:] / (beliefs[1:].sum(0)[:, None] + 35)
     wanted = torch.distributions.Normal(effects, 1).log_prob(z[0]).sum(1)
@@ -158,3 +158,24 @@ def test_enough_labels_overrule_the_sources_and_leave_no_trace_in_global_state(w
     assert accuracy(adapted(x[:200], swapped[:200])(x[200:]), swapped[200:]) > 0.8
     assert torch.equal(state, torch.get_rng_state())
     assert not pyro.get_param_store().keys()
+
+
+def test_two_scanners_are_found_and_not_taken_for_classes(world):
+    model, classify, adapted, x, y = world
+    look = torch.tensor([1.0, -1.0, 0.0] + [1.5] * 9)
+    mixed = x + look * (torch.arange(300) % 2 * 2 - 1)[:, None]
+    for images, count in [(x, 1), (mixed, 2)]:
+        assert infer_site(model, classify, images, classify(images).softmax(1)).scanners == count
+    assert accuracy(adapted(mixed)(mixed), y) > max(0.85, accuracy(classify(mixed), y) + 0.1)
+
+
+def test_a_shifted_site_of_one_class_stays_unsure_until_it_has_labels(world):
+    model, classify, _, x, y = world
+
+    def fitted(x, labels=None):
+        return infer_site(model, classify, x, classify(x).softmax(1), labels)
+
+    alone, labels = fitted(x[y == 1]), torch.tensor([1] * 12 + [-1] * 88)
+    assert alone.ambiguity > 0.7 and alone.doubt > 2 and alone.strength < 0.3
+    assert fitted(x[y == 1], labels).ambiguity < 0.1
+    assert fitted(x).ambiguity == 0

@@ -9,6 +9,8 @@ from pyvil.runs.keys import Pseudonyms
 #: How much of a digest is kept.
 _SHOWN = 16
 _KEEPER = {"adaptation": "adapt", "calibration": "calibrate"}
+#: The priors under which a run adapts as it did: it sought no scanners, and never held back.
+_AS_ONE_SITE = {"scanner_clarity": 1.1, "mixed_spread": 0.0, "leftover_levelling": 0.0}
 
 
 def manifest(old: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +20,8 @@ def manifest(old: dict[str, Any]) -> dict[str, Any]:
     priors = old["network"]["priors"].items() if is_own else ()
     own = {name: dict(prior) for name, prior in priors if not name.startswith(("site_", "backb"))}
     network = old["network"] | {"own_priors": own}
-    return old | {"steps": chain, "network": network, "is_numbered": False}
+    sites = old.get("sites") and old["sites"] | {"priors": _AS_ONE_SITE | old["sites"]["priors"]}
+    return old | {"steps": chain, "network": network, "is_numbered": False, "sites": sites}
 
 
 def steps(request: dict[str, Any], was_calibrated_last: bool = False) -> list[dict[str, Any]]:
