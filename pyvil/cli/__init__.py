@@ -73,6 +73,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # File names come out as they went in.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        # A waiting thread otherwise spins for milliseconds, on a core that the late one needs.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     flags: dict[str, str] = {}
 
     def show(kind: str, message: object) -> None:

@@ -24,7 +24,7 @@ from pyvil.files import fingerprint
 from pyvil.fitting.source_findings import summarise
 from pyvil.models.sites import SiteModel, Summary
 from pyvil.new_site.class_mix import read_mix
-from pyvil.new_site.site_fit import SiteFit
+from pyvil.new_site.site_fit import SiteFit, notes_on
 from pyvil.progress import say
 from pyvil.runs.anonymity import names_in
 from pyvil.runs.chain import Step
@@ -203,7 +203,7 @@ def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: i
         shift_variance=posterior.shift_variance,
         withheld=int((site.sampled & (site.hidden != "")).sum()),
     )
-    notes = _notes(adaptation, int((~belongs & ~labelled).sum()))
+    notes = _notes(adaptation, int((~belongs & ~labelled).sum())) + notes_on(posterior)
     for note in notes:
         warn(note)
     notes += warn_of_lost_safeguards(run.calibration, calibration, "the adapted run")

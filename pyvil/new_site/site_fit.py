@@ -17,6 +17,7 @@ from pyvil.training.isolation import isolated
 from pyvil.training.summarising import view_embeddings
 
 _FOLDS, _MOST_UNLABELLED, _MOST_VIEWED = 5, 2000, 200
+_AMBIGUOUS = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,3 +99,20 @@ class SiteFit:
         temperature = fit_temperature(adapted.read_out(views).log_probs, classes)
         # At a site like the sources, their labels have already said how sure to be.
         return Calibration(found.doubt * temperature**found.strength, "views")
+
+
+def notes_on(found: SitePosterior) -> list[str]:
+    """What the images showed of their site, that its user should know."""
+    notes = []
+    if found.scanners > 1:
+        notes.append(
+            f"the images fall into {found.scanners} groups that look like different scanners. "
+            "Each has its own shift removed."
+        )
+    if found.ambiguity > _AMBIGUOUS:
+        notes.append(
+            "these images cannot tell a shift from an unusual class mix, so the run holds back "
+            f"{found.ambiguity:.0%} of the correction and stays unsure. About ten labels would "
+            "settle it."
+        )
+    return notes

@@ -24,8 +24,6 @@ from pyvil.training.config import Config
 from pyvil.training.isolation import isolated, pick_device, reseed
 
 Work = Literal["finetune", "extract", "predict"]
-#: On fewer images than this, bf16 would save only seconds.
-_MANY_IMAGES = 500
 
 
 def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Learner:
@@ -37,8 +35,7 @@ def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Lear
     backbone = learner.backbone
     text_tower(backbone, settings, target.classes)  # To fail, or download, before any work.
     is_frozen_on_cpu = learner.device.type == "cpu" and settings.finetune == "none" and not width
-    is_long = len(sources) >= _MANY_IMAGES
-    if settings.precision == "auto" and is_frozen_on_cpu and is_long and cpu_has_bf16():
+    if settings.precision == "auto" and is_frozen_on_cpu and cpu_has_bf16():
         pixels = next(decode(sources.examples[:4], settings.image_size, 4))
         if suits_bf16(backbone, torch.from_numpy(pixels)):
             backbone.spec["suits_bf16"] = True

@@ -62,8 +62,6 @@ def test_auto_trains_from_bf16_where_the_cpu_has_it_and_always_predicts_in_fp32(
 
     monkeypatch.setattr(acceleration, "_MANY_WEIGHTS", 0)
     site, plain = pyvil.load_data(tree)["sketch"], train(False)
-    assert torch.equal(train(True).predictions.probs, plain.predictions.probs)  # Too few images.
-    monkeypatch.setattr(networks, "_MANY_IMAGES", 0)
     quick = train(True, out=tmp_path / "run")
     assert stores() == 2
     assert 0 < (quick.predictions.probs - plain.predictions.probs).abs().max() < 0.05
