@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -39,10 +41,11 @@ def summarise(
     parts, learner, classes = list(map(_sample, parts)), predictor.learner, predictor.classes
     embeddings = [predictor.infer(part, draws=0).embedding.float() for part in parts]
     labels = [torch.from_numpy(part.codes("label", classes)) for part in parts]
-    each = list(site_summaries(learner, parts[0], predictor.settings, classes))
-    if len(parts) > 1:  # Only training images have views.
-        plain = predictor.settings.model_copy(update={"views": 0})
-        each += site_summaries(learner, parts[1], plain, classes)
+    plain = predictor.settings.model_copy(update={"views": 0})  # Only training images have views.
+    found = map(
+        partial(site_summaries, learner, classes=classes), parts, [predictor.settings, plain]
+    )
+    each = _in_batches(chain.from_iterable(found), parts[0].domains)
     if learner.closed_form:
         predictor = with_closed_form(predictor)
     else:
@@ -75,6 +78,17 @@ def with_closed_form(predictor: Predictor) -> Predictor:
     )
 
 
+def _in_batches(summaries: Iterator[Summary], sites: list[str]) -> list[Summary]:
+    """The total of each batch of sites that is left out together. Each site's would fill memory."""
+    batches = np.array_split(np.array(sites, dtype=object), min(len(sites), MOST_LEFT_OUT))
+    place = {site: index for index, batch in enumerate(batches) for site in batch}
+    totals: dict[int, Summary] = {}
+    for each in summaries:
+        index = place.get(each.sites[0], len(batches) - 1)
+        totals[index] = totals[index] + each if index in totals else each
+    return list(totals.values())
+
+
 def _sample(data: Data) -> Data:
     """Chosen by content, as the images with views are."""
     ordered = data.table.iloc[data.digests.argsort(kind="stable")]
@@ -101,11 +115,11 @@ def _forecast(
 ) -> Forecast | None:
     """Each source is scored by a fit without it. Many sources are left out in batches."""
     names, domains = np.array(model.summary.sites, dtype=object), table["domain"].to_numpy()
-    if len(names) < 2:
+    if len(each) < 2:
         return None
     is_right = np.full(len(y), np.nan)
-    for batch in np.array_split(names, min(len(names), MOST_LEFT_OUT)):
-        others = Summary.total([summary for summary in each if summary.sites[0] not in batch])
+    for batch in each:
+        others = Summary.total([summary for summary in each if summary is not batch])
         for summary, rows in _without_their_patients(others, x, y, table):
             if (is_known := summary.counts.sum(0) > 0).sum() > 1:
                 weight, bias = replace(model, summary=summary).discriminant()
