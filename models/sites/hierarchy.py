@@ -195,14 +195,14 @@ class SiteModel:
         view_weight = priors.view_weight * variance if view_weight is None else view_weight
         # However little the sources differ, a further site may go far in the same directions.
         offsets = (s.means - self.parts.class_mean)[s.counts > 0]
-        offsets = between * offsets / math.sqrt(len(offsets) * max(variance, _LEAST_VARIANCE))
 
         def of_member(views: Tensor, variances: Tensor, offsets: Tensor) -> Tensor:
             ridge = priors.ridge_per_feature * len(variances) / s.counts.sum()
             ridge += priors.ridge_per_site_variance * variance
             ridge = ridge.clamp(priors.least_ridge, priors.most_ridge)
             moves = view_weight * views / s.views.clamp(min=1) + ridge * variances.diag()
-            return len(self.members) * (moves + offsets.T @ offsets)
+            apart = offsets.T @ offsets / len(offsets) / max(variance, _LEAST_VARIANCE)
+            return len(self.members) * (moves + apart if between else moves)
 
         widths = list(self.members)
         parts = blocks(s.view_scatter, widths), s.variance.split(widths), offsets.split(widths, 1)
@@ -210,8 +210,8 @@ class SiteModel:
 
     def solve(self, site_covariance: Tensor, columns: Tensor) -> Tensor:
         """``Σ⁻¹ @ columns``, where Σ is the covariance of a class's images at an unseen site."""
-        noise = self.summary.scatter * (len(self.members) / max(self.summary.freedom, 1))
-        return solve(noise.add_(site_covariance), columns, self.members)
+        covariance = site_covariance.add(self.summary.within, alpha=len(self.members))
+        return solve(covariance, columns, self.members)
 
     def discriminant(
         self, site_covariance: Tensor | None = None, site: int | None = None

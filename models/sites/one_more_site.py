@@ -97,8 +97,8 @@ def infer_site(
     counts += sources.mix + scanner[given].T @ truth
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
     kept = priors.leftover_levelling * share(sources.site_variance, priors.alike)
-    level = (strength + kept * (unlike - strength)) * priors.levelling
-    level = level * classify(class_mean.mean(0, keepdim=True))[0]
+    levelling = (strength + kept * (unlike - strength)) * priors.levelling
+    level = levelling * classify(class_mean.mean(0, keepdim=True))[0]
 
     own_share = max(strength, share(len(truth), priors.shift_images), 1e-6)
     usual = torch.tensor([1 - strength * (1 - priors.source_trust), own_share * priors.site_trust])

@@ -60,15 +60,16 @@ class Shifts:
 
     def whitening(self) -> Tensor:
         """A multiple of Σ^-½: the whitening that keeps each input nearest to what it was."""
-        return self._with_spectrum(self.priors.whitening_gain / self.variances.sqrt())
+        return self._turned_back(self.priors.whitening_gain * self.axes / self.variances.sqrt())
 
     def unwhitening(self) -> Tensor:
         """Its inverse."""
-        return self._with_spectrum(self.variances.sqrt() / self.priors.whitening_gain)
+        return self._turned_back(self.axes * self.variances.sqrt()) / self.priors.whitening_gain
 
-    def _with_spectrum(self, values: Tensor) -> Tensor:
-        scaled, axes = (blocks(x, self.sites.members) for x in (self.axes * values, self.axes))
-        return torch.block_diag(*(left @ right.T for left, right in zip(scaled, axes)))
+    def _turned_back(self, scaled_axes: Tensor) -> Tensor:
+        """``scaled_axes @ axes.T``, a member at a time."""
+        pairs = zip(*(blocks(each, self.sites.members) for each in (scaled_axes, self.axes)))
+        return torch.block_diag(*(scaled @ axes.T for scaled, axes in pairs))
 
     def discriminant(self, site: int | None = None) -> tuple[Tensor, Tensor]:
         """The model's own classifier over whitened features, for any site or for one source."""
