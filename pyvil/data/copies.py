@@ -8,6 +8,7 @@ look alike, as under a fixed camera, a match must be that much closer.
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import imagehash
 import numpy as np
@@ -25,6 +26,8 @@ _MOVES, _GREY = (-5, -3.5, -2, -1, 0, 1, 2, 3.5, 5), 128
 #: Trimming a picture that is smaller than this makes another picture.
 _LEAST_TRIMMED = 48
 _MOST_PAIRS = 2**24
+#: Beyond this many comparisons for each picture, suspects are first sought in this many sortings.
+_MOST_COMPARED, _SORTINGS, _BLOCK = 10_000, 24, 128
 
 
 def look_of(picture: Image.Image) -> str:
@@ -48,22 +51,62 @@ def find_copies(
     if not any(looks) or not any(known):
         return found
     new, old = _signs(looks), _signs(known)
-    for rows in np.array_split(np.arange(len(new)), 1 + len(new) * len(old) // _MOST_PAIRS):
-        distances = (BITS - new[rows] @ old.T) / 2
-        allowed = np.full(len(rows), _SAME)
-        if len(old) > _CROWD:
-            crowd = np.partition(distances, _CROWD, axis=1)[:, _CROWD]
-            allowed = np.minimum(_SHARE * (crowd - _NOISE), _SAME)
-        if earlier_only:
-            distances[rows[:, None] <= np.arange(len(old))] = BITS
-        for row, nearest, distance, most in zip(
-            rows, distances.argmin(1), distances.min(1), allowed
-        ):
-            if _SAME < distance <= _NEAR and most > 0.8 * _SAME:
+    suspects = np.arange(len(new))
+    if len(new) * len(old) > _MOST_COMPARED * (len(new) + len(old)):
+        suspects = _suspects(new, old, earlier_only)
+    for rows in np.array_split(suspects, 1 + len(suspects) * len(old) // _MOST_PAIRS):
+        matches = _nearest(new[rows], old, rows, np.arange(len(old)) if earlier_only else None)
+        for row, nearest, distance, most in zip(rows, *matches):
+            if _is_near_miss(distance, most):
                 distance = _distance_once_framed(picture(row), old[nearest] > 0)
             if distance <= most:
                 found[row] = nearest
     return found
+
+
+def _nearest(
+    new: np.ndarray, old: np.ndarray, rows: np.ndarray, places: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each one's nearest, its distance, and the most that a copy's could be.
+
+    :param places: of ``old``, if only those before a picture's row can be its nearest.
+    """
+    distances, allowed = (BITS - new @ old.T) / 2, np.full(len(new), float(_SAME))
+    if len(old) > _CROWD:
+        crowd = np.partition(distances, _CROWD, axis=1)[:, _CROWD]
+        allowed = np.minimum(_SHARE * (crowd - _NOISE), _SAME)
+    if places is not None:
+        distances[rows[:, None] <= places] = BITS
+    return distances.argmin(1), distances.min(1), allowed
+
+
+def _is_near_miss(distance: Any, most: Any) -> Any:
+    return (distance > _SAME) & (distance <= _NEAR) & (most > 0.8 * _SAME)
+
+
+def _suspects(new: np.ndarray, old: np.ndarray, earlier_only: bool) -> np.ndarray:
+    """The rows that may be copies, found in linear time (Charikar, 2002).
+
+    When looks are sorted by some of their bits, a copy often lies in its original's block.
+    """
+    rng = np.random.default_rng(0)
+    least, most = np.full(len(new), float(BITS)), np.full(len(new), float(_SAME))
+    for _ in range(_SORTINGS):
+        weights = np.zeros(BITS, np.float32)
+        weights[rng.choice(BITS, 24, replace=False)] = 2.0 ** np.arange(24)
+        keys = old @ weights
+        blocks = np.array_split(keys.argsort(kind="stable"), -(-len(old) // _BLOCK))
+        homes = keys[[block[-1] for block in blocks[:-1]]].searchsorted(new @ weights)
+        ends = np.bincount(homes, minlength=len(blocks)).cumsum()
+        for block, rows in zip(blocks, np.split(homes.argsort(), ends)):
+            _, distance, allowed = _nearest(
+                new[rows], old[block], rows, block if earlier_only else None
+            )
+            least[rows], most[rows] = (
+                np.minimum(least[rows], distance),
+                np.minimum(most[rows], allowed),
+            )
+    return np.flatnonzero((least <= most) | _is_near_miss(least, most))
 
 
 def _distance_once_framed(picture: Image.Image, wanted: np.ndarray) -> int:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from pyvil.analysis import class_shares, herding, ranking
+from pyvil.data import copies
 
 
 @pytest.mark.parametrize(("prevalence", "gap"), [(0.5, 1), (0.25, 4)])
@@ -56,3 +57,23 @@ def test_pooling_idle_classes_changes_the_shares_little(monkeypatch):
     pooled = class_shares.corrected_shares(counted, errors)
     monkeypatch.setattr(class_shares, "_FEW_CLASSES", 30)
     np.testing.assert_allclose(pooled, class_shares.corrected_shares(counted, errors), atol=0.05)
+
+
+@pytest.mark.parametrize("earlier_only", [True, False])
+def test_copies_among_many_are_found_without_comparing_every_pair(monkeypatch, earlier_only):
+    rng = np.random.default_rng(0)
+    bits = rng.random((3000, copies.BITS)) < 0.5
+    bits[2900:] = bits[:100] ^ (rng.random((100, copies.BITS)) < np.linspace(0, 0.07, 100)[:, None])
+    looks = [np.packbits(row).tobytes().hex() for row in bits]
+    new, known = (looks, looks) if earlier_only else (looks[1500:], looks[:1500])
+    pairs, nearest = [], copies._nearest
+    monkeypatch.setattr(copies, "_MOST_COMPARED", 1)
+    monkeypatch.setattr(copies, "_BLOCK", 16)
+    monkeypatch.setattr(
+        copies,
+        "_nearest",
+        lambda a, b, *rest: pairs.append(len(a) * len(b)) or nearest(a, b, *rest),
+    )
+    found = copies.find_copies(new, known, None, earlier_only)
+    assert found.tolist() == [-1] * (len(new) - 100) + list(range(100))
+    assert sum(pairs) < len(new) * len(known) / 2

@@ -19,6 +19,7 @@ from PIL import Image
 
 import pyvil
 from pyvil.data import Reading, load_site
+from pyvil.files import write_output
 
 #: The label of each image. Nobody has labelled the last.
 TRUTH = {"a/0.png": "bars", "a/1.png": "dots", "b/scan (Tromsø) 2.png": "dots", "b/3.png": ""}
@@ -302,3 +303,11 @@ def test_a_whole_slide_is_to_be_cut_into_tiles(tmp_path):
     tifffile.imwrite(tmp_path / "slide.svs", tiles, compression="zlib", **layout)
     with pytest.raises(pyvil.PyvilError, match=r"whole slide.*tiles.*--bags"):
         Reading().read(tmp_path / "slide.svs")
+
+
+def test_a_page_that_an_editor_saved_without_its_comments_is_kept(tmp_path):
+    write_output(page := tmp_path / "why.html", b"<p>Ours</p>")
+    page.write_text(page.read_text().partition("<!--")[0] + "<p>My note</p>")
+    with pytest.raises(pyvil.PyvilError, match="may hold your work"):
+        write_output(page, b"<p>New</p>")
+    assert "My note" in page.read_text()
