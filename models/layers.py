@@ -92,6 +92,13 @@ def activation_moments(
     return mean, variance
 
 
+def with_further_classes(logits: Tensor, classes: int) -> Tensor:
+    """A class that the classifier lacks gets the mean of its logits."""
+    if not (further := classes - logits.shape[-1]):
+        return logits
+    return torch.cat([logits, *[logits.mean(-1, keepdim=True)] * further], -1)
+
+
 class SiteEffect(nn.Module):
     """What a site does to a classifier's logits::
 
@@ -99,7 +106,7 @@ class SiteEffect(nn.Module):
 
     ``offset`` can be made Bayesian, to carry what is not known of the site. ``distance`` is
     ``precision·|x − centre|²`` and at least 1, so an unusual image gets less sure an answer, as it
-    would under Student's t noise.
+    would under Student's t noise. It may have more classes than the classifier.
     """
 
     shift: Tensor
@@ -136,5 +143,6 @@ class SiteEffect(nn.Module):
         return (self.precision * squares).clamp(min=1)
 
     def forward(self, logits: Tensor, embedding: Tensor) -> Tensor:
+        logits = with_further_classes(logits, len(self.bias))
         evidence = self.scale * logits + embedding @ self.weight.T + self.offset
         return evidence / self.distance(embedding) + self.bias

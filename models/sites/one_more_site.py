@@ -64,6 +64,7 @@ def infer_site(
     votes: Tensor,
     labels: Tensor | None = None,
     mix: Tensor | None = None,
+    is_typical: Tensor | None = None,
 ) -> SitePosterior:
     """Fit one more site to its images.
 
@@ -71,6 +72,7 @@ def infer_site(
     :param votes: each image's probabilities before adapting.
     :param labels: class indices, with -1 for an image that has no label.
     :param mix: the share of each class at the site, if it is known.
+    :param is_typical: the images whose labels are evidence of that mix; by default, all.
     """
     priors, class_mean, size = sources.priors, sources.parts.class_mean, len(embeddings)
     labels = torch.full([size], -1) if labels is None else labels
@@ -94,7 +96,8 @@ def infer_site(
     strength = share(size, priors.shift_images) * unlike * (1 - ambiguity)
     # The further the site lies from the sources, the less their votes say of its mix.
     counts = mean_by_scanner @ votes / (variances + 1 / sizes)[:, None]
-    counts += sources.mix + scanner[given].T @ truth
+    typical = truth if is_typical is None else truth * is_typical[given, None]
+    counts += sources.mix + scanner[given].T @ typical
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
     kept = priors.leftover_levelling * share(sources.site_variance, priors.alike)
     levelling = (strength + kept * (unlike - strength)) * priors.levelling

@@ -1,54 +1,56 @@
 """Whether batches of images still look like a baseline, however often that is asked.
 
 Each batch is tested alone, and together with the 3 and the 15 before it. The tests of batch t
-share a chance ``0.05 · 50 / ((t + 49)(t + 50))`` of a false alarm, which adds up to 5% for ever.
+share a chance ``0.05 · 10 / ((t + 9)(t + 10))`` of a false alarm, which adds up to 5% for ever.
 """
 
-import zlib
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy
 
+from pyvil.analysis.two_samples import (
+    MOST_IMAGES,
+    Seen,
+    mix_test,
+    new_class_test,
+    repeated_frames,
+    shift_test,
+    spread_test,
+    without_clusters,
+)
 from pyvil.errors import listing
 
 FALSE_ALARMS = 0.05
-_HORIZON, _WINDOWS = 50, (1, 4, 16)
-#: Where the class mix has moved too, the images must be told from the baseline this well.
-_BEYOND_A_MIX, _MIX_HAS_MOVED = 0.85, 0.01
-_MOST_IMAGES = 2000
+_HORIZON, _WINDOWS = 10, (1, 4, 16)
+#: The shift, the mix and the spread are tested in each window, and a new class in the batch alone.
+TESTS = 3 * len(_WINDOWS) + 1
+#: A shift that is told from the baseline this well is one, whatever else has changed too.
+_PLAIN_SHIFT = 0.85
+#: Once there is a change, a test that reaches this helps to name it.
+_SUGGESTIVE = 0.01
+#: A spread within this factor of the baseline's is no change worth an alarm.
+_SAME_SPREAD = 1.1
 #: Fewer independent images than this could show no change, however large.
 _LEAST_IMAGES = 8
-SAME, MIX, IMAGES, TOO_FEW = "none", "class-mix", "images", "too-few"
-
-
-@dataclass(frozen=True, eq=False)
-class Seen:
-    """Some images, as the run sees them."""
-
-    embeddings: np.ndarray
-    probs: np.ndarray
-    #: Names each image's patient, or else its picture.
-    units: np.ndarray
-
-    @staticmethod
-    def independent(parts: Sequence["Seen"]) -> "Seen":
-        """The latest image of each unit, in an order that depends on the units alone."""
-        joined = [np.concatenate([getattr(p, f.name) for p in parts])[::-1] for f in fields(Seen)]
-        names, rows = np.unique(joined[-1], return_index=True)
-        order = np.argsort([zlib.crc32(name.encode(errors="replace")) for name in names])
-        return Seen(*(each[rows[order[:_MOST_IMAGES]]] for each in joined))
-
-    @property
-    def counts(self) -> np.ndarray:
-        """Of each predicted class."""
-        return np.bincount(self.probs.argmax(1), minlength=self.probs.shape[1])
-
-    def __len__(self) -> int:
-        return len(self.units)
+#: A frozen camera repeats a frame at least so often, and in at least this share of a batch.
+_LEAST_FRAMES, _FROZEN_SHARE = 8, 0.05
+#: One patient has at most so many images, or three times as many as any in the baseline.
+_MOST_OF_A_PATIENT = 30
+#: After so many batches or images, labels should test the run again.
+_AUDIT_BATCHES, _AUDIT_IMAGES = 4, 1000
+SAME, TOO_FEW = "none", "too-few"
+FROZEN, ONE_ID, NEW_CLASS, SPREAD, IMAGES, MIX = ALARMS = (
+    "frozen",
+    "one-id",
+    "new-class",
+    "spread",
+    "images",
+    "class-mix",
+)
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,10 @@ class BatchFinding:
 
     name: str
     images: int
-    #: How many of them are independent: one of each patient, and a copy not at all.
+    #: How many of them are independent: one of each patient or cluster, and a copy not at all.
     independent: int
-    #: ``none``, ``class-mix`` or ``images``; or ``too-few``, until there are enough to tell.
+    #: ``none``, or ``too-few`` until there are enough to tell. Otherwise it is an alarm:
+    #: ``frozen``, ``one-id``, ``new-class``, ``spread``, ``images`` (a shift) or ``class-mix``.
     change: str
     #: The AUROC with which its images are told from the baseline's, whatever their class.
     separation: float | None
@@ -69,6 +72,14 @@ class BatchFinding:
     p_images: float
     p_mix: float
     level: float
+    p_spread: float = 1.0
+    p_new_class: float = 1.0
+    #: How many times the baseline's its images' spread is.
+    spread: float | None = None
+    #: Whether its images, or the baseline's, come in clusters that no ``group`` names.
+    is_clustered: bool = False
+    #: The paths of the images of a new class, the most typical first; or of the frozen frames.
+    suspects: list[str] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -86,16 +97,20 @@ class Drift:
         cls, baseline: Seen, batches: Sequence[tuple[str, Seen]], classes: Sequence[str]
     ) -> "Drift":
         """From named batches, the earliest first."""
-        baseline, seen, findings = Seen.independent([baseline]), list[Seen](), []
-        for name, batch in batches:
-            seen.append(batch)
-            findings.append(_judge(name, baseline, seen, classes))
-        return cls(findings, _shares(baseline, classes), len(baseline))
+        watch = _Watch(baseline, classes)
+        findings = [watch.judge(name, batch) for name, batch in batches]
+        return cls(findings, _shares(watch.baseline, classes), len(watch.baseline))
 
     @property
     def alarm(self) -> bool:
         """Whether any batch shows a change."""
-        return any(batch.change in (MIX, IMAGES) for batch in self.batches)
+        return any(batch.change in ALARMS for batch in self.batches)
+
+    @property
+    def audit_due(self) -> bool:
+        """Whether labels should test the run again: after a change, 4 batches or 1,000 images."""
+        images = sum(batch.images for batch in self.batches)
+        return self.alarm or len(self.batches) >= _AUDIT_BATCHES or images >= _AUDIT_IMAGES
 
     def to_frame(self) -> pd.DataFrame:
         """A row per batch."""
@@ -103,25 +118,13 @@ class Drift:
 
     def to_dict(self) -> dict[str, Any]:
         """As ``pyvil monitor --json`` prints it."""
-        return {"alarm": self.alarm, "reasons": self.reasons()} | asdict(self)
+        found = {"alarm": self.alarm, "audit_due": self.audit_due, "reasons": self.reasons()}
+        return found | asdict(self)
 
     def reasons(self) -> list[str]:
         """In words."""
         first = {batch.change: batch for batch in reversed(self.batches)}
-        lines = []
-        if IMAGES in first:
-            lines.append(
-                f"The images have changed, first in {first[IMAGES].name}. Look at them and at how "
-                "they are taken. If the change is to stay, adapt the run and check it again."
-            )
-        if MIX in first:
-            mix, before = first[MIX].mix, self.baseline_mix
-            moved = sorted(mix, key=lambda name: -abs(mix[name] - before[name]))[:2]
-            moves = listing([f"{n} from {before[n]:.0%} to {mix[n]:.0%}" for n in moved])
-            lines.append(
-                f"The mix of predicted classes has changed, first in {first[MIX].name}: {moves}. "
-                "That can explain how its images differ, but see that the new mix is plausible."
-            )
+        lines = [self._described(first[change]) for change in ALARMS if change in first]
         if lines and self.batches[-1].change == SAME:
             lines.append("The latest batch shows no change.")
         if self.batches[-1].change == TOO_FEW:
@@ -129,79 +132,146 @@ class Drift:
                 f"The batches hold under {_LEAST_IMAGES} independent images or patients, which is "
                 "too few to show any change. Later batches add to them."
             )
-        return lines or ["No batch shows a change in the images or in the class mix."]
+        lines = lines or ["No batch shows a change in the images or in the class mix."]
+        if any(batch.is_clustered for batch in self.batches):
+            lines.append(
+                "The images seem to come in clusters, such as patients, and each counts once. A "
+                "column `group` would make the tests keener."
+            )
+        when = f"after {_AUDIT_BATCHES} batches or {_AUDIT_IMAGES:,} images"
+        return [
+            *lines,
+            "Images alone miss some changes, and cannot show that the answers are right. An audit "
+            f"is due {'now' if self.audit_due else when}: `pyvil suggest --random`, then `check`.",
+        ]
+
+    def _described(self, batch: BatchFinding) -> str:
+        moved = sorted(batch.mix, key=lambda name: -abs(batch.mix[name] - self.baseline_mix[name]))
+        moves = [f"{n} from {self.baseline_mix[n]:.0%} to {batch.mix[n]:.0%}" for n in moved[:2]]
+        where, count, spread = f"first in {batch.name}", len(batch.suspects), batch.spread or 1
+        return {
+            FROZEN: f"The camera may be dead or frozen, {where}: {count:,} images show one frame.",
+            ONE_ID: f"Nearly every row has the same patient id, {where}. Look at how the column "
+            "`group` is filled in.",
+            NEW_CLASS: f"There may be a new class, {where}: at least {count:,} images are like "
+            "each other and unlike the baseline. `--sheet` draws them, and `pyvil adapt "
+            "--new-class` teaches a class.",
+            SPREAD: f"The spread of the images has changed, {where}: they vary {spread:.2f} times "
+            f"as much, as {'noisier' if spread > 1 else 'flatter'} images would.",
+            IMAGES: f"The images have changed, {where}: their look has shifted. See how they are "
+            "taken. If the change is to stay, adapt the run afresh and check it again.",
+            MIX: f"The mix of predicted classes has changed, {where}: {listing(moves)}. That can "
+            "explain how its images differ, but see that the new mix is plausible.",
+        }[batch.change]
 
     def __str__(self) -> str:
         return "\n".join(self.reasons())
 
 
 class _Tests(NamedTuple):
+    """Of one window of batches."""
+
+    baseline: Seen
+    window: Seen
     p_images: float
-    p_mix: float
     separation: float | None
+    p_mix: float
+    p_spread: float
+    spread: float | None
+    p_new_class: float
+    suspects: np.ndarray
+
+    @classmethod
+    def of(cls, baseline: Seen, batches: Sequence[Seen], scans: bool) -> "_Tests":
+        both = without_clusters(baseline, Seen.independent(batches))
+        p_spread, spread = spread_test(*both)
+        is_slight = 1 / _SAME_SPREAD < (spread or 1) < _SAME_SPREAD
+        scan = new_class_test(*both) if scans else (1.0, np.arange(0))
+        p_spread = 1.0 if is_slight else p_spread
+        return cls(*both, *shift_test(*both), mix_test(*both), p_spread, spread, *scan)
 
     def change(self, level: float) -> str:
-        if min(self.p_images, self.p_mix) > level:
+        """Each kind leaves a trace in the other tests, so the order matters."""
+        if min(self.p_images, self.p_mix, self.p_spread, self.p_new_class) > level:
             return SAME
-        # A model that errs cannot wholly take the classes out, so a new mix leaves a trace.
-        is_mix = self.p_mix <= _MIX_HAS_MOVED and (self.separation or 0) < _BEYOND_A_MIX
-        return MIX if is_mix or self.p_images > level else IMAGES
+        has_shifted, has_spread = self.p_images <= _SUGGESTIVE, self.p_spread <= _SUGGESTIVE
+        if has_shifted and (self.separation or 0) >= _PLAIN_SHIFT:
+            return IMAGES
+        if has_spread and (self.spread or 1) < 1 / _SAME_SPREAD**3:
+            return SPREAD
+        if self.p_new_class <= _SUGGESTIVE and not self._rest_has_shifted():
+            return NEW_CLASS
+        if self.p_spread <= level:
+            return SPREAD
+        if self.p_mix <= _SUGGESTIVE:
+            return MIX
+        return IMAGES
+
+    def _rest_has_shifted(self) -> bool:
+        rest = self.window.select(~np.isin(range(len(self.window)), self.suspects))
+        p_value, separation = shift_test(self.baseline, rest)
+        return p_value <= _SUGGESTIVE and (separation or 0) >= 0.7
 
 
-def _judge(name: str, baseline: Seen, seen: list[Seen], classes: Sequence[str]) -> BatchFinding:
-    step = len(seen) + _HORIZON
-    level, count = FALSE_ALARMS * _HORIZON / (step * (step - 1)), 2 * len(_WINDOWS)
-    sizes = sorted({min(size, len(seen)) for size in _WINDOWS})
-    windows = [Seen.independent(seen[-size:]) for size in sizes]
-    tests = []
-    for window in windows:
-        p_images, separation = _test_images(baseline, window)
-        tests.append(_Tests(p_images, _test_mix(baseline, window), separation))
-    changes = [each.change(level / count) for each in tests]
-    otherwise = SAME if len(windows[-1]) >= _LEAST_IMAGES else TOO_FEW
-    return BatchFinding(
-        name,
-        len(seen[-1]),
-        len(windows[0]),
-        next((change for change in changes if change != SAME), otherwise),
-        tests[0].separation,
-        _shares(seen[-1], classes),
-        min(1.0, count * min(each.p_images for each in tests)),
-        min(1.0, count * min(each.p_mix for each in tests)),
-        level,
-    )
+class _Watch:
+    """Judges batches in turn."""
 
+    def __init__(self, baseline: Seen, classes: Sequence[str]) -> None:
+        self.baseline, self.classes, self.count = Seen.independent([baseline]), classes, 0
+        self.most_of_a_patient = max(_MOST_OF_A_PATIENT, 3 * max(Counter(baseline.units).values()))
+        # With each patient's other images, which show how close two frames may rightly lie.
+        self.frames = Seen.independent([replace(baseline, units=_row_names(baseline))])
+        self.most_frames = 3 * len(repeated_frames(self.frames, self.frames))
+        #: A batch that is changed in itself is left out, or it would mark the good days after it.
+        self.earlier: list[Seen] = []
 
-def _test_mix(baseline: Seen, window: Seen) -> float:
-    """Fisher's exact test of each predicted class, with Bonferroni's correction."""
-    counts = window.counts
-    null = scipy.stats.hypergeom(len(baseline) + len(window), baseline.counts + counts, len(window))
-    tails = np.minimum(null.cdf(counts), null.sf(counts - 1))
-    return min(1.0, float(tails.min()) * 2 * (len(counts) if len(counts) > 2 else 1))
-
-
-def _test_images(baseline: Seen, window: Seen) -> tuple[float, float | None]:
-    """Half of each sample shows which way the window has moved, and the other half tests that."""
-    if len(window) < 2:
-        return 1.0, None
-    found = []
-    for finding, testing in [(np.s_[::2], np.s_[1::2]), (np.s_[1::2], np.s_[::2])]:
-        # What the classes' probabilities explain of the features is no change in the images.
-        centre = baseline.embeddings[finding].mean(0)
-        probs = baseline.probs[finding]
-        means = np.linalg.solve(
-            probs.T @ probs + 0.1 * np.eye(probs.shape[1]),
-            probs.T @ (baseline.embeddings[finding] - centre),
+    def judge(self, name: str, batch: Seen) -> BatchFinding:
+        self.count += 1
+        step = self.count + _HORIZON
+        level = FALSE_ALARMS * _HORIZON / (step * (step - 1))
+        tests = [own := _Tests.of(self.baseline, [batch], scans=True)]
+        change, suspects = self._fault(batch)
+        if change == SAME and (change := own.change(level / TESTS)) == NEW_CLASS:
+            suspects = own.window.paths[own.suspects]
+        if change == SAME:
+            self.earlier.append(batch)
+            for size in sorted({min(size, len(self.earlier)) for size in _WINDOWS} - {1}):
+                tests.append(_Tests.of(self.baseline, self.earlier[-size:], scans=False))
+            changes = [each.change(level / TESTS) for each in tests]
+            otherwise = SAME if len(tests[-1].window) >= _LEAST_IMAGES else TOO_FEW
+            change = next((each for each in changes if each != SAME), otherwise)
+        p_values = {
+            kind: min(1.0, TESTS * min(getattr(each, kind) for each in tests))
+            for kind in ("p_images", "p_mix", "p_spread", "p_new_class")
+        }
+        named = len(self.baseline) + len(Seen.independent([batch]))
+        return BatchFinding(
+            name,
+            images=len(batch),
+            independent=len(own.window),
+            change=change,
+            separation=own.separation,
+            mix=_shares(batch, self.classes),
+            level=level,
+            spread=own.spread if change != SPREAD else min(tests, key=lambda t: t.p_spread).spread,
+            is_clustered=change == SAME and len(own.baseline) + len(own.window) < named,
+            suspects=list(suspects),
+            **p_values,  # type: ignore[arg-type]
         )
-        old, new = (each.embeddings - centre - each.probs @ means for each in (baseline, window))
-        direction = new[finding].mean(0) - old[finding].mean(0)
-        axes = scipy.linalg.orth(means.T)[:, : len(direction) // 2]
-        direction -= axes @ (direction @ axes)
-        scores = new[testing] @ direction, old[testing] @ direction
-        test = scipy.stats.mannwhitneyu(*scores, alternative="greater")
-        found.append((test.pvalue, test.statistic / (len(scores[0]) * len(scores[1]))))
-    p_values, areas = np.array(found).T
-    return min(1.0, 2 * float(p_values.min())), float(areas.mean())
+
+    def _fault(self, batch: Seen) -> tuple[str, Any]:
+        """What needs no test, and the paths that show it."""
+        frames = repeated_frames(self.frames, batch)
+        least = _FROZEN_SHARE * min(len(batch), MOST_IMAGES)
+        if len(frames) >= max(least, _LEAST_FRAMES, self.most_frames):
+            return FROZEN, batch.paths[frames]
+        commonest = max(Counter(batch.units).values())
+        is_one_id = commonest > self.most_of_a_patient and commonest >= 0.9 * len(batch)
+        return ONE_ID if is_one_id else SAME, []
+
+
+def _row_names(seen: Seen) -> np.ndarray:
+    return np.arange(len(seen)).astype(str).astype(object)
 
 
 def _shares(seen: Seen, classes: Sequence[str]) -> dict[str, float]:

@@ -7,7 +7,7 @@ from pyvil.errors import listing
 
 @dataclass(frozen=True)
 class Adaptation:
-    """What a site gave to :func:`pyvil.adapt`, and what came of it."""
+    """All that a site has given to :func:`pyvil.adapt`, and what came of it."""
 
     site: str
     images: int
@@ -30,6 +30,10 @@ class Adaptation:
     notes: list[str] = field(default_factory=list)
     #: How many more labels were of a random sample from ``suggest``, and were left to test it.
     withheld: int = 0
+    #: How many of the labels follow the run's referrals, or were sought out as examples.
+    chosen: int = 0
+    #: How many of the images the run had from earlier adaptations.
+    remembered: int = 0
 
     @property
     def given(self) -> str:
@@ -46,6 +50,7 @@ class Adaptation:
         mix = listing([f"{name} ({share:.0%})" for name, share in shares], 8)
         lines = [
             f"Adapted to {self.given}."
+            + (f" It had {self.remembered:,} of them from before." if self.remembered else "")
             + (f" {self.changed:.0%} of their predictions changed." if self.images else ""),
             f"{'Stated' if self.mix_given else 'Predicted'} class mix: {mix}.",
         ]
@@ -56,6 +61,7 @@ class Adaptation:
             )
         if self.withheld:
             lines.append(f"The {self.withheld:,} labels of the random sample are left to test it.")
-        elif not self.labels:
-            lines.append("Without labels its accuracy at the site is unknown.")
+        elif not self.score:
+            kind = "random labels" if self.labels else "labels"
+            lines.append(f"Without {kind} its accuracy at the site is unknown.")
         return "\n".join(lines)

@@ -51,23 +51,34 @@ class Comparison:
         second: Prediction,
         names: Sequence[str] = ("the first run", "the second run"),
     ) -> "Comparison":
-        """From two predictions of the same images, in the same order."""
-        check_same_classes(first.classes, second.classes)
+        """From two predictions of the same images, in the same order.
+
+        A class that one lacks counts as its error. The NLL and the AUROC are of shared classes.
+        """
         if list(first.images["label"]) != list(second.images["label"]):
             raise PyvilError("the two predictions are not of the same images in the same order")
-        labels, groups = first.labels.numpy(), group_codes(first.groups)
-        order = [second.classes.index(name) for name in first.classes]
-        probs = [first.exact_probs, second.exact_probs[:, order]]
-        known = labels >= 0
-        nll = [proper_scores(each, labels)[0][known] for each in probs]
+        if not (shared := [name for name in first.classes if name in second.classes]):
+            check_same_classes(first.classes, second.classes)
+        both, groups = (first, second), group_codes(first.groups)
+        labels = first.target.without([n for n in first.classes if n not in shared]).encode(
+            first.images["label"]
+        )
+        columns, known = [list(map(p.classes.index, shared)) for p in both], labels >= 0
+        nll = [proper_scores(p.exact_probs[:, c], labels)[0][known] for p, c in zip(both, columns)]
+        scores = [p.rank_scores[:, c] for p, c in zip(both, columns)]
         found = {
-            "accuracy": _of_means([p.correct.numpy() for p in (first, second)], groups, unseen=1),
+            "accuracy": _of_means([p.correct.numpy() for p in both], groups, unseen=1),
             "nll": _of_means(nll, groups[known]),
-            "auroc": _of_aurocs([first.rank_scores, second.rank_scores[:, order]], labels, groups),
+            "auroc": _of_aurocs(scores, labels, groups),
         }
         count = int(groups.max()) + 1
         better, sentence = _judge(found, names, count)
         return cls(len(labels), count, **found, better=better, sentence=sentence)
+
+    def is_no_worse(self, margin: float) -> bool:
+        """Whether the labels show that the second loses less accuracy than this, such as 0.02."""
+        check_margin(margin)
+        return (low := self.accuracy["low"]) is not None and low > -margin
 
     def to_dict(self) -> dict[str, Any]:
         """As ``pyvil compare --json`` prints it."""
@@ -75,6 +86,11 @@ class Comparison:
 
     def __str__(self) -> str:
         return self.sentence
+
+
+def check_margin(margin: float) -> None:
+    if not 0 <= margin < 1:
+        raise PyvilError(f"the margin is {margin}; it is a share of accuracy, such as 0.02")
 
 
 def check_same_classes(first: Sequence[str], second: Sequence[str]) -> None:

@@ -56,6 +56,8 @@ class Prediction:
     unit: str = "images"
     #: What was asked of the images, if not simply one of the ``classes``.
     asked: Target | None = None
+    #: If it names a class and a threshold, that decides whether an image is answered with it.
+    rule: OperatingPoint = field(default_factory=OperatingPoint)
 
     @classmethod
     def from_probabilities(
@@ -89,7 +91,7 @@ class Prediction:
     @cached_property
     def answers(self) -> np.ndarray:
         """Each image's predicted class, as a position in ``classes``."""
-        return self.target.decide(self.exact_probs)
+        return self.rule.answers(self.exact_probs, self.target.decide, self.classes)
 
     @property
     def set_scores(self) -> Tensor:
@@ -243,13 +245,16 @@ class Prediction:
     ) -> dict[str, Any]:
         labels, correct = self.labels, self.correct
         metrics = self.target.metrics(self.exact_probs, labels.numpy())
+        if self.rule.decides:
+            metrics["accuracy"] = correct.double().mean().item()
         # By name, so that each unknown class counts.
         metrics["balanced_accuracy"] = mean_recall(correct.numpy(), self.images["label"].to_numpy())
         metrics["aleatoric"] = self.aleatoric.mean().item()
         metrics["epistemic"] = self.mutual_information.mean().item()
         if self.calibration.set_threshold is not None:
             is_held = self.sets[torch.arange(len(self)), labels] & (labels >= 0)
-            kept = correct[~self.referred]
+            # The promise concerns the answers that `predict` gives, whatever the rule.
+            kept = self.decided_by(OperatingPoint()).correct[~self.referred]
             metrics["set_coverage"] = is_held.double().mean().item()
             metrics["set_size"] = self.sets.sum(-1).double().mean().item()
             metrics["referred"] = 1 - len(kept) / len(self)
@@ -414,6 +419,10 @@ class Prediction:
             draws=None if self.draws is None else self.draws[:, rows],
             novelty=None if self.novelty is None else self.novelty[rows],
         )
+
+    def decided_by(self, rule: OperatingPoint) -> "Prediction":
+        """The same predictions, whose answers and accuracy follow this threshold for its class."""
+        return replace(self, rule=rule if rule.positive in self.classes else OperatingPoint())
 
     def with_calibration(self, calibration: Calibration) -> "Prediction":
         """The same predictions under another temperature and thresholds."""

@@ -1,7 +1,7 @@
 """Each class against the rest, as a screening test is judged. What is not defined is ``None``."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,22 @@ class OperatingPoint:
         return OperatingPoint(
             positive, calibration.flag_threshold if is_flagged else self.threshold
         )
+
+    @property
+    def decides(self) -> bool:
+        """Whether it gives each image one answer, which need not be the most probable."""
+        return self.positive is not None and self.threshold is not None
+
+    def answers(
+        self, probs: np.ndarray, decide: Callable[[np.ndarray], np.ndarray], classes: Sequence[str]
+    ) -> np.ndarray:
+        """``positive`` from its threshold, and otherwise what ``decide`` makes of the rest."""
+        if not self.decides:
+            return decide(probs)
+        index = classes.index(str(self.positive))
+        rest = np.where(np.arange(len(classes)) == index, 0, probs + np.finfo(float).tiny)
+        otherwise = decide(rest / rest.sum(1, keepdims=True))
+        return np.where(probs[:, index] >= self.threshold, index, otherwise)
 
     def calls(self, probs: np.ndarray, answers: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         """``[images, classes]``: whether an image with that answer is called that class."""

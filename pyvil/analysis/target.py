@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -69,6 +69,17 @@ class Target:
 
     def check(self, data: Data) -> None:
         """Refuse labels that cannot be scored. Another class just counts as an error."""
+
+    def with_classes(self, names: Sequence[str]) -> Self:
+        """With further classes, after its own."""
+        if names and type(self) is not Target:
+            raise PyvilError(f"a run of {self.name} cannot be taught a new class: train it again")
+        is_numbered = self.is_numbered and all(name.isdecimal() for name in names)
+        return replace(self, classes=[*self.classes, *names], is_numbered=is_numbered)
+
+    def without(self, names: Sequence[str]) -> Self:
+        """Less these classes."""
+        return replace(self, classes=[name for name in self.classes if name not in names])
 
     def encode(self, labels: Sequence[str] | pd.Series) -> np.ndarray:
         """What the likelihood observes: positions in ``classes``, or -1 for any other label."""

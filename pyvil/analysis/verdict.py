@@ -1,7 +1,9 @@
 """Whether to trust a run at a site, and why."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.forecast import Forecast
 from pyvil.analysis.guarantees import check_share, one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.referrals import Audit
 from pyvil.analysis.safeguards import majority_baseline
 from pyvil.analysis.screening import OperatingPoint
 from pyvil.analysis.target import Target
@@ -20,8 +23,27 @@ _USUAL_ACCURACY = 0.9
 #: What a class's recall must surely pass, and a sensitivity or specificity that is not asked for.
 _HALF = 0.5
 
-#: A sentence, and the best verdict that it allows.
-_Finding = tuple[str, str]
+FIRST_LABELS, _MOST_LABELS = 100, 2000
+#: Each look at the labels is a chance of a false ``ready``, so they grow by at least this factor.
+_LEAST_GROWTH = 3
+#: An interval this many times narrower than the gap to a bar clears it four times in five.
+_POWER = (1.96 + 0.84) / 1.96
+
+
+class _Finding(NamedTuple):
+    sentence: str
+    #: The best verdict that it allows.
+    verdict: str
+    #: For a doubt, how many times the labels should settle it, and whether in the run's favour.
+    growth: float = _LEAST_GROWTH
+    is_hopeful: bool = True
+
+    @classmethod
+    def doubt(cls, sentence: str, value: float, ends: Sequence[float], bar: float) -> "_Finding":
+        """Of a share whose interval spans the bar. Intervals narrow as the root of the labels."""
+        reach = value - ends[0] if value > bar else ends[1] - value
+        growth = (_POWER * reach / max(abs(value - bar), 1e-6)) ** 2
+        return cls(sentence, "unproven", max(growth, _LEAST_GROWTH), value > bar)
 
 
 @dataclass(frozen=True)
@@ -91,42 +113,49 @@ class Verdict:
     subgroups: dict[str, Any] = field(default_factory=dict, repr=False)
     #: Hidden subgroups: clusters of images on which it errs more than chance explains.
     weak_spots: list[WeakSpot] = field(default_factory=list, repr=False)
+    #: How many more random labels should settle ``unproven``; ``None`` if no practical number will.
+    more_labels: int | None = None
+    #: The errors among the answers that the run does not refer, beside its promise.
+    audit: Audit | None = field(default=None, repr=False)
 
     @classmethod
     def from_sources(cls, forecast: Forecast | None, wanted: Requirements | float) -> "Verdict":
         """Never ``ready``: only a site's own labels show that. A number is an accuracy."""
         wanted = wanted if isinstance(wanted, Requirements) else Requirements(wanted)
         what = "sensitivity and specificity" if wanted.screens else "accuracy"
-        reasons = [
-            f"No labels of the site show its {what}. Label about 100 images, drawn at random."
-        ]
+        advice = f"Label about {FIRST_LABELS} images, drawn at random."
+        reasons = [f"No labels of the site show its {what}. {advice}"]
         accuracy = forecast.range if forecast else dict.fromkeys(["low", "estimate", "high"], None)
         falls_short = forecast is not None and forecast.range["high"] < (wanted.min_accuracy or 0)
         if falls_short:
             reasons.insert(0, f"The forecast does not reach {wanted.min_accuracy:.0%}.")
         reasons.insert(0, str(forecast or "This run has no forecast from its sources."))
-        verdict = "not-ready" if falls_short else "unproven"
-        return cls(verdict, reasons, {**accuracy, "basis": "sources"}, **vars(wanted))
+        verdict, more = ("not-ready", None) if falls_short else ("unproven", FIRST_LABELS)
+        accuracy = {**accuracy, "basis": "sources"}
+        return cls(verdict, reasons, accuracy, **vars(wanted), more_labels=more)
 
     @classmethod
     def from_labels(cls, sample: Prediction, wanted: Requirements | float) -> "Verdict":
         """From the predictions of a random sample of the site. A number is an accuracy."""
         wanted = wanted if isinstance(wanted, Requirements) else Requirements(wanted)
+        sample = sample.select(sample.content_order()).decided_by(wanted.point)
         metrics = sample.metrics(True, positive=wanted.positive, threshold=wanted.threshold)
         estimate, (low, high) = metrics["accuracy"], metrics["intervals"]["accuracy"]
         count, unit = len(one_per_group(sample.groups)), sample.unit
         whose = f", from {count:,} patients or groups," if count < len(sample) else ""
-        more = "labels of more patients" if whose or unit != "images" else "more labels"
         correct, labels = sample.correct.numpy(), sample.labels.numpy()
         rows = {name: labels == index for index, name in enumerate(sample.classes)}
         recall = {name: float(correct[r].mean()) if r.any() else None for name, r in rows.items()}
 
         findings = []
         if wanted.min_accuracy is not None:
-            findings += _on_accuracy(sample, wanted.min_accuracy, more)
+            findings += _on_accuracy(sample, wanted.min_accuracy)
         if wanted.screens:
-            findings += _on_screening(metrics["classes"][wanted.positive], wanted, more)
-        reasons = [reason for reason, _ in findings]
+            findings += _on_screening(metrics["classes"][wanted.positive], wanted)
+        if wanted.screens or sample.rule.decides:
+            findings.append(_Finding(str(wanted.point), "ready"))
+        verdict = min((finding.verdict for finding in findings), key=VERDICTS.index)
+        reasons = [finding.sentence for finding in findings]
         # What was asked for comes first.
         reasons.insert(
             len(reasons) if wanted.min_accuracy is None else 0,
@@ -135,16 +164,29 @@ class Verdict:
         )
         if absent := [name for name, value in recall.items() if value is None]:
             reasons.append(f"No label is of {listing(absent)}, whose recall is unknown.")
+        more = _more_labels(findings, len(sample)) if verdict == "unproven" else None
+        if verdict == "unproven":
+            reasons.append(_advice(more, len(sample), bool(whose) or unit != "images"))
         return cls(
-            min((verdict for _, verdict in findings), key=VERDICTS.index),
+            verdict,
             reasons,
             {"low": low, "estimate": estimate, "high": high, "basis": "site-labels"},
             majority_baseline=majority_baseline(sample),
             recall=recall,
             labels=len(sample),
+            more_labels=more,
             **vars(wanted),
             **{name: metrics[name] for name in ("auroc", "auprc", "classes")},
         )
+
+    def with_audit(self, audit: Audit | None) -> "Verdict":
+        """A run that breaks its promise is not ready, however accurate it is."""
+        if audit is None:
+            return self
+        audited = replace(self, audit=audit, reasons=[*self.reasons, str(audit)])
+        if audit.promise != "broken":
+            return audited
+        return replace(audited, verdict="not-ready", more_labels=None)
 
     def to_dict(self) -> dict[str, Any]:
         """As ``pyvil check --json`` prints it."""
@@ -155,7 +197,28 @@ class Verdict:
         return "\n".join([f"Verdict: {self.verdict}", *(f"- {reason}" for reason in self.reasons)])
 
 
-def _on_accuracy(sample: Prediction, least: float, more: str) -> list[_Finding]:
+def _more_labels(findings: list[_Finding], labels: int) -> int | None:
+    """``ready`` takes every doubt settled, and ``not-ready`` only one."""
+    doubts = [finding for finding in findings if finding.verdict == "unproven"]
+    against = [doubt.growth for doubt in doubts if not doubt.is_hopeful]
+    more = labels * (min(against, default=max(doubt.growth for doubt in doubts)) - 1)
+    return 10 * math.ceil(more / 10) if more <= _MOST_LABELS else None
+
+
+def _advice(more: int | None, labels: int, has_patients: bool) -> str:
+    if more is None:
+        return (
+            f"No practical number of labels will settle it: that would take over {_MOST_LABELS:,} "
+            "more. Improve the run with `pyvil adapt`, or ask for less."
+        )
+    whose = ", of new patients," if has_patients else ""
+    return (
+        f"About {more:,} more random labels{whose} should settle it. Check them together with "
+        f"these {labels:,}, and not before all are in."
+    )
+
+
+def _on_accuracy(sample: Prediction, least: float) -> list[_Finding]:
     correct, labels = sample.correct.numpy(), sample.images["label"].to_numpy()
     estimate, (low, high) = correct.mean(), sample.accuracy_interval()
     baseline, bar = majority_baseline(sample), f"the {100 * least:.4g}% required"
@@ -175,23 +238,26 @@ def _on_accuracy(sample: Prediction, least: float, more: str) -> list[_Finding]:
         f"{guess} more: {baseline:.0%}.": high < baseline,
         f"It misses most {sample.unit} of {listing(missed)}.": bool(missed),
     }
-    doubts = {
-        f"The interval spans {bar}: {more} would settle it.": low < least <= high,
-        f"{guess} {baseline:.0%}, which it does not beat.": estimate <= baseline <= high,
-        f"It may miss most {sample.unit} of {listing([n for n in weak if n not in missed])}.": (
-            len(weak) > len(missed)
-        ),
-        f"That rests on '{commonest}': the {rarer.sum():,} other labels do not show that it finds "
-        "most of the rest.": low >= least and not weak and rarer.any() and recall(rarer)[0] < _HALF,
-    }
-    findings = [(reason, "not-ready") for reason, holds in faults.items() if holds]
-    findings += [(reason, "unproven") for reason, holds in doubts.items() if holds]
-    return findings or [
-        (f"That is above {bar}, and above the {baseline:.0%} of the commonest class.", "ready")
-    ]
+    findings = [_Finding(reason, "not-ready") for reason, holds in faults.items() if holds]
+    if low < least <= high:
+        findings.append(_Finding.doubt(f"The interval spans {bar}.", estimate, (low, high), least))
+    if estimate <= baseline <= high:
+        sentence = f"{guess} {baseline:.0%}, which it does not beat."
+        findings.append(_Finding.doubt(sentence, estimate, (low, high), baseline))
+    if doubted := [name for name in weak if name not in missed]:
+        sentence, worst = f"It may miss most {sample.unit} of {listing(doubted)}.", weak[doubted[0]]
+        findings.append(_Finding.doubt(sentence, correct[worst].mean(), recall(worst), _HALF))
+    if low >= least and not weak and rarer.any() and recall(rarer)[0] < _HALF:
+        sentence = (
+            f"That rests on '{commonest}': the {rarer.sum():,} other labels do not show that it "
+            "finds most of the rest."
+        )
+        findings.append(_Finding.doubt(sentence, correct[rarer].mean(), recall(rarer), _HALF))
+    above = f"That is above {bar}, and above the {baseline:.0%} of the commonest class."
+    return findings or [_Finding(above, "ready")]
 
 
-def _on_screening(row: dict[str, Any], wanted: Requirements, more: str) -> list[_Finding]:
+def _on_screening(row: dict[str, Any], wanted: Requirements) -> list[_Finding]:
     findings = []
     for name, least in [
         ("sensitivity", wanted.min_sensitivity or _HALF),
@@ -200,14 +266,15 @@ def _on_screening(row: dict[str, Any], wanted: Requirements, more: str) -> list[
         what, bar = f"Its {name} for '{wanted.positive}'", f"the {100 * least:.4g}% required"
         if row["intervals"][name] is None:
             why = "no label shows it" if row[name] is None else "all labels are of one patient"
-            findings.append((f"{what} is not defined: {why}.", "unproven"))
+            findings.append(_Finding(f"{what} is not defined: {why}.", "unproven"))
             continue
         low, high = row["intervals"][name]
         found = f"{what} is {row[name]:.1%} (95% interval {low:.1%} to {high:.1%})"
         if low >= least:
-            findings.append((f"{found}, above {bar}.", "ready"))
+            findings.append(_Finding(f"{found}, above {bar}.", "ready"))
         elif high < least:
-            findings.append((f"{found}, below {bar}.", "not-ready"))
+            findings.append(_Finding(f"{found}, below {bar}.", "not-ready"))
         else:
-            findings.append((f"{found}, which spans {bar}: {more} would settle it.", "unproven"))
-    return [*findings, (str(wanted.point), "ready")]
+            sentence = f"{found}, which spans {bar}."
+            findings.append(_Finding.doubt(sentence, row[name], (low, high), least))
+    return findings

@@ -1,5 +1,6 @@
 """``pyvil evaluate``, ``predict``, ``calibrate``, ``compare``, ``report`` and ``export``."""
 
+import argparse
 import json
 import sys
 from contextlib import suppress
@@ -128,6 +129,9 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--seed", metavar="N", type=int, help="which ones (default: 0)")
     add_promises(parser)
     add_new_patients(parser)
+    parser.add_argument(
+        "--refer-all", action="store_true", help="save the run even if it refers every image"
+    )
 
     def action(**arguments: Any) -> None:
         from pyvil.analysis.safeguards import describe_calibration
@@ -182,17 +186,32 @@ def compare(parser: Parser, argv: list[str]) -> Action:
     add_by_group(parser)
     add_skip_unreadable(parser)
     parser.add_argument("--json", action="store_true", help="all figures, as JSON")
+    parser.add_argument(
+        "--no-worse",
+        metavar="X",
+        type=float,
+        help="exit with 1 unless labels show that RUN2 loses less accuracy than X, such as 0.02",
+    )
     parser.epilog = "Without images, the runs are compared on those that both held out."
 
-    def action(run: str, second: str, **arguments: Any) -> None:
+    def action(run: str, second: str, no_worse: float | None = None, **arguments: Any) -> int:
+        from pyvil.analysis.paired import check_margin
+
+        check_margin(no_worse or 0)
         given, as_json = _take_data_or_site(arguments) or [], arguments.pop("json", False)
         arguments.pop("data", None)
         site = given if isinstance(given, list) else [given]
-        found = pyvil.compare(run, second, *site, **arguments).to_dict()
+        found = pyvil.compare(run, second, *site, **arguments)
+        passes = no_worse is None or found.is_no_worse(no_worse)
         if as_json:
-            print(json.dumps(found, indent=2))
+            gate = {} if no_worse is None else {"no_worse": passes}
+            print(json.dumps(found.to_dict() | gate, indent=2))
         else:
-            print_comparison(found, run, second)
+            print_comparison(found.to_dict(), run, second)
+        if no_worse is not None and not as_json:
+            show = "show" if passes else "do not show"
+            print(f"They {show} that {second} loses less than {100 * no_worse:.4g} points.")
+        return 0 if passes else 1
 
     return action
 
@@ -203,8 +222,8 @@ def export(parser: Parser, argv: list[str]) -> Action:
     _add_draws(parser)
     parser.add_argument(
         "--safeguards",
-        action="store_true",
-        help="add the outputs prediction_set, refer, novelty and embedding",
+        action=argparse.BooleanOptionalAction,
+        help="the outputs prediction_set, refer, novelty and embedding (default: if it has them)",
     )
     return lambda **arguments: print(pyvil.export(**arguments))
 

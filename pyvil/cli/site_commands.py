@@ -29,9 +29,9 @@ def check(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument(
         "--sheet", metavar="FILE.png", help="draw any cluster of images on which the run is worse"
     )
-    parser.epilog = "The exit status is 0 whatever the verdict."
+    parser.add_argument("--strict", action="store_true", help="exit with 1 unless it is ready")
 
-    def action(sheet: str | None = None, **arguments: Any) -> None:
+    def action(sheet: str | None = None, strict: bool = False, **arguments: Any) -> int:
         as_json = arguments.pop("json", False)
         if sheet is not None:
             check_png("--sheet", sheet)
@@ -47,6 +47,7 @@ def check(parser: Parser, argv: list[str]) -> Action:
             say("No cluster of images is worse than chance explains, so there is no sheet.")
         elif verdict.weak_spots:
             say("--sheet FILE.png draws the images on which it is worse.")
+        return 1 if strict and verdict.verdict != "ready" else 0
 
     return action
 
@@ -54,6 +55,7 @@ def check(parser: Parser, argv: list[str]) -> Action:
 def suggest(parser: Parser, argv: list[str]) -> Action:
     _add_site(parser)
     parser.add_argument("--images", metavar="N", type=int, help="how many to pick (default: 30)")
+    parser.add_argument("--referred", action="store_true", help="also those that the run refers")
     parser.add_argument(
         "--random", metavar="N", type=int, help="also draw N at random, which can prove a result"
     )
@@ -79,6 +81,15 @@ def adapt(parser: Parser, argv: list[str]) -> Action:
     add_out(parser, "RUN2")
     parser.add_argument(
         "--class-mix", metavar="a=3,b=1", help="every class's share or count at the site, if known"
+    )
+    parser.add_argument(
+        "--new-class",
+        metavar="NAME",
+        action="append",
+        help="teach a class that the run lacks from about 10 of the site's labels; repeatable",
+    )
+    parser.add_argument(
+        "--afresh", action="store_true", help="forget what the run has from a site (default: add)"
     )
     add_promises(parser)
     add_new_patients(parser)

@@ -9,6 +9,7 @@ from pyvil.cli.printing import check_png, print_table, write_png
 from pyvil.cli.run_commands import add_run, add_skip_unreadable
 from pyvil.errors import PyvilError
 from pyvil.files import check_output
+from pyvil.progress import say
 
 
 def explain(parser: Parser, argv: list[str]) -> Action:
@@ -72,15 +73,19 @@ def monitor(parser: Parser, argv: list[str]) -> Action:
         "--baseline", metavar="SITE", help="default: the site that the run was adapted to"
     )
     parser.add_argument("--plot", metavar="FILE.png", help="draw the batches over time")
+    parser.add_argument(
+        "--sheet", metavar="FILE.png", help="draw the images of any new class or frozen frames"
+    )
     parser.add_argument("--json", action="store_true", help="all figures, as JSON")
     add_columns(parser)
     add_skip_unreadable(parser)
     parser.epilog = "Pass all batches so far each time. The exit status is 1 if any shows a change."
 
     def action(run: str, batches: list[str], plot: str | None = None, **arguments: Any) -> int:
-        as_json = arguments.pop("json", False)
-        if plot is not None:
-            check_png("--plot", plot)
+        as_json, sheet = arguments.pop("json", False), arguments.pop("sheet", None)
+        for flag, path in [("--plot", plot), ("--sheet", sheet)]:
+            if path is not None:
+                check_png(flag, path)
         baseline = [arguments.pop("baseline")] if "baseline" in arguments else []
         files = take_tables([*batches, *baseline], arguments)
         drift = pyvil.monitor(
@@ -100,6 +105,11 @@ def monitor(parser: Parser, argv: list[str]) -> Action:
             _, (upper, lower) = plt.subplots(2, figsize=(8, 5.6), layout="constrained")
             pyvil.plots.image_drift(drift, upper)
             write_png(plot, pyvil.plots.mix_drift(drift, lower))
+        if sheet is not None:
+            try:
+                write_png(sheet, pyvil.plots.suspects(drift))
+            except PyvilError as error:  # The exit status is the alarm's.
+                say(f"There is no sheet: {error}")
         return 1 if drift.alarm else 0
 
     return action

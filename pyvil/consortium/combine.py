@@ -138,8 +138,9 @@ def _of_run(run: Run) -> SiteSummary:
         warn(f"combining leaves out the adaptation of {name} to a site: adapt the new run again")
     warn_of_lost_safeguards(run.calibration, Calibration(), "the combined run")
     kept = predictor.sources.model.summary
+    classes = predictor.source_target.classes
     header = header_for(
-        predictor.learner, predictor.settings, predictor.reading, list(kept.sites), run.classes
+        predictor.learner, predictor.settings, predictor.reading, list(kept.sites), classes
     )
     raw = kept.mapped(standardize.std.cpu(), standardize.mean.cpu())
     return SiteSummary(header, raw, name, run.target.is_numbered)

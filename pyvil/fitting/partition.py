@@ -154,7 +154,7 @@ def repartition(
             f"the run has never met the domain '{new[0]}'. Hold it out, or take it away."
         )
     classes = data.select(~data.table["domain"].isin(holdout)).classes
-    if differing := sorted(set(classes) ^ set(run.classes)):
+    if differing := sorted(set(classes) ^ set(run.predictor.source_target.classes)):
         raise PyvilError(
             f"the data's classes differ from the run's in {listing(differing)}. "
             f"The run has {listing(run.classes, 12)}."

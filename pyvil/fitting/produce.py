@@ -57,7 +57,7 @@ def produce(
         # This may fail, so nothing is written before it.
         if isinstance(start, Run):
             learner = copy.deepcopy(start.predictor.learner.at_site(None)).to(pick_device(device))
-            refuse_unsuited(chain.config, start.target)
+            refuse_unsuited(chain.config, start.predictor.source_target)
         else:
             learner = new_learner(chain.config, start, data.train)
         learner.priors |= priors
@@ -80,7 +80,9 @@ def _fit(learner: Learner, chain: Chain, data: Partition, start: Start, work: Pa
     config, fitted_to = chain.config, data.as_needed_by(chain.config)
     is_refined = isinstance(start, Run)
     target = (
-        start.target if isinstance(start, Run) else target_for(config.settings.target, data.train)
+        start.predictor.source_target
+        if isinstance(start, Run)
+        else target_for(config.settings.target, data.train)
     )
     untrained = Predictor(learner, target, config.settings, reading=data.reading)
     unit = "bags" if config.settings.bags else "images"

@@ -1,48 +1,48 @@
 """Fitting a run to one new site."""
 
 import os
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from pyvil.analysis.calibration import Calibration, fit_temperature
-from pyvil.analysis.findings import Adaptation
-from pyvil.analysis.herding import stands_for
-from pyvil.analysis.novelty import meeting, stragglers
-from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.safeguards import Promises, warn_of_lost_safeguards
-from pyvil.data.audit import require_readable
+from pyvil.analysis.safeguards import Promises
+from pyvil.data.indexing.index import (
+    ANSWERED,
+    EXAMPLE,
+    PICKED,
+    REFERRED,
+    Data,
+    Row,
+    check_spelling,
+)
 from pyvil.data.indexing.merging import UNNAMED_SITE
-from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
-from pyvil.fitting.source_findings import summarise
-from pyvil.models.sites import SiteModel, Summary
+from pyvil.new_site.adapted_run import Given, for_mix, for_site, refuse_promises
 from pyvil.new_site.class_mix import read_mix
-from pyvil.new_site.site_fit import SiteFit, notes_on
+from pyvil.new_site.missing_sources import with_sources
 from pyvil.progress import say
-from pyvil.runs.anonymity import names_in
 from pyvil.runs.chain import Step
-from pyvil.runs.ledger import ADAPTATION, TRAINING
-from pyvil.runs.predictor import Predictor
 from pyvil.runs.run import Run
+from pyvil.runs.scoring import score_site
 from pyvil.runs.site import Site
-from pyvil.runs.sources import Sources
+from pyvil.runs.site_memory import SiteMemory
 from pyvil.runs.storage import already_made, as_run, folder_for, store
-
-#: Below this many images, the user is told that they were few.
-_FEW = 50
 
 
 def adapt(
     run: Run | str | Path,
     *site: Any,
     class_mix: Mapping[Any, float] | str | None = None,
+    new_class: str | Sequence[str] = (),
+    afresh: bool = False,
     new_patients: bool = False,
     domain: str | None = None,
     labels: int | None = None,
@@ -58,11 +58,13 @@ def adapt(
 
     With labels it is cross-validated and calibrated too; ``adaptation`` says what came of it.
     The labels of a random sample from :func:`pyvil.suggest` are withheld, and score the result.
-    A run that was adapted before starts afresh, so pass all that the site has given.
+    A run that was adapted before adds all this to what it has, and needs no earlier file.
 
     :param site: what :func:`pyvil.load_site` takes: folders, CSV files, tables or arrays.
     :param class_mix: each class's share or count at the site, as a dict or as ``"a=3,b=1"``.
         It may come alone, without images.
+    :param new_class: one or more classes that the run lacks, to teach it from the site's labels.
+    :param afresh: forget what the run has from any site.
     :param new_patients: as for :func:`pyvil.check`.
     :param domain: in place of ``site``, rehearse on this held-out domain.
     :param labels: how many of that domain's labels to show, drawn by ``seed``.
@@ -75,231 +77,155 @@ def adapt(
     >>> pyvil.adapt(run, domain="d", data=data, class_mix="0=1,1=1,2=1").adaptation.given
     '60 images, none of them labelled, and their class mix'
     """
-    run = as_run(run, device)
-    folder = None if out is None else folder_for(out, overwrite, run)
+    parent = as_run(run, device)
+    folder = None if out is None else folder_for(out, overwrite, parent)
     if strange := sorted(promises.keys() - vars(Promises()).keys()):
         raise unknown("setting", strange[0], vars(Promises()))
-    wanted = Promises(**promises)
+    run, wanted = _with_classes(parent, new_class, afresh), Promises(**promises)
     wanted.check(run.target)
-    mix = None if class_mix is None else read_mix(class_mix, run.classes)
-    settings: dict[str, Any] = {"class_mix": None if mix is None else mix.tolist(), "seed": seed}
-    settings |= {"promises": wanted.facts(), "limit": wanted.max_error}
-    if mix is not None and not site and domain is None and labels is None:
-        _refuse_promises(wanted)
+    earlier = None if afresh else parent.predictor.memory
+    stated = None if class_mix is None else read_mix(class_mix, run.classes)
+    mix = _remembered_mix(parent, run.classes) if stated is None and not afresh else stated
+    settings: dict[str, Any] = {
+        "class_mix": None if stated is None else stated.tolist(),
+        "seed": seed,
+        "promises": wanted.facts(),
+        "limit": wanted.max_error,
+        "afresh": afresh,
+        "new_classes": [
+            name for name in run.predictor.taught if afresh or name not in parent.classes
+        ],
+    }
+
+    if stated is not None and not site and domain is None and labels is None:
         run = Run(run.predictor, run.record.then(Step("adapt", settings, {"site": None})))
-        return store(_for_mix(_with_sources(run, data, None), mix), folder)
+        if finished := already_made(run, folder):
+            return finished
+        nothing = _no_images()
+        _check_site(nothing.data, earlier, run, settings["new_classes"], mix, wanted)
+        _check_nothing_is_lost(parent, nothing, afresh)
+        if earlier is None:
+            return store(for_mix(with_sources(run, data, None), stated), folder)
+        given = Given(nothing, earlier.embeddings[:0], earlier, mix, _name(parent, nothing, afresh))
+        return store(for_site(run, given, wanted, seed), folder)
+
     found = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
     found = replace(found, is_locked=False) if new_patients else found
     settings["unchecked_patients"] = found.has_unchecked_patients
     run = Run(run.predictor, run.record.then(Step("adapt", settings, _digests(found))))
-    found = found.hiding(found.sampled)
-    _check_site(found, run.classes, mix, wanted)
+    if len(found) < 2 and earlier is None:
+        raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
+    _check_site(_shown(found).data, earlier, run, settings["new_classes"], mix, wanted)
     if finished := already_made(run, folder):
         return finished
+    _check_nothing_is_lost(parent, found, afresh)
     say(f"Adapting to {len(found):,} images")
-    return store(_adapted(_with_sources(run, data, domain), found, mix, wanted, seed), folder)
+    scored = score_site([parent], _marking_examples(found, settings["new_classes"]))[0]
+    if afresh:  # The earlier labels are free again.
+        scored = replace(scored, site=replace(scored.site, uses=run.record.ledger.uses(found.data)))
+    elif audit := scored.audit:
+        say(f"Before adapting: {audit}")
+        run = Run(run.predictor, run.record.finding(audit=asdict(audit)))
+    given = Given(
+        _shown(scored.site), scored.embeddings, earlier, mix, _name(parent, found, afresh)
+    )
+    return store(for_site(with_sources(run, data, domain), given, wanted, seed), folder)
+
+
+def _with_classes(run: Run, new: str | Sequence[str], afresh: bool) -> Run:
+    """The run, as far as its classes go, once it has been taught these."""
+    target = run.predictor.source_target
+    given = [new] if isinstance(new, str | int) else new
+    names = [unicodedata.normalize("NFC", str(name).strip()) for name in given]
+    if known := [name for name in names if name in ("", *target.classes)]:
+        raise PyvilError(f"'{known[0]}' is no new class: the run has {listing(run.classes)}")
+    taught = tuple(dict.fromkeys([*(() if afresh else run.predictor.taught), *names]))
+    check_spelling({*target.classes, *taught}, "classes")
+    predictor = replace(run.predictor, target=target.with_classes(taught), taught=taught)
+    return Run(predictor, run.record)
+
+
+def _remembered_mix(run: Run, classes: list[str]) -> Tensor | None:
+    if not run.adaptation or not run.adaptation.mix_given:
+        return None
+    if classes != run.classes:
+        warn("the class mix that was stated before lacks the new class, and is left out")
+        return None
+    return torch.tensor([run.adaptation.mix[name] for name in classes])
+
+
+def _no_images() -> Site:
+    return Site.of(Data(pd.DataFrame(columns=Row._fields, dtype=object)), np.zeros(0, object))
+
+
+def _name(run: Run, site: Site, afresh: bool) -> str:
+    """A site keeps its name when later files do not give it."""
+    earlier = run.adaptation.site if run.adaptation and not afresh else UNNAMED_SITE
+    name = next((name for name in site.data.domains if name != UNNAMED_SITE), earlier)
+    if earlier not in (name, UNNAMED_SITE) and run.predictor.memory:
+        warn(
+            f"these images of '{name}' join those of '{earlier}'. For another site, pass `afresh`."
+        )
+    return name
+
+
+def _shown(site: Site) -> Site:
+    """Without the labels of a random sample, or the corrections of its patients' other images."""
+    spared = site.labelled_as(REFERRED) & site.with_relatives(site.sampled)
+    unlabelled = site.data.with_labels(site.data.table["label"].mask(spared, ""))
+    return replace(site, data=unlabelled).hiding(site.sampled)
+
+
+def _marking_examples(site: Site, new_classes: list[str]) -> Site:
+    """Where most labels are of the class that is being taught, they were sought out."""
+    unmarked = site.labelled_as("")
+    examples = unmarked & site.data.table["label"].isin(new_classes).to_numpy()
+    return site.marking(examples, EXAMPLE) if examples.sum() > unmarked.sum() / 2 else site
 
 
 def _digests(site: Site) -> dict[str, str | None]:
-    files = [example.digest for example in site.data.examples]
+    files, table = [example.digest for example in site.data.examples], site.data.table
+    is_chosen = site.labelled_as(REFERRED, ANSWERED, EXAMPLE)
     return {
-        "site": fingerprint(files, site.data.table[["label", "group"]].to_numpy().tolist()),
-        "picks": fingerprint(site.picked.tolist()),
+        "site": fingerprint(files, table[["label", "group"]].to_numpy().tolist()),
+        "picks": fingerprint(site.labelled_as(PICKED).tolist()),
         "sample": fingerprint(site.sampled.tolist()) if site.sampled.any() else None,
+        "corrections": fingerprint(table["drawn"].tolist()) if is_chosen.any() else None,
     }
 
 
-def _check_site(site: Site, classes: list[str], mix: Tensor | None, wanted: Promises) -> None:
-    if len(site) < 2:
-        raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
-    never = [] if mix is None else [name for name, share in zip(classes, mix) if not share]
-    if absent := [name for name in never if name in site.data.classes]:
+def _check_site(
+    shown: Data,
+    earlier: SiteMemory | None,
+    run: Run,
+    new_classes: list[str],
+    mix: Tensor | None,
+    wanted: Promises,
+) -> None:
+    labels = {*shown.classes, *(earlier.images["label"] if earlier else ())} - {""}
+    never = [] if mix is None else [name for name, share in zip(run.classes, mix) if not share]
+    if absent := [name for name in never if name in labels]:
         raise PyvilError(
             f"the class mix gives '{absent[0]}' 0, but the site has images labelled so"
         )
-    if not site.data.labelled.any():
-        _refuse_promises(wanted)
-
-
-def _refuse_promises(wanted: Promises) -> None:
-    if names := [f"`{n}`" for n, value in vars(wanted).items() if value != getattr(Promises, n)]:
-        raise PyvilError(f"{listing(names)} would be ignored: there are no labels to calibrate on")
-
-
-def _unadapted(run: Run) -> Predictor:
-    """What the run predicted with before it met any site, less its calibration."""
-    predictor, learner = run.predictor, run.predictor.learner.at_site(None)
-    assert predictor.sources is not None
-    if predictor.settings.site_model:
-        learner = predictor.sources.at_unseen_site(learner, bool(run.guide.gaussian().scale))
-    reference = predictor.reference and predictor.reference.sources()
-    return replace(predictor, learner=learner, calibration=Calibration(), reference=reference)
-
-
-def _votes(unadapted: Predictor, embeddings: Tensor) -> Tensor:
-    """The probabilities at an unseen site, also for a method whose own do not allow for one."""
-    assert unadapted.sources is not None
-    learner = unadapted.sources.at_unseen_site(unadapted.learner, is_bayesian=True)
-    return replace(unadapted, learner=learner).read_out(embeddings).log_probs.exp()
-
-
-def _for_mix(run: Run, mix: Tensor) -> Run:
-    """The run for an unseen site, of which only the class mix is known."""
-    predictor = _unadapted(run)
-    assert predictor.sources is not None
-    learner = predictor.sources.at_unseen_site(predictor.learner, is_bayesian=True, mix=mix)
-    predictor = replace(predictor, learner=learner, calibration=Calibration(fitted_on="model"))
-    notes = warn_of_lost_safeguards(run.calibration, predictor.calibration, "the adapted run")
-    shares = dict(zip(run.classes, mix.tolist()))
-    adaptation = Adaptation(UNNAMED_SITE, 0, 0, 0, shares, True, 0.0, 0.0, notes=notes)
-    record = replace(run.record, weights=learner.digest(), scored=None)
-    return Run(predictor, record.finding(adaptation=asdict(adaptation)))
-
-
-def _adapted(run: Run, site: Site, mix: Tensor | None, wanted: Promises, seed: int) -> Run:
-    unadapted, is_bayesian = _unadapted(run), bool(run.guide.gaussian().scale)
-    sources, before = unadapted.reference, unadapted.infer(site.data)
-    site = site.recognising_picks(before.embedding)
-    data, labelled, picked = site.data, site.data.labelled, site.picked
-    codes = torch.from_numpy(data.codes("label", run.classes))
-    # Junk must neither shape the fit nor become familiar; nor must a class that the run lacks.
-    belongs = np.where(labelled, codes.numpy() >= 0, ~stragglers(sources, before.embedding))
-    reference = meeting(sources, before.embedding[belongs], data.table["group"][belongs])
-    base = replace(unadapted, learner=unadapted.learner.at_site(None), reference=reference)
-    votes = _votes(unadapted, before.embedding)
-    fit = SiteFit(base, data, before.embedding.float(), votes, belongs, mix)
-    posterior = fit.posterior(belongs, codes)
-    predictor = fit.predictor(posterior, is_bayesian)
-    after = predictor.prediction(data, predictor.infer(data), run.sources)
-
-    sample, score = None, None
-    if labelled.any():
-        validated = fit.cross_validate(predictor, seed)
-        if (random := ~picked[labelled]).any():
-            sample = validated.select(random)
-            score = _score(sample, (before.log_probs.argmax(1) == codes)[labelled & ~picked])
-        weights = stands_for(before.embedding, labelled) if picked.any() else None
-        spread = fit.priors.temperature_spread
-        temperature = fit_temperature(validated.raw_log_probs, validated.labels, weights, spread)
-        guarantee = "cross-validation" if sample and not site.has_unchecked_patients else "none"
-        calibration = wanted.fit(sample or validated, Calibration(temperature, "site"), guarantee)
-    else:
-        calibration = fit.unlabelled_calibration(predictor, posterior)
-
-    predicted = after.raw_log_probs.argmax(1)
-    shares = predicted.bincount(minlength=len(run.classes)) / len(site) if mix is None else mix
-    adaptation = Adaptation(
-        site=data.domains[0],
-        images=len(site),
-        labels=int(labelled.sum()),
-        picked=int(picked.sum()),
-        mix=dict(zip(run.classes, shares.tolist())),
-        mix_given=mix is not None,
-        strength=posterior.strength,
-        changed=(predicted != before.log_probs.argmax(1)).double().mean().item(),
-        score=score,
-        shift_variance=posterior.shift_variance,
-        withheld=int((site.sampled & (site.hidden != "")).sum()),
-    )
-    notes = _notes(adaptation, int((~belongs & ~labelled).sum())) + notes_on(posterior)
-    for note in notes:
-        warn(note)
-    notes += warn_of_lost_safeguards(run.calibration, calibration, "the adapted run")
-
-    used = site.with_relatives(labelled)
-    withheld = _withheld_labels(run, site)
-    after = replace(after, images=after.images.assign(label=withheld))
-    rows = (withheld != "") & ~used & (site.uses == "")
-    scored = after.select(rows) if rows.any() else sample
-    names = run.record.names and run.record.names | names_in(data)
-    record = replace(run.record, weights=predictor.learner.digest(), scored=None, names=names)
-    record = record.having_used(data.select(used), ADAPTATION).scoring(scored)
-    found = asdict(replace(adaptation, notes=notes))
-    record = record.finding(adaptation=found, images=len(site), labels=adaptation.labels)
-    return Run(replace(predictor, calibration=calibration), record)
-
-
-def _with_sources(run: Run, data: Any, rehearsed: str | None) -> Run:
-    """A run that has no model of its sources gets one, from what it kept or from their data."""
-    if run.predictor.sources:
-        return run
-    predictor = replace(run.predictor, learner=run.predictor.learner.at_site(None))
-    if (kept := predictor.reference) and kept.labels is not None:
-        return Run(
-            replace(run.predictor, sources=_from_reference(predictor, run.sources)), run.record
-        )
-    try:
-        data = run.provenance.reload() if data is None else load_data(data)
-    except PyvilError as error:
+    if unseen := [name for name in new_classes if name not in labels]:
         raise PyvilError(
-            f"this run keeps no summary of its sources, so adapting it needs them: {error}"
-        ) from error
-    data = data[run.sources or [name for name in data.domains if name != rehearsed]]
-    data = require_readable(
-        run.predictor.read(data.select(data.table["label"].isin(run.classes))), skip=True
-    )
-    if len(data.classes) < 2:
-        raise PyvilError(f"the data lacks the run's classes: {listing(run.classes)}")
-    say(f"Summarising {len(data):,} source images, which this run did not keep")
-    is_trained = run.record.ledger.uses(data) == TRAINING
-    train = data.select(is_trained) if is_trained.any() else data
-    validation = data.select(~is_trained & is_trained.any())
-    predictor, findings = summarise(predictor, run.record.config, train, validation)
-    return Run(predictor, run.record.finding(**findings))
-
-
-def _from_reference(predictor: Predictor, names: list[str]) -> Sources:
-    """From the few hundred embeddings of each source that serve its novelty."""
-    kept, classes = predictor.reference and predictor.reference.sources(), len(predictor.classes)
-    assert kept and kept.labels is not None and kept.domains is not None
-    x, y, domains = kept.embeddings.float(), kept.labels, kept.domains
-    summary = Summary.total(
-        Summary.of(name, x[domains == index], y[domains == index], classes)
-        for index, name in zip(domains.unique(), names)
-    )
-    return Sources.fit(SiteModel.fit(summary), predictor.learner, x, y, torch.ones(classes))
-
-
-def _score(sample: Prediction, right_before: Tensor) -> dict[str, float]:
-    low, high = sample.accuracy_interval()
-    accuracy, unadapted = (hits.double().mean().item() for hits in (sample.correct, right_before))
-    return {
-        "n": len(sample),
-        "accuracy": accuracy,
-        "low": low,
-        "high": high,
-        "unadapted": unadapted,
-    }
-
-
-def _withheld_labels(run: Run, site: Site) -> np.ndarray:
-    """Labels that only score the result: the site's hidden ones, or else the run's held-out."""
-    scored = run.record.scored
-    if site.hidden.any() or scored is None:
-        return site.hidden
-    saved = dict(zip(scored.images["digest"], scored.images["label"]))
-    return np.array([saved.get(digest, "") for digest in site.data.digests], dtype=object)
-
-
-def _notes(adaptation: Adaptation, left_out: int) -> list[str]:
-    notes = []
-    if adaptation.images < _FEW:
-        notes.append(
-            f"{adaptation.images} images are few, so the run falls back towards the unadapted "
-            f"model: it applies {adaptation.strength:.0%} of the correction. About 100 serve well."
+            f"no label that may teach the run is '{unseen[0]}'. Label about 10 images so."
         )
-    if left_out:
-        notes.append(
-            f"{left_out} images look like neither the sources nor the rest of the site. They "
-            "are left out, and images like them stay novel."
+    if not labels:
+        refuse_promises(wanted)
+
+
+def _check_nothing_is_lost(run: Run, site: Site, afresh: bool) -> None:
+    """Before format 4, an adapted run kept nothing that could be added to."""
+    had = run.adaptation
+    if afresh or run.predictor.memory or not had or not had.images:
+        return
+    if site.data.labelled.sum() < had.labels or len(site) < had.images / 2:
+        raise PyvilError(
+            f"an earlier pyvil adapted this run to {had.given}, and did not keep them. Pass those "
+            "files once more beside the new ones, or `afresh` to do without them."
         )
-    if adaptation.picked and not adaptation.withheld:
-        notes.append(
-            f"{adaptation.picked} labelled images were picked by `suggest`, and are no random "
-            "sample: they adapt the run, but no score or guarantee rests on them."
-        )
-    if (score := adaptation.score) and score["unadapted"] > score["high"]:
-        notes.append("cross-validation finds the unadapted run more accurate here: prefer it.")
-    return notes
+    warn("an earlier pyvil adapted this run, and kept no images: it learns from these alone")

@@ -13,7 +13,7 @@ from pyvil.analysis.novelty import meeting, stragglers
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises, majority_baseline, warn_of_lost_safeguards
 from pyvil.data.indexing.index import Data
-from pyvil.errors import PyvilError, unknown, warn
+from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
 from pyvil.fitting.partition import check_sources, repartition
 from pyvil.fitting.produce import (
@@ -56,6 +56,7 @@ def calibrate(
     positive: str | None = None,
     sensitivity: float | None = None,
     new_patients: bool = False,
+    refer_all: bool = False,
     seed: int = 0,
     skip_unreadable: bool = False,
     out: str | os.PathLike[str] | None = None,
@@ -79,6 +80,7 @@ def calibrate(
     :param positive: for screening, a class of which a share ``sensitivity`` gets flagged: by
         default 95%, or else the most that the labels support.
     :param new_patients: as for :func:`pyvil.check`.
+    :param refer_all: save the run in ``out`` even if it refers every image.
 
     >>> run = pyvil.calibrate(pyvil.train(data, "erm", "d", steps=40), data, domain="d", images=40)
     >>> len(run.predictions["d"]), run.calibration.fitted_on
@@ -107,6 +109,8 @@ def calibrate(
         guarantee = "none" if scored.site.has_unchecked_patients and not new_patients else "sample"
         settings["guarantee"] = guarantee
         step = Step("calibrate", settings, _digests(scored.site.data.select(rows)))
+        audit = scored.audit and asdict(scored.audit)
+        step = replace(step, found={"site": listing(scored.sample.domains), "audit": audit})
         run, evidence = _use_site(_with_step(run, step), scored, rows)
     elif any(member.adaptation for member in run.members):
         raise PyvilError(
@@ -127,6 +131,12 @@ def calibrate(
     warn_of_lost_safeguards(before, calibration, "the new run")
     found = {"calibration": asdict(calibration), "images": len(evidence), "labels": len(evidence)}
     members = [Run(member.predictor, member.record.finding(**found)) for member in run.members]
+    is_finished = folder is not None and folder.is_finished(members[0].record.chain)
+    if calibration.refers_everything and out is not None and not refer_all and not is_finished:
+        raise PyvilError(
+            "the run would refer every image, so it was not saved. Label more, allow a higher "
+            "`max_error`, or pass `refer_all` to save it all the same."
+        )
     if isinstance(run, Run):
         predictor = replace(run.predictor, calibration=calibration)
         return store(Run(predictor, members[0].record), folder)

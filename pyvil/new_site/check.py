@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pyvil.analysis.novelty import NOVEL
-from pyvil.analysis.verdict import Requirements, Verdict
+from pyvil.analysis.verdict import FIRST_LABELS, Requirements, Verdict
 from pyvil.analysis.weak_spots import find_weak_spots
 from pyvil.errors import listing
 from pyvil.runs.ensembles import Ensemble, open_trained
@@ -35,7 +35,8 @@ def check(
     """Whether to trust the run at a site. Only a random sample of labels can make it ``ready``.
 
     The site is given as to :func:`pyvil.adapt`; without one, the verdict rests on the sources.
-    Pictures and patients that the run has used, and picks of :func:`pyvil.suggest`, are not scored.
+    Pictures and patients that the run has used are not scored, nor labels that follow its picks or
+    its referrals. Labels of the images that it answers give the ``audit`` of its promise.
 
     :param min_accuracy: 0.9, unless a sensitivity or a specificity is asked for in its place.
     :param positive: the class that those concern; by default, the one that the run flags.
@@ -72,14 +73,18 @@ def judge(
     """The verdict on one site, with all that it rests on."""
     if scored.is_fair.any():
         sample = scored.sample.by_group() if by_group else scored.sample
-        subgroups = sample.subgroup_metrics(by, **vars(wanted.point))
-        spots = find_weak_spots(scored.sample, scored.embeddings[scored.is_fair])
+        subgroups = sample.decided_by(wanted.point).subgroup_metrics(by, **vars(wanted.point))
+        order = scored.sample.content_order()
+        spots = find_weak_spots(
+            scored.sample.select(order), scored.embeddings[scored.is_fair][order]
+        )
         verdict = Verdict.from_labels(sample, wanted)
         reasons = [*verdict.reasons, *map(str, spots)]
         verdict = replace(verdict, reasons=reasons, subgroups=subgroups, weak_spots=spots)
     else:
         verdict = without_labels(run, wanted)
 
+    verdict = verdict.with_audit(scored.audit)
     reasons, first = [*verdict.reasons, *scored.reasons], run.members[0]
     if verdict.verdict == "ready" and scored.site.has_unchecked_patients and not new_patients:
         verdict = replace(verdict, verdict="unproven")
@@ -108,10 +113,26 @@ def without_labels(run: Run | Ensemble, wanted: Requirements) -> Verdict:
     if isinstance(run, Ensemble):
         return Verdict.from_sources(None, wanted)
     verdict = Verdict.from_sources(run.forecast, wanted)
-    if not (adaptation := run.adaptation):
-        return verdict
-    reasons = [f"That was before the run was adapted to {adaptation.given}."]
-    if score := adaptation.score:
-        reasons.append(f"Cross-validation on {score['n']} of them gave {score['accuracy']:.1%}.")
-    forecast, *_, advice = verdict.reasons
-    return replace(verdict, verdict="unproven", reasons=[forecast, *reasons, advice])
+    forecast, *findings, advice = verdict.reasons
+    if adaptation := run.adaptation:
+        findings = [f"That was before the run was adapted to {adaptation.given}."]
+        if score := adaptation.score:
+            findings.append(f"Cross-validation on {score['n']} gave {score['accuracy']:.1%}.")
+        verdict = replace(verdict, verdict="unproven", more_labels=FIRST_LABELS)
+    if measured := _measured_by_calibration(run):
+        findings.append(measured)
+        advice = advice.replace("No labels", "No fresh labels")
+    return replace(verdict, reasons=[forecast, *findings, advice])
+
+
+def _measured_by_calibration(run: Run) -> str | None:
+    """Calibrating changes no answer, so its random labels of a site were a fair test too."""
+    c = run.calibration
+    is_last = run.record.chain.steps[-1].kind == "calibrate"
+    if not is_last or c.fitted_on != "site" or not c.accuracy_interval:
+        return None
+    low, high = c.accuracy_interval
+    return (
+        f"On the site's {c.images:,} labels that calibrated it, it was "
+        f"{c.accuracy:.1%} accurate (95% interval {low:.1%} to {high:.1%})."
+    )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ def monitor(
     """Whether each batch still looks like the site as it was when the run was adapted to it.
 
     Pass all batches so far, the earliest first. A later batch never changes the finding of an
-    earlier one, and an unchanged site has at most a 5% chance of ever raising an alarm.
+    earlier one, and an unchanged site has at most a 5% chance of ever raising an alarm. No
+    alarm is no proof that the run's promises hold: only labels show that.
 
     :param batches: each is a site's files, as for :func:`pyvil.adapt`. Labels are not used.
     :param baseline: images to compare with instead, which a run that knows no site needs.
@@ -79,7 +81,10 @@ def _read(run: Run, files: Any, skip_unreadable: bool) -> Seen:
     data = load_site(files, classes=run.classes, vectors=run.predictor.takes_vectors)
     data = require_readable(run.predictor.read(data), skip_unreadable)
     units = [row.group or row.example.picture for row in data.rows]
-    return _seen(run, run.infer(data).embedding, units)
+    seen = replace(
+        _seen(run, run.infer(data).embedding, units), paths=data.table["path"].to_numpy()
+    )
+    return seen.select(np.arange(len(data)).repeat(data.table.get("copies", 1)))
 
 
 def _seen(run: Run, embeddings: Tensor, units: Sequence[str]) -> Seen:

@@ -1,22 +1,26 @@
 """Fitting the model of sites to one site's images, for a run's own head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
-from pyvil.data.indexing.index import Data
+from pyvil.data.indexing.index import PICKED, Data
+from pyvil.models.layers import with_further_classes
 from pyvil.models.sites import SitePosterior, SitePriors, infer_site
+from pyvil.models.sites.new_classes import NewClasses
 from pyvil.progress import progress
 from pyvil.runs.predictor import Predictor
 from pyvil.training.isolation import isolated
-from pyvil.training.summarising import view_embeddings
 
-_FOLDS, _MOST_UNLABELLED, _MOST_VIEWED = 5, 2000, 200
+_FOLDS = 5
 _AMBIGUOUS = 0.25
 
 
@@ -44,23 +48,44 @@ class SiteFit:
         return self.base.sources.model.priors
 
     def posterior(self, rows: np.ndarray, labels: Tensor) -> SitePosterior:
-        # The site is in the order of its digests, so its first images are a random sample.
-        unlabelled = labels.numpy() < 0
-        rows = rows & self.belongs & (~unlabelled | (unlabelled.cumsum() <= _MOST_UNLABELLED))
-        sources, learner = self.base.sources, self.base.learner
+        rows, sources, learner = rows & self.belongs, self.base.sources, self.base.learner
         assert sources is not None
+        x, votes, labels = self.embeddings[rows], self.votes[rows], labels[rows]
+        is_typical = torch.tensor(self.data.table["drawn"][rows].isin(["", PICKED]).tolist())
+        classify, classes = partial(sources.log_likelihoods, learner), len(self.base.classes)
         with isolated():
-            found = infer_site(
-                sources.model,
-                lambda x: sources.log_likelihoods(learner, x),
-                self.embeddings[rows],
-                self.votes[rows],
-                labels[rows],
-                self.mix,
-            )
+            if self.base.taught:
+                found = self._with_new_classes(classify, x, votes, labels, is_typical)
+            else:
+                found = infer_site(sources.model, classify, x, votes, labels, self.mix, is_typical)
         # The effect scales those log-likelihoods, and the network gives it the head's logits.
-        found.effect.bias += found.effect.scale * sources.offsets
+        found.effect.bias += found.effect.scale * with_further_classes(sources.offsets, classes)
         found.effect.scale *= sources.scale
+        return found
+
+    def _with_new_classes(
+        self,
+        classify: Callable[[Tensor], Tensor],
+        x: Tensor,
+        votes: Tensor,
+        labels: Tensor,
+        is_typical: Tensor,
+    ) -> SitePosterior:
+        """The known classes show the site's shift, which places the new ones among the sources'."""
+        assert self.base.sources is not None
+        model, classes = self.base.sources.model, len(self.base.classes)
+        rest, shift = labels < votes.shape[1], torch.zeros(x.shape[1])
+        if rest.sum() > 1:
+            known = x[rest], votes[rest], labels[rest], None, is_typical[rest]
+            shift = infer_site(model, classify, *known).effect.shift
+        new = NewClasses.fit(model, classify, x - shift, labels, classes)
+        votes = normalize(with_further_classes(votes, classes), p=1)
+
+        def classify_all(embeddings: Tensor) -> Tensor:
+            return new.log_likelihoods(classify(embeddings), embeddings)
+
+        found = infer_site(new.sources, classify_all, x, votes, labels, self.mix, is_typical)
+        new.fold_into(found.effect)
         return found
 
     def predictor(self, found: SitePosterior, is_bayesian: bool) -> Predictor:
@@ -88,15 +113,18 @@ class SiteFit:
         validated = Prediction.concatenate(parts).select(order)
         return replace(validated, images=validated.images.assign(role="cross-validated"))
 
-    def unlabelled_calibration(self, adapted: Predictor, found: SitePosterior) -> Calibration:
-        """The temperature at which a view of each image predicts that image's own class."""
-        if not adapted.settings.views or adapted.learner.backbone.trained:
+    def unlabelled_calibration(
+        self, adapted: Predictor, found: SitePosterior, views: Tensor | None
+    ) -> Calibration:
+        """The temperature at which a view of each image predicts that image's own class.
+
+        :param views: of the first images.
+        """
+        if views is None:
             return Calibration(found.doubt, "model")
-        rows = np.flatnonzero(self.belongs)[:_MOST_VIEWED]
-        shown = self.data.select(rows)
-        views = view_embeddings(adapted.learner, shown, adapted.settings)
+        rows = np.flatnonzero(self.belongs[: len(views)])
         classes = adapted.read_out(self.embeddings[rows]).log_probs.argmax(1)
-        temperature = fit_temperature(adapted.read_out(views).log_probs, classes)
+        temperature = fit_temperature(adapted.read_out(views[rows]).log_probs, classes)
         # At a site like the sources, their labels have already said how sure to be.
         return Calibration(found.doubt * temperature**found.strength, "views")
 

@@ -12,12 +12,13 @@ from pyvil.analysis.herding import herd
 from pyvil.analysis.metrics import group_codes
 from pyvil.data.bags import unbundled
 from pyvil.data.examples import ImageFile
-from pyvil.data.indexing.index import PICKED, RANDOM, Data
+from pyvil.data.indexing.index import ANSWERED, PICKED, RANDOM, REFERRED, Data
 from pyvil.data.indexing.label_files import is_undecidable
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.new_site.labelling_page import MOST_IMAGES, labelling_page
 from pyvil.runs.run import Run
+from pyvil.runs.scoring import score_site
 from pyvil.runs.site import Site
 from pyvil.runs.storage import as_run
 
@@ -26,6 +27,7 @@ def suggest(
     run: Run | str | Path,
     *site: Any,
     images: int = 30,
+    referred: bool = False,
     random: int = 0,
     domain: str | None = None,
     labels: int | None = None,
@@ -41,6 +43,7 @@ def suggest(
     random sample, as the column ``drawn`` says, so no score or guarantee will rest on them. The
     site is given as to ``adapt``. If it has groups, the table has a column ``group`` too.
 
+    :param referred: add every image that the run refers. Their labels teach it, and prove nothing.
     :param random: how many more to draw at random, by ``seed``. They share no image or patient
         with the picks, and ``adapt`` leaves their labels for :func:`pyvil.check`.
     :param data: the run's data, if it has moved, for a rehearsal or a page's examples.
@@ -50,11 +53,13 @@ def suggest(
     >>> pyvil.suggest(run, domain="d", data=data, images=5).shape
     (5, 3)
     """
-    if images < (0 if random > 0 else 1):
+    if images < (0 if random > 0 or referred else 1):
         raise PyvilError(f"images is {images}; ask for at least 1")
     if random < 0:
         raise PyvilError(f"random is {random}; it is a number of images")
     run = as_run(run, device)
+    if referred and run.calibration.referral_threshold is None:
+        raise PyvilError("this run refers no image: calibrate it, or adapt it with labels")
     is_page = out is not None and Path(out).suffix.lower() in (".html", ".htm")
     if is_page and run.predictor.takes_vectors:
         raise PyvilError("a page shows images, and this run takes feature vectors. Write a CSV.")
@@ -68,8 +73,13 @@ def suggest(
     opened = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
-    chosen = _choose(run, opened, images, random, seed)
+    chosen = _choose(run, opened, images, referred, random, seed)
     chosen = unbundled(chosen, bags := run.predictor.reading.bags or "")
+    if is_page and len(chosen) > MOST_IMAGES:
+        raise PyvilError(
+            f"with those referred there are {len(chosen):,} images, and a page holds at most "
+            f"{MOST_IMAGES:,}. Write a CSV, or pass a part of the site at a time."
+        )
     # Absolute, because the paths in a CSV are read as relative to wherever it is put.
     paths = [
         str(Path(row.example.path).absolute()) if isinstance(row.example, ImageFile) else row.path
@@ -86,8 +96,10 @@ def suggest(
     return table
 
 
-def _choose(run: Run, site: Site, images: int, random: int, seed: int) -> Data:
-    """The picks, and then the random sample."""
+def _choose(run: Run, site: Site, images: int, referred: bool, random: int, seed: int) -> Data:
+    """The picks, the referred images, and then the random sample."""
+    scored = score_site([run], site)[0]
+    site = scored.site
     is_sampled = site.sampled | _withheld_by(run, site.data)
     is_done = site.data.labelled | (site.uses != "") | is_sampled | is_undecidable(site.data)
     if is_done.all():
@@ -97,13 +109,33 @@ def _choose(run: Run, site: Site, images: int, random: int, seed: int) -> Data:
     is_barred = is_done | site.with_relatives(is_sampled | np.isin(range(len(site)), sample))
     picks = np.arange(0)
     if images:
-        picks = herd(run.predictor.infer(site.data).embedding, images, is_barred)
+        picks = herd(scored.embeddings, images, is_barred)
     if len(picks) < images:
         warn(f"the site has only {len(picks)} unlabelled images to pick, not {images}")
     if len(sample) < random:
         warn(f"the site has only {len(sample)} images for the random sample, not {random}")
-    table = site.data.table.iloc[np.concatenate([picks, sample])]
-    return Data(table.assign(drawn=[PICKED] * len(picks) + [RANDOM] * len(sample)))
+    is_open = ~is_done & ~np.isin(range(len(site)), [*picks, *sample])
+    doubted = (
+        np.flatnonzero(is_open & scored.prediction.referred.numpy()) if referred else picks[:0]
+    )
+    parts = {PICKED: picks, REFERRED: doubted, _kind_of_sample(run, site, random): sample}
+    if not len(rows := np.concatenate(list(parts.values()))):
+        raise PyvilError("there is nothing to label: the run refers none of the unlabelled images")
+    drawn = [kind for kind, part in parts.items() for _ in part]
+    return Data(site.data.table.iloc[rows].assign(drawn=drawn))
+
+
+def _kind_of_sample(run: Run, site: Site, size: int) -> str:
+    """Once a batch's referred images have their labels, what is left of it is the easier part."""
+    kept = run.predictor.memory.images if run.predictor.memory else None
+    corrected = [] if kept is None else list(kept["picture"][kept["drawn"] == REFERRED])
+    if size and (site.labelled_as(REFERRED) | np.isin(site.data.pictures, corrected)).any():
+        warn(
+            "the referred images of this batch are labelled already, so a sample of the rest can "
+            "only audit the run's answers. To prove its accuracy, draw from a fresh batch."
+        )
+        return ANSWERED
+    return RANDOM
 
 
 def _withheld_by(run: Run, data: Data) -> np.ndarray:

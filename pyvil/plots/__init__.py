@@ -3,7 +3,7 @@
 from pyvil.plots.adaptation import forecast_range, label_curve
 from pyvil.plots.curves import losses, sensitivity
 from pyvil.plots.embeddings import tsne
-from pyvil.plots.explanations import heat_map, heat_spread, similar_images, weak_spots
+from pyvil.plots.explanations import heat_map, heat_spread, similar_images, suspects, weak_spots
 from pyvil.plots.over_time import image_drift, mix_drift
 from pyvil.plots.posteriors import (
     domain_posteriors,
@@ -41,6 +41,7 @@ __all__ = [
     "similar_images",
     "site_effects",
     "specific_features",
+    "suspects",
     "tsne",
     "variation",
     "weak_spots",

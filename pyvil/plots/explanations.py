@@ -1,6 +1,7 @@
 """Heat maps over images, and sheets of images that belong together."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from PIL import Image
 
+from pyvil.analysis.drift import Drift
 from pyvil.analysis.weak_spots import WeakSpot
 from pyvil.data.examples import ImageFile
 from pyvil.data.indexing.index import Data
@@ -74,6 +76,21 @@ def weak_spots(spots: Sequence[WeakSpot], data: Data | None = None, ax: Axes | N
         rows.append(
             (f"{title}: {len(part):,} images, {part.correct.float().mean():.0%} right", cells)
         )
+    return _sheet(rows, _COLUMNS, ax)
+
+
+def suspects(drift: Drift, ax: Axes | None = None) -> Axes:
+    """For the latest batches with a new class or frozen frames, the images that show it."""
+    rows = []
+    for batch in [batch for batch in drift.batches if batch.suspects][-3:]:
+        paths = [path for path in batch.suspects if Path(path).is_file()][: 2 * _COLUMNS]
+        cells = [(ImageFile(p).content(), plain(Path(p).name, 14), False) for p in paths]
+        titles = [f"{plain(batch.name, 60)}: {batch.change}", ""]
+        rows += [
+            (t, cells[n : n + _COLUMNS]) for t, n in zip(titles, range(0, len(cells), _COLUMNS))
+        ]
+    if not rows:
+        raise PyvilError("no batch has image files of a new class or of frozen frames to show")
     return _sheet(rows, _COLUMNS, ax)
 
 

@@ -8,11 +8,15 @@ import pandas as pd
 
 from pyvil import plots
 from pyvil.analysis.prediction import BAGS, Prediction
+from pyvil.analysis.referrals import Audit
 from pyvil.analysis.safeguards import describe_calibration
+from pyvil.analysis.screening import OperatingPoint
 from pyvil.analysis.verdict import VERDICTS, Requirements, Verdict
+from pyvil.data.indexing.merging import UNNAMED_SITE
 from pyvil.files import file_sha256
 from pyvil.new_site.check import without_labels
 from pyvil.reports.page import Figure, figure, place
+from pyvil.reports.story import Evidence, evidence, latest_audit
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import MANIFEST, library_versions, read_manifest
 
@@ -29,6 +33,10 @@ def newest(scored: Prediction) -> Prediction:
     """The images of sites that the run was not trained on, if there are any."""
     is_new = scored.images["role"] != "source"
     return scored.select(is_new) if is_new.any() else scored
+
+
+def _audit(sample: Prediction) -> Audit | None:
+    return Audit.of(sample.decided_by(OperatingPoint()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +59,37 @@ class Card:
 
     def verdicts(self) -> dict[str, Verdict]:
         """For each site that tests it, the worst first; or else under ``""``, from its sources."""
-        found = {
-            name: self.checked.get(name) or Verdict.from_labels(part, self.wanted)
+        found = dict(self.checked) or {
+            name: Verdict.from_labels(part, self.wanted).with_audit(_audit(part))
             for name, part in self._by_site().items()
             if part.role == "held-out"
         }
         found = found or {"": without_labels(self.run, self.wanted)}
         return dict(sorted(found.items(), key=lambda item: VERDICTS.index(item[1].verdict)))
+
+    @property
+    def site(self) -> str | None:
+        """The one that the run was adapted to, or last calibrated at."""
+        if adaptation := self.run.adaptation:
+            return adaptation.site
+        is_local = self.run.calibration.fitted_on == "site"
+        return (self.run.record.chain.latest("site") or UNNAMED_SITE) if is_local else None
+
+    def evidence(self) -> list[Evidence]:
+        """What each step was given, and what for."""
+        return list(evidence(self.run))
+
+    def audits(self) -> list[str]:
+        """Of this run, on the labels that test it here; or else the latest on record."""
+        own = [str(verdict.audit) for verdict in self.verdicts().values() if verdict.audit]
+        earlier = latest_audit(self.run)
+        missing = "No audit has tested these promises on later images. `pyvil check` does that."
+        return own or [*([earlier] if earlier else []), missing]
+
+    def promises(self) -> list[str]:
+        """Its rules for referring and flagging, and what they rest on."""
+        uncalibrated = "It always gives an answer, and refers no image."
+        return describe_calibration(self.run.calibration) or [uncalibrated]
 
     def behaviour(self) -> list[str]:
         """What the run does with an image, as it is saved."""
@@ -83,8 +115,7 @@ class Card:
             lines += [note[0].upper() + note[1:] for note in run.adaptation.notes]
         else:
             lines.append("It has not been adapted to any site.")
-        uncalibrated = "It always gives an answer, and refers no image."
-        return lines + (describe_calibration(run.calibration) or [uncalibrated])
+        return lines
 
     def data_by_site(self) -> list[dict[str, Any]]:
         """A row per site and use, with its images of each class."""
@@ -104,7 +135,9 @@ class Card:
     def limits(self) -> Iterator[str]:
         """What the figures do not show."""
         run, focus = self.run, self.scored and newest(self.scored)
-        if focus is None or focus.role == "source":
+        if (focus is None or focus.role == "source") and run.calibration.guarantee == "sample":
+            yield "Only the labels that calibrated it have tested this run at its site."
+        elif focus is None or focus.role == "source":
             yield "No labels of a new site have tested this run. Expect less there."
         else:
             sites = ", ".join(map(place, focus.domains))

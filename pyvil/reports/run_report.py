@@ -45,16 +45,19 @@ def run_page(
     pictures, images, verdicts = data, None, {}
     if site is not None:
         pictures = run.predictor.read(run.read_labelled(site))
-        found = score_site([run], run.site_of(pictures), run.sources)[0].insist("score")
-        images = found.sample
+        found = score_site([run], run.site_of(pictures), run.sources)[0]
+        if found.is_fair.any() or not found.site.data.labelled.any():
+            images = found.insist("score").sample
         verdicts = {
             name: judge(run, found.of_domain(name), wanted, (), by_group, new_patients)
-            for name in images.domains
+            for name in found.site.data.domains
             if name not in run.sources
         }
     elif run.record.scored is not None:  # A run that was adapted without labels has none.
         images = run.predictions
+    images = images and images.select(images.content_order())
     scored = images.by_group() if images and by_group else images
+    scored = scored and scored.decided_by(wanted.point)
     spots = _weak_spots(run, images, pictures)
     card = Card(run, scored, wanted, [by] if isinstance(by, str) else by, intended_use, verdicts)
 

@@ -71,10 +71,11 @@ class Chain:
 
     @property
     def ledger(self) -> Ledger:
-        """Fitting the network again discards all that a site gave, and so frees its images."""
+        """Fitting the network again, or adapting afresh, frees all the images that a site gave."""
         entries: list[Entry] = []
         for step in self.steps:
-            kept = [entry for entry in entries if entry.use in SOURCE_USES or not step.config]
+            discards = step.config or step.settings.get("afresh")
+            kept = [entry for entry in entries if entry.use in SOURCE_USES or not discards]
             entries = [*kept, *step.used]
         return Ledger(tuple(entries))
 

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from pyvil.analysis.paired import check_same_classes
 from pyvil.analysis.target import Target
 from pyvil.data.audit import require_readable
 from pyvil.data.indexing.index import Data
@@ -110,7 +109,8 @@ class Members(ABC):
         given = load_site(*files, classes=self.classes, vectors=self.reader.takes_vectors)
         if given.classes and not set(given.classes) & set(self.classes):
             self._name_foreign_labels(given)
-            raise unknown("class", given.classes[0], self.classes)
+            fault = unknown("class", given.classes[0], self.classes)
+            raise PyvilError(f"{fault} If it is a new class, `pyvil adapt --new-class` teaches it.")
         site = self.site_of(given, skip_unreadable, is_one=True).without_sources()
         return site if domain is None else site.hiding_all_but(labels or 0, seed)
 
@@ -144,14 +144,13 @@ def _in_summaries(member: Member, data: Data, is_open: np.ndarray) -> np.ndarray
             f"the run has a summary of {listing(named)}, and takes all images under that name for "
             "its training images. To score new ones, give their folder or domain another name."
         )
-    labels, found = data.codes("label", predictor.classes), np.zeros(len(data), dtype=bool)
+    classes = predictor.source_target.classes
+    labels, found = data.codes("label", classes), np.zeros(len(data), dtype=bool)
     for name in data.domains:
         here = (data.table["domain"] == name).to_numpy()
         if (rows := here & is_open & (labels >= 0)).any():
             embeddings = predictor.infer(data.select(rows), draws=0).embedding
-            own = Summary.of(
-                name, embeddings, torch.from_numpy(labels[rows]), len(predictor.classes)
-            )
+            own = Summary.of(name, embeddings, torch.from_numpy(labels[rows]), len(classes))
             found[here] = predictor.sources.model.summary.shares_images_with(own)
     if (is_open & data.labelled & ~found).any():
         warn(
@@ -163,13 +162,14 @@ def _in_summaries(member: Member, data: Data, is_open: np.ndarray) -> np.ndarray
 
 @dataclass(frozen=True)
 class Together(Members):
-    """Runs with the same classes, which are to be scored on the same images."""
+    """Runs that are to be scored on the same images."""
 
     runs: Sequence[Member]
 
-    def __post_init__(self) -> None:
-        for run in self.runs:
-            check_same_classes(self.classes, run.predictor.classes)
+    @property
+    def classes(self) -> list[str]:
+        """Those that any of them has."""
+        return list(dict.fromkeys(name for run in self.runs for name in run.predictor.classes))
 
     @property
     def members(self) -> Sequence[Member]:

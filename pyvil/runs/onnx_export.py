@@ -33,7 +33,7 @@ def export(
     run: Run | str | Path,
     out: str | os.PathLike[str],
     draws: int | None = None,
-    safeguards: bool = False,
+    safeguards: bool | None = None,
 ) -> Path:
     """Write an ONNX model with the run's seeded draws, site effect and temperature inside.
 
@@ -41,18 +41,19 @@ def export(
     the model. The metadata holds ``classes``, and what is left to the caller: ``preprocessing``,
     and the thresholds of ``calibration``.
 
-    :param safeguards: add the outputs ``prediction_set``, ``refer``, ``novelty`` and ``embedding``.
+    :param safeguards: whether to add the outputs ``prediction_set``, ``refer``, ``novelty`` and
+        ``embedding``; by default, if the run has prediction sets and referrals.
     """
     require("onnx", "exporting", "onnx", "onnxscript")
     run = as_run(run, "cpu")
     check_output(out, run.provenance.files())
+    if safeguards is None:
+        safeguards = run.calibration.set_threshold is not None
     if safeguards and run.calibration.set_threshold is None:
         raise PyvilError(
             "this run has no prediction sets or referral threshold to export: "
             "calibrate it, or adapt it with labels"
         )
-    if safeguards and run.predictor.reference is None:
-        raise PyvilError("this run has seen no source images, so it has no novelty to export")
     draws = count_draws(run.predictor.learner, run.config["draws"] if draws is None else draws)
     _check_size(run, draws)
     if run.predictor.learner.backbone.autocast:
@@ -124,7 +125,7 @@ class _Graph(nn.Module):
         for backbone in (each for each in self.modules() if isinstance(each, Backbone)):
             backbone.autocast = None
         self.pooling = copy.deepcopy(run.model.pooling).cpu() if run.model.pooling else None
-        self.calibration, self.target = run.calibration, run.target
+        self.calibration, self.target, self.safeguards = run.calibration, run.target, safeguards
         self.reference = run.predictor.reference if safeguards else None
         self.familiar = self.reference.familiar() if self.reference else ()
 
@@ -143,11 +144,13 @@ class _Graph(nn.Module):
         log_probs, information = (x.double() for x in average_draws(each))
         probs, *others = temper(log_probs, information, self.calibration)
         outputs = tuple(x.float() for x in (probs, *others))
-        if not self.reference:
+        if not self.safeguards:
             return outputs
         if self.at_mean is not None:
             embedding = self.at_mean.standardize(self.at_mean.backbone(inputs))
-        novelty = self.reference.rank(embedding, *self.familiar)
+        novelty = torch.zeros_like(embedding[:, 0])  # For a run that keeps no images.
+        if self.reference:
+            novelty = self.reference.rank(embedding, *self.familiar)
         refer = referrals(probs, novelty, self.calibration)
         sets = prediction_sets(self.target.set_scores(probs), self.calibration)
         return *outputs, sets, refer, novelty, embedding

@@ -19,6 +19,7 @@ from pyvil.data.loading import load_inputs
 from pyvil.errors import PyvilError, within_memory
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones.backbone import Entry
+from pyvil.runs.site_memory import SiteMemory
 from pyvil.runs.sources import Sources
 from pyvil.settings import Settings
 from pyvil.training.feed import Feed, training_entry
@@ -36,10 +37,18 @@ class Predictor:
     reference: Reference | None = None
     reading: Reading = field(default_factory=Reading)
     sources: Sources | None = None
+    memory: SiteMemory | None = None
+    #: The last classes, which the network lacks and only the site's effect knows.
+    taught: tuple[str, ...] = ()
 
     @property
     def classes(self) -> list[str]:
         return self.target.classes
+
+    @property
+    def source_target(self) -> Target:
+        """What the network itself was trained to answer."""
+        return self.target.without(self.taught)
 
     @property
     def takes_vectors(self) -> bool:

@@ -163,7 +163,8 @@ class Run(Trained):
     def posterior(self) -> Posterior:
         """The posterior of the weights and of the source domains' effects, to inspect or plot."""
         sites = self.predictor.sources.model if self.predictor.sources else None
-        return Posterior(self.model, self.guide, self.domain_guides, sites, self.classes)
+        classes = self.predictor.source_target.classes
+        return Posterior(self.model, self.guide, self.domain_guides, sites, classes)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write a folder that :func:`pyvil.load` opens anywhere, offline.

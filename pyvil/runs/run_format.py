@@ -36,6 +36,7 @@ from pyvil.runs.formats.stored import Stored
 from pyvil.runs.ledger import Entry
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Provenance, Record
+from pyvil.runs.site_memory import SiteMemory
 from pyvil.runs.sources import Sources
 from pyvil.training.isolation import isolated, pick_device
 from pyvil.training.networks import new_network, set_precision
@@ -46,11 +47,11 @@ MANIFEST = "run.json"
 STAGED = ".work/.staged"
 _TENSORS = (
     "backbone head guide domain_guide_[0-9]* priors own_priors helpers reference sites "
-    "predictions left_out"
+    "predictions left_out site_memory"
 )
 #: Globs for the files of a run. The manifest goes first, when they are deleted.
 RUN_FILES = (
-    *(f"{name}.json" for name in ("run", "ledger", "predictions", "left_out")),
+    *(f"{name}.json" for name in ("run", "ledger", "predictions", "left_out", "site_memory")),
     *(f"{name}.safetensors" for name in _TENSORS.split()),
     "history.csv",
     *formats.RETIRED_FILES,
@@ -85,6 +86,10 @@ def serialize(predictor: Predictor, record: Record) -> Iterator[tuple[str, bytes
     }.items():
         if tensors:
             yield f"{name}.safetensors", _pack(tensors)
+    if predictor.memory:
+        rows, embeddings = predictor.memory.to_stored()
+        yield "site_memory.json", json.dumps(rows).encode()
+        yield "site_memory.safetensors", _pack(embeddings)
     for name, each in [("predictions", record.scored), ("left_out", record.left_out)]:
         if each is not None:
             yield f"{name}.json", json.dumps(each.images.to_dict("list")).encode()
@@ -99,6 +104,7 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
     return {
         "format_version": FORMAT_VERSION,
         "classes": predictor.classes,
+        "taught": list(predictor.taught),
         "is_numbered": predictor.target.is_numbered,
         "preprocessing": preprocessing(predictor),
         "config": record.config.to_dict(),
@@ -155,6 +161,8 @@ def deserialize(
         reference = Reference(**tensors["reference"]) if "reference" in tensors else None
         sites = manifest["sites"]
         sources = Sources.from_stored(sites, tensors["sites"]) if sites else None
+        rows = stored.documents.get("site_memory")
+        memory = SiteMemory.from_stored(rows, tensors["site_memory"]) if rows else None
     except (KeyError, TypeError) as error:
         raise PyvilError(f"{folder / MANIFEST} is damaged: {error!r}") from error
     except (AttributeError, RuntimeError) as error:
@@ -162,7 +170,7 @@ def deserialize(
     settings, calibration = record.config.settings, Calibration(**manifest["calibration"])
     set_precision(learner.to(pick_device(device)), settings.precision)
     reading = Reading.from_dict((manifest["preprocessing"] or {}).get("reading"))
-    parts = settings, calibration, reference, reading, sources
+    parts = settings, calibration, reference, reading, sources, memory, tuple(manifest["taught"])
     if calibration.positive is not None:
         try:
             _target(manifest).screened(calibration.positive)
@@ -288,7 +296,8 @@ def _learner(
     except ValueError as error:
         raise PyvilError(str(error)) from error
     backbone.set_finetune(network["finetune"])
-    model = new_network(backbone, network["width"], _target(manifest), manifest["config"])
+    target = _target(manifest).without(manifest["taught"])
+    model = new_network(backbone, network["width"], target, manifest["config"])
     model.whiten = Whiten(network["width"]) if network["whiten"] else None
     if network["own_classifier"]:
         if classifier is None:

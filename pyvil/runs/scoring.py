@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.referrals import Audit
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, warn
 from pyvil.runs.site import Site
@@ -35,6 +36,10 @@ class Scored:
     def sample(self) -> Prediction:
         return self.prediction.select(self.is_fair)
 
+    @property
+    def audit(self) -> Audit | None:
+        return Audit.of(self.prediction.select(self.site.auditable))
+
     def of_domain(self, name: str) -> "Scored":
         rows = (self.site.data.table["domain"] == name).to_numpy()
         site, prediction = self.site.select(rows), self.prediction.select(rows)
@@ -59,11 +64,14 @@ def score_site(
     if (rows := ~is_source | site.scorable(sources)).any():
         site, is_source = site.select(rows), is_source[rows]
     outputs = [run.infer(site.data) for run in runs]
+    predictions = [run.prediction_of(site.data, each) for run, each in zip(runs, outputs)]
     for each in outputs:
         site = site.recognising_picks(each.embedding)
+    for prediction in predictions:
+        site = site.recognising_referrals(prediction)
     is_fair = site.scorable(sources, allowing)
     reasons = (site.select(~is_source) if is_fair.any() else site).reasons(allowing)
     return [
-        Scored(site, run.prediction_of(site.data, each), each.embedding, is_fair, reasons)
-        for run, each in zip(runs, outputs)
+        Scored(site, prediction, each.embedding, is_fair, reasons)
+        for prediction, each in zip(predictions, outputs)
     ]

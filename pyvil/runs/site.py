@@ -1,13 +1,27 @@
 """Images that a run is shown, and which of their labels it may be scored on."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from pyvil.analysis.herding import herd, picked_length
-from pyvil.data.indexing.index import PICKED, RANDOM, Data, Row, check_spelling
+from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.referrals import follows_referrals
+from pyvil.data.indexing.index import (
+    ANSWERED,
+    CHOSEN,
+    EXAMPLE,
+    PICKED,
+    RANDOM,
+    REFERRED,
+    Data,
+    Row,
+    check_spelling,
+)
 from pyvil.data.indexing.merging import merge_copies
 from pyvil.data.indexing.patients import NO_ID
 from pyvil.errors import PyvilError, listing, warn
@@ -26,6 +40,9 @@ _REASONS = {
     ADAPTATION: "the run was adapted with these pictures or patients",
     CALIBRATION: "the run was calibrated with these pictures or patients",
     PICKED: "they were picked by `suggest`, and are no random sample",
+    REFERRED: "they follow the run's referrals, and so can teach it but are no random sample",
+    ANSWERED: "they are only of images that the run answered, and so can audit those answers alone",
+    EXAMPLE: "they were sought out as examples, and are no random sample",
 }
 
 
@@ -49,10 +66,14 @@ class Site:
     def __len__(self) -> int:
         return len(self.data)
 
+    def labelled_as(self, *drawn: str) -> np.ndarray:
+        """A mask of the labels that came about in one of these ways."""
+        return self.data.labelled & self.data.table["drawn"].isin(drawn).to_numpy()
+
     @property
-    def picked(self) -> np.ndarray:
-        """The labels that were chosen by ``suggest``, and not drawn at random."""
-        return self.data.labelled & (self.data.table["drawn"] == PICKED).to_numpy()
+    def auditable(self) -> np.ndarray:
+        """A mask of the labels that are a fair test of the answers that the run does not refer."""
+        return self.labelled_as("", RANDOM, ANSWERED) & (self.uses == "")
 
     @property
     def sampled(self) -> np.ndarray:
@@ -78,6 +99,8 @@ class Site:
         bars = self._bars(allowing)[self.data.labelled]
         counts = {why: int((bars == bar).sum()) for bar, why in _REASONS.items()}
         reasons = [f"{n:,} labels are not scored: {why}." for why, n in counts.items() if n]
+        if np.isin(bars, [REFERRED, ANSWERED]).any():
+            reasons.append("`pyvil suggest --random` draws a sample that can prove the run.")
         if blank := int((self.sampled & ~self.data.labelled).sum()):
             reasons.append(
                 f"{blank:,} of the random sample's {self.sampled.sum():,} images have no label. "
@@ -129,19 +152,34 @@ class Site:
 
     def recognising_picks(self, embeddings: Tensor) -> "Site":
         """Picks whose table has lost its column ``drawn`` still follow the order of ``suggest``."""
-        labelled = self.data.labelled & ~self.picked & ~self.sampled
+        labelled = self.labelled_as("")
         if not labelled.any() or self.data.labelled.all():
             return self
         order = herd(embeddings, min(2 * labelled.sum(), _LONGEST_ORDER))
         rows = order[: picked_length(labelled[order], labelled.sum(), len(self))]
-        drawn = self.data.table["drawn"].mask(
-            np.isin(range(len(self)), rows) & ~self.sampled, PICKED
+        return self.marking(np.isin(range(len(self)), rows) & labelled, PICKED)
+
+    def recognising_referrals(self, prediction: Prediction) -> "Site":
+        """Staff label what a run refers, or audit what it answers, and files seldom say so."""
+        is_open = (self.data.table["drawn"] == "").to_numpy() & (self.uses == "")
+        labelled, rest = is_open & self.data.labelled, is_open & ~self.data.labelled
+        rest &= self.hidden == ""  # A rehearsal shows its labels at random.
+        found = follows_referrals(prediction.select(labelled), prediction.select(rest))
+        if found is None:
+            return self
+        return self.marking(labelled, np.where(found, REFERRED, ANSWERED))
+
+    def marking(self, rows: np.ndarray, drawn: str | np.ndarray) -> "Site":
+        """With this in the column ``drawn`` of these rows."""
+        cells = self.data.table["drawn"].to_numpy(copy=True)
+        cells[rows] = drawn
+        return replace(
+            self, data=Data(self.data.table.assign(drawn=pd.Series(cells, dtype=object)))
         )
-        return replace(self, data=Data(self.data.table.assign(drawn=drawn)))
 
     def _bars(self, allowing: str) -> np.ndarray:
         uses = np.where(self.uses == allowing, "", self.uses)
-        return np.where((uses == "") & self.picked, PICKED, uses)
+        return np.where((uses == "") & self.labelled_as(*CHOSEN), self.data.table["drawn"], uses)
 
 
 def without_copies(data: Data, is_site: bool = False) -> Data:
@@ -172,4 +210,7 @@ def without_copies(data: Data, is_site: bool = False) -> Data:
 def warn_of_unknown_classes(data: Data, classes: Sequence[str]) -> None:
     if unknown := [name for name in data.classes if name not in classes]:
         check_spelling({*unknown, *classes}, "classes")
-        warn(f"no source domain has the class {listing(unknown)}; those images count as errors")
+        warn(
+            f"no source domain has the class {listing(unknown)}; those images count as errors. "
+            f"`pyvil adapt --new-class {shlex.quote(unknown[0])}` teaches it."
+        )

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import scipy
 from helpers import feature_data, picture
-from PIL import ImageFilter
+from PIL import Image, ImageFilter
 
 import pyvil
-from pyvil.analysis.drift import Drift, Seen
+from pyvil.analysis.drift import TESTS, Drift, Seen
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 MEANS = 2 * np.eye(3, 16)
@@ -37,9 +37,11 @@ def test_an_unchanged_site_seldom_alarms_over_50_batches(per_patient):
 def test_the_p_values_hold():
     rng = np.random.default_rng(0)
     found = [Drift.of(seen(rng, 60), [("", seen(rng, 30))], "abc").batches[0] for _ in range(300)]
-    # They are multiplied by the six tests of a batch.
-    assert 0.005 < np.mean([each.p_images / 6 <= 0.1 for each in found]) <= 0.13
-    assert 0.005 < np.mean([each.p_mix / 6 <= 0.1 for each in found]) <= 0.13
+    # They are multiplied by the number of tests of a batch.
+    assert 0.005 < np.mean([each.p_images / TESTS < 0.1 for each in found]) <= 0.13
+    assert 0.005 < np.mean([each.p_mix / TESTS < 0.1 for each in found]) <= 0.13
+    assert np.mean([each.p_spread / TESTS < 0.1 for each in found]) <= 0.13
+    assert np.mean([each.p_new_class / TESTS <= 0.02 for each in found]) <= 0.035
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,57 @@ def test_a_new_mix_is_told_from_new_images_and_the_past_stands(change, kind):
     batches = [seen(rng, 50) for _ in range(5)] + [seen(rng, 50, **change) for _ in range(3)]
     found = changes(baseline, batches)
     assert found == ["none"] * 5 + [kind] * 3 and changes(baseline, batches[:6]) == found[:6]
+
+
+def test_a_fault_of_one_day_marks_that_day():
+    rng = np.random.default_rng(3)
+    batches = [seen(rng, 80, shift=1.5 * (day == 2)) for day in range(6)]
+    assert changes(seen(rng, 200), batches) == ["none", "none", "images", "none", "none", "none"]
+
+
+def spoilt(batch, kind, rng):
+    x, units = batch.embeddings.copy(), batch.units.copy()
+    if kind == "frozen":
+        x[:30] = x[0] + 0.01 * rng.normal(size=(30, 16))
+    elif kind == "one-id":
+        units[:] = "p1"
+    elif kind == "new-class":
+        x[:50] = 5 * np.eye(16)[7] + rng.normal(size=(50, 16))
+    else:
+        x += 1.5 * rng.normal(size=x.shape)
+    paths = np.arange(len(x)).astype(str).astype(object)
+    return Seen(x, scipy.special.softmax(x @ MEANS.T, 1), units, paths)
+
+
+@pytest.mark.parametrize("kind", ["frozen", "one-id", "new-class", "spread"])
+def test_each_kind_of_change_is_named(kind):
+    rng = np.random.default_rng(4)
+    drift = Drift.of(seen(rng, 200), [("", spoilt(seen(rng, 200), kind, rng))], "abc")
+    assert (drift.batches[0].change, drift.alarm, drift.audit_due) == (kind, True, True)
+    if kind in ("frozen", "new-class"):
+        rows = np.array(drift.batches[0].suspects, dtype=int)
+        assert len(rows) >= 25 and np.mean(rows < 50) > 0.9
+
+
+@pytest.mark.parametrize("per_patient", [4, 10])
+def test_patients_without_ids_raise_no_alarm_and_hide_no_shift(per_patient):
+    rng = np.random.default_rng(5)
+
+    def unnamed(count, **change):
+        batch = seen(rng, count, per_patient=per_patient, **change)
+        return Seen(batch.embeddings, batch.probs, seen(rng, count).units)
+
+    baseline = unnamed(300)
+    assert [changes(baseline, [unnamed(120)]) for _ in range(12)] == [["none"]] * 12
+    assert changes(baseline, [unnamed(200, shift=2.0)]) == ["images"]
+
+
+def test_no_alarm_is_no_promise_and_an_audit_falls_due():
+    rng = np.random.default_rng(6)
+    baseline, weeks = seen(rng, 100), [("", seen(rng, 20)) for _ in range(4)]
+    early, late = (Drift.of(baseline, given, "abc") for given in (weeks[:1], weeks))
+    assert (early.audit_due, late.audit_due, late.alarm) == (False, True, False)
+    assert "cannot show that the answers are right" in str(early) and "due now" in str(late)
 
 
 def test_small_batches_add_up():
@@ -76,6 +129,18 @@ def test_the_command_alerts_by_its_exit_status(trained, cli, tmp_path):
     assert [batch["change"] for batch in json.loads(result.out)["batches"]] == ["none", "images"]
     assert result.status == 1 and (tmp_path / "drift.png").exists()
     assert "under 20" in cli("monitor", local, march, "--baseline", site / "0.png").err
+
+
+def test_files_of_one_frame_are_an_alarm_with_a_sheet(trained, cli, tmp_path):
+    rng = np.random.default_rng(8)
+    for name, count in {"site": 30, "dead": 12}.items():
+        (tmp_path / name).mkdir()
+        for index in range(count):
+            image = picture(index % 3, 3, rng) if name == "site" else Image.new("RGB", (16, 16))
+            image.save(tmp_path / name / f"{index}.png")
+    site, sheet = ("--baseline", tmp_path / "site"), tmp_path / "sheet.png"
+    result = cli("monitor", trained("erm").path, tmp_path / "dead", *site, "--sheet", sheet)
+    assert result.status == 1 and "12 images show one frame" in result.out and sheet.is_file()
 
 
 def test_calibrating_an_adapted_run_keeps_no_image_twice_and_few_patients_tell_nothing():

@@ -20,8 +20,10 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "crossval", "dev", "id_val"], "val"),
     **dict.fromkeys(["test", "testing", "id_test"], "test"),
 }
-#: How ``suggest`` came to choose an image.
-PICKED, RANDOM = DRAWN = ("picked", "random")
+#: How an image came to be labelled: it was picked by ``suggest``, referred by the run, answered by
+#: it and audited, or sought out as an example. None of those is a random sample of the site.
+PICKED, REFERRED, ANSWERED, EXAMPLE = CHOSEN = ("picked", "referred", "answered", "example")
+RANDOM = "random"
 #: A run stores only half of a digest. Its fingerprints of the data cover the other half too, so
 #: they cannot be worked out again from its folder and a guess at the patients' ids.
 SHOWN = 16
@@ -36,8 +38,8 @@ class Row(NamedTuple):
     domain: str = ""
     group: str = ""
     split: str = ""
-    #: ``picked`` if ``suggest`` chose the image, so that its label is no random sample; and
-    #: ``random`` if it drew the image to test the run, so that its label does not adapt it.
+    #: One of ``CHOSEN``, whose labels are no random sample; or ``random`` if ``suggest`` drew the
+    #: image to test the run, so that its label does not adapt it.
     drawn: str = ""
     #: The name and the text of each other cell of its row, if it came from a table.
     others: tuple[tuple[str, str], ...] = ()
@@ -263,7 +265,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
 def how_drawn(cell: str) -> str:
     """What a cell of the column ``drawn`` says."""
     word = unicodedata.normalize("NFKC", cell).casefold().strip(" .")
-    return word if word in DRAWN else ""
+    return word if word in (*CHOSEN, RANDOM) else ""
 
 
 def whole_number(name: str) -> str:

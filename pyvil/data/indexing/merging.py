@@ -1,9 +1,10 @@
 """Merging what was given for one site, so that each image counts once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from pyvil.data.decoding.pillow_files import UnreadableImage
-from pyvil.data.indexing.index import PICKED, RANDOM, Data, Row
+from pyvil.data.indexing.index import CHOSEN, RANDOM, Data, Row
 from pyvil.data.indexing.label_files import with_images
 from pyvil.data.indexing.labels import as_class, label_faults
 from pyvil.errors import PyvilError, listing
@@ -19,7 +20,11 @@ def merge_site(rows: Sequence[Row], classes: Sequence[str] | None) -> Data:
     domain = domains.pop() if len(domains) == 1 else UNNAMED_SITE
     spelt = _spellings(rows, classes)
     rows = [row._replace(label=spelt[row.label], domain=domain, split="") for row in rows]
-    return Data.from_rows(merge_copies(rows, _content))
+    data = Data.from_rows(merge_copies(rows, _content))
+    # A frozen camera shows only in how many files have one content.
+    files = Counter(content for content, _ in {(_content(row), row.path) for row in rows})
+    data.table["copies"] = [files[_content(row)] for row in data.rows]
+    return data
 
 
 def merge_copies(rows: Iterable[Row], identity: Callable[[Row], str]) -> list[Row]:
@@ -46,9 +51,9 @@ def _conflict(copies: list[Row]) -> str:
 def _merged(copies: list[Row]) -> Row:
     first, labelled = copies[0], [row for row in copies if row.label]
     # A random sample stays whole if it happens to hold a pick.
-    is_picked = bool(labelled) and all(row.drawn == PICKED for row in labelled)
+    is_chosen = bool(labelled) and all(row.drawn in CHOSEN for row in labelled)
     is_sampled = any(row.drawn == RANDOM for row in copies)
-    drawn = PICKED if is_picked else RANDOM if is_sampled else ""
+    drawn = first.drawn if is_chosen else RANDOM if is_sampled else ""
     group = next((row.group for row in copies if row.group), "")
     others = {name: text for row in reversed(copies) for name, text in row.others if text}
     cells = tuple((dict(first.others) | others).items())

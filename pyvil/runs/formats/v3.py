@@ -21,7 +21,8 @@ def manifest(old: dict[str, Any]) -> dict[str, Any]:
     own = {name: dict(prior) for name, prior in priors if not name.startswith(("site_", "backb"))}
     network = old["network"] | {"own_priors": own}
     sites = old.get("sites") and old["sites"] | {"priors": _AS_ONE_SITE | old["sites"]["priors"]}
-    return old | {"steps": chain, "network": network, "is_numbered": False, "sites": sites}
+    labels = {"is_numbered": False, "taught": []}
+    return old | labels | {"steps": chain, "network": network, "sites": sites}
 
 
 def steps(request: dict[str, Any], was_calibrated_last: bool = False) -> list[dict[str, Any]]:

@@ -1,0 +1,234 @@
+"""Tests of whether a batch is like a baseline, one for each way in which it may not be."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import scipy
+
+MOST_IMAGES = 2000
+#: The sizes of the neighbourhoods in which a new class is sought, and the shuffles that judge them.
+_NEIGHBOURHOODS, _SHUFFLES = (8, 16, 24, 32, 48, 64), 200
+#: Frames that lie closer than this share of the baseline's usual spacing show one scene.
+_SAME_FRAME = 0.25
+#: The most images that are taken for one patient's, and the fewest patients that they then make.
+_LARGEST_CLUSTER, _LEAST_CLUSTERS = 32, 12
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """Some images, as the run sees them."""
+
+    embeddings: np.ndarray
+    probs: np.ndarray
+    #: Names each image's patient, or else its picture.
+    units: np.ndarray
+    #: Where known, each image's path.
+    paths: Any = None
+
+    def __post_init__(self) -> None:
+        if self.paths is None:
+            object.__setattr__(self, "paths", np.full(len(self), "", dtype=object))
+
+    @staticmethod
+    def independent(parts: Sequence["Seen"]) -> "Seen":
+        """The latest image of each unit, in an order that depends on the units alone."""
+        joined = Seen(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Seen)))
+        names, rows = np.unique(joined.units[::-1], return_index=True)
+        order = np.argsort([zlib.crc32(name.encode(errors="replace")) for name in names])
+        return joined.select(len(joined) - 1 - rows[order[:MOST_IMAGES]])
+
+    def select(self, rows: np.ndarray) -> "Seen":
+        return Seen(*(getattr(self, each.name)[rows] for each in fields(self)))
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.probs.argmax(1)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Of each predicted class."""
+        return np.bincount(self.predicted, minlength=self.probs.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+
+def mix_test(baseline: Seen, batch: Seen) -> float:
+    """Fisher's exact test of each predicted class, with Bonferroni's correction."""
+    counts = batch.counts
+    null = scipy.stats.hypergeom(len(baseline) + len(batch), baseline.counts + counts, len(batch))
+    tails = np.minimum(null.cdf(counts), null.sf(counts - 1))
+    return min(1.0, float(tails.min()) * 2 * (len(counts) if len(counts) > 2 else 1))
+
+
+def shift_test(baseline: Seen, batch: Seen) -> tuple[float, float | None]:
+    """Half of each sample shows which way the batch has moved, and the other half tests that.
+
+    :return: the p-value, and the AUROC with which the two are told apart.
+    """
+    if len(batch) < 2:
+        return 1.0, None
+    found = []
+    for finding, testing in [(np.s_[::2], np.s_[1::2]), (np.s_[1::2], np.s_[::2])]:
+        # What the classes' probabilities explain of the features is no change in the images.
+        centre = baseline.embeddings[finding].mean(0)
+        probs = baseline.probs[finding]
+        means = np.linalg.solve(
+            probs.T @ probs + 0.1 * np.eye(probs.shape[1]),
+            probs.T @ (baseline.embeddings[finding] - centre),
+        )
+        old, new = (each.embeddings - centre - each.probs @ means for each in (baseline, batch))
+        direction = new[finding].mean(0) - old[finding].mean(0)
+        axes = scipy.linalg.orth(means.T)[:, : len(direction) // 2]
+        direction -= axes @ (direction @ axes)
+        scores = new[testing] @ direction, old[testing] @ direction
+        test = scipy.stats.mannwhitneyu(*scores, alternative="greater")
+        found.append((test.pvalue, test.statistic / (len(scores[0]) * len(scores[1]))))
+    p_values, areas = np.array(found).T
+    return min(1.0, 2 * float(p_values.min())), float(areas.mean())
+
+
+def spread_test(baseline: Seen, batch: Seen) -> tuple[float, float | None]:
+    """Of the distances within pairs of one predicted class, which no shift or mix changes.
+
+    :return: the p-value, and how many times the baseline's spread the batch has.
+    """
+    old, new = [], []
+    for index in range(batch.probs.shape[1]):
+        pair = [_gaps(each.embeddings[each.predicted == index]) for each in (baseline, batch)]
+        if all(map(len, pair)):
+            usual = np.median(np.concatenate(pair))
+            old += list(pair[0] - usual)
+            new += list(pair[1] - usual)
+    if not new:
+        return 1.0, None
+    ratio = np.exp(np.median(np.subtract.outer(new, old)))
+    return float(scipy.stats.mannwhitneyu(new, old).pvalue), float(ratio)
+
+
+def new_class_test(baseline: Seen, batch: Seen) -> tuple[float, np.ndarray]:
+    """Kulldorff's (1997) scan, for a neighbourhood that the batch has nearly to itself.
+
+    Shuffling the two samples within each predicted class shows what chance, or a new mix, gives.
+
+    :return: the p-value, and the batch's rows in that neighbourhood, the most central first.
+    """
+    embeddings = np.concatenate([batch.embeddings, baseline.embeddings])
+    classes = np.concatenate([batch.predicted, baseline.predicted])
+    is_new = np.arange(len(classes)) < len(batch)
+    sizes = np.array([size for size in _NEIGHBOURHOODS if size <= len(batch) / 2], dtype=int)
+    if not len(sizes):
+        return 1.0, sizes
+    # Directions find a class better than distances, which put the typical images near to all.
+    centred = embeddings - embeddings.mean(0)
+    centred /= np.linalg.norm(centred, axis=1, keepdims=True) + 1e-12
+    nearest = _nearest(centred, sizes[-1])
+    rates = (np.bincount(classes, is_new) / np.bincount(classes).clip(min=1))[classes]
+    marks = np.column_stack([is_new, *_shuffles(is_new, classes, _SHUFFLES)]).astype(np.float32)
+    surprise = np.stack([_surprise(nearest[:, :size], rates, marks) for size in sizes], 1)
+    found, by_chance = surprise[..., 0], surprise[..., 1:].max((0, 1))
+    centre, size = np.unravel_index(found.argmax(), found.shape)
+    rows = nearest[centre, : sizes[size]]
+    # A maximum has Gumbel's tail, which reaches further than the shuffles can.
+    scale = np.std(by_chance) * 6**0.5 / np.pi + 1e-9
+    p_value = scipy.stats.gumbel_r.sf(
+        found.max(), np.mean(by_chance) - np.euler_gamma * scale, scale
+    )
+    return float(p_value) if found.max() else 1.0, rows[rows < len(batch)]
+
+
+def _surprise(members: np.ndarray, rates: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """The log-likelihood ratio of each neighbourhood, under each column of ``marks``."""
+    size, rows = members.shape[1], np.arange(len(members))[:, None]
+    expected = rates[members].mean(1, keepdims=True).clip(1e-6, 1 - 1e-6)
+    share, entropy = np.arange(size + 1) / size, scipy.special.rel_entr
+    table = (entropy(share, expected) + entropy(1 - share, 1 - expected)) * (share > expected)
+    starts = np.arange(len(members) + 1) * size
+    counts = scipy.sparse.csr_array((np.ones(members.size, "f4"), members.ravel(), starts))
+    return size * table[rows, (counts @ marks).astype(int)]
+
+
+def _shuffles(marks: np.ndarray, strata: np.ndarray, count: int) -> np.ndarray:
+    """``[count, images]``: the marks, shuffled within each stratum."""
+    order = (strata + np.random.default_rng(0).random((count, len(marks)))).argsort(1)
+    shuffled = np.empty(order.shape, dtype=bool)
+    np.put_along_axis(shuffled, order, marks[strata.argsort(kind="stable")], 1)
+    return shuffled
+
+
+def repeated_frames(baseline: Seen, batch: Seen) -> np.ndarray:
+    """The rows of the largest set that shows one scene, as a dead or frozen camera's do."""
+    rows = np.arange(len(batch))[:: -(-len(batch) // MOST_IMAGES)]
+    spacing = np.median(np.partition(_squares(baseline.embeddings), 1, axis=1)[:, 1])
+    is_same = _squares(batch.embeddings[rows]) <= _SAME_FRAME**2 * spacing
+    repeats = is_same.sum(1)
+    largest = is_same[repeats.argmax()]
+    # Where every image comes several times, one of them is the commonest by chance.
+    stands_out = largest.all() or repeats.max() >= 4 * np.median(repeats[~largest])
+    return rows[largest & stands_out]
+
+
+def without_clusters(baseline: Seen, batch: Seen) -> tuple[Seen, Seen]:
+    """One image of each cluster, where they come in clusters that no ``group`` names.
+
+    A patient's images are then nearer to each other than to any of the other sample's, even once
+    each sample has been brought to the same centre and spread.
+    """
+    if len(batch) < 2 * _LEAST_CLUSTERS:
+        return baseline, batch
+    points = np.concatenate([_standardised(baseline), _standardised(batch)])
+    is_new = np.arange(len(points)) >= len(baseline)
+    nearest = _nearest(points, min(_LARGEST_CLUSTER + 1, len(points)))[:, 1:]
+    marks = np.vstack([is_new, _shuffles(is_new, np.zeros(len(points)), 12)])
+    # How many of its own sample each image meets before any of the other's.
+    is_other = marks[:, nearest] != marks[..., None]
+    counts = np.where(is_other.any(-1), is_other.argmax(-1), nearest.shape[1])
+    sides = [counts[marks == side].reshape(len(marks), -1) for side in (False, True)]
+    # Trimmed, since a new class is one large cluster, and most images are not in it.
+    company = np.column_stack([scipy.stats.trim_mean(side, 0.3, axis=1) for side in sides])
+    found, by_chance = company[0], company[1:]
+    excess = found - by_chance.mean(0)
+    # Samples that have hardly any neighbours in common differ in their look.
+    is_clustered = (excess > 3 * by_chance.std(0) + 0.3) & (found < 0.75 * nearest.shape[1])
+    sizes = np.where(is_clustered, 1 + 2 * excess, 1)
+    return _thinned(baseline, sizes[0]), _thinned(batch, sizes[1])
+
+
+def _thinned(seen: Seen, size: float) -> Seen:
+    if size == 1:
+        return seen
+    tree = scipy.cluster.hierarchy.ward(_standardised(seen))
+    count = max(round(len(seen) / size), _LEAST_CLUSTERS)
+    clusters = scipy.cluster.hierarchy.fcluster(tree, count, "maxclust")
+    return seen.select(np.sort(np.unique(clusters, return_index=True)[1]))
+
+
+def _standardised(seen: Seen) -> np.ndarray:
+    means = np.linalg.lstsq(seen.probs, seen.embeddings, rcond=0.05)[0]
+    residuals = seen.embeddings - seen.probs @ means
+    return residuals / (residuals.std() + 1e-12)
+
+
+def _gaps(embeddings: np.ndarray) -> np.ndarray:
+    """The log-distances within pairs that share no image, and so are independent."""
+    pairs = len(embeddings) // 2
+    return np.log(
+        np.linalg.norm(embeddings[:pairs] - embeddings[pairs : 2 * pairs], axis=1) + 1e-12
+    )
+
+
+def _squares(points: np.ndarray) -> np.ndarray:
+    centred = points - points.mean(0)
+    lengths = np.square(centred).sum(1)
+    return (lengths[:, None] + lengths - 2 * centred @ centred.T).clip(min=0)
+
+
+def _nearest(points: np.ndarray, count: int) -> np.ndarray:
+    """Each point's nearest, in order, beginning with itself."""
+    squares = _squares(points)
+    np.fill_diagonal(squares, -1)
+    rows = np.argpartition(squares, count - 1, axis=1)[:, :count]
+    return np.take_along_axis(rows, np.take_along_axis(squares, rows, 1).argsort(1), 1)
