@@ -10,7 +10,7 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from .bags import BagPooling
+from .bag_pooling import BagPooling
 from .bayesian import make_bayesian, with_weights
 from .layers import Dense, SiteEffect, Standardize, Whiten
 from .likelihoods import Likelihood, Softmax

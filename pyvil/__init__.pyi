@@ -43,6 +43,7 @@ from .runs.keys import export_key as export_key
 from .runs.keys import import_key as import_key
 from .runs.keys import key_folder as key_folder
 from .runs.onnx_export import export as export
+from .runs.panel import Panel as Panel
 from .runs.run import Run as Run
 from .runs.storage import load as load
 from .service import create_app as create_app

@@ -143,7 +143,9 @@ def _shift_variance(sources: SiteModel, embeddings: Tensor) -> float:
     away = embeddings.mean(0) - sources.mix @ sources.parts.class_mean
     within, axes = sources.summary.within, sources.class_axes
     noise = within.trace() - (axes @ within @ axes.T).trace() + 1e-12
-    return max(((away - axes @ away @ axes).square().sum() / noise).item() - 1 / len(embeddings), 0)
+    return max(
+        ((away - axes @ away @ axes).square().sum() / noise).item() - 1 / len(embeddings), 0.0
+    )
 
 
 def share(amount: float, half: float) -> float:

@@ -17,18 +17,23 @@ from pyvil.analysis.guarantees import (
 )
 from pyvil.analysis.metrics import bootstrap_intervals, classification_metrics
 from pyvil.analysis.paired import Comparison
+from pyvil.analysis.panel_prediction import PanelPrediction
 from pyvil.analysis.posterior import Posterior
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.verdict import Requirements, Verdict
 from pyvil.analysis.weak_spots import WeakSpot, find_weak_spots
+from pyvil.analysis.yes_no import Finding, Findings
 
 __all__ = [
     "Adaptation",
     "Calibration",
     "Comparison",
     "Drift",
+    "Finding",
+    "Findings",
     "Forecast",
     "Grades",
+    "PanelPrediction",
     "Posterior",
     "Prediction",
     "Requirements",

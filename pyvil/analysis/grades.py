@@ -44,10 +44,9 @@ class Grades(Target, name="grades"):
 
     def check(self, data: Data) -> None:
         """Refuse a label that is no grade, since nothing says how wrong an answer to it is."""
-        strange = data.labelled & (self.encode(data.table["label"]) < 0)
+        known, advice = {"", *self.classes}, f"the grades are {listing(self.classes, 20)}"
         data.refuse(
-            strange,
-            lambda row: f"has '{row.label}', and the grades are {listing(self.classes, 20)}",
+            each not in known and f"has '{each}', and {advice}" for each in data.table["label"]
         )
 
     def likelihood(self) -> Likelihood:
@@ -64,6 +63,12 @@ class Grades(Target, name="grades"):
         up_to, down_to = probs @ below, probs @ below.T
         is_median = (up_to >= 0.5) & (up_to - probs < 0.5)
         return torch.minimum(up_to, down_to).where(~is_median, 1.0)
+
+    def completed(self, sets: Tensor) -> Tensor:
+        """A threshold for each grade could leave gaps."""
+        marks = sets.float()
+        below = marks.new_ones(len(self.classes), len(self.classes)).triu()
+        return (marks @ below > 0) & (marks @ below.T > 0)
 
     def screened(self, positive: str) -> tuple[str, list[int]]:
         """That grade and all above it. The lowest stands alone."""

@@ -171,7 +171,7 @@ class Prediction:
     @property
     def sets(self) -> Tensor:
         """``[images, classes]``: whether a class is in the image's conformal prediction set."""
-        return prediction_sets(self.set_scores, self._with("set_threshold"))
+        return self.target.completed(prediction_sets(self.set_scores, self._with("set_threshold")))
 
     @property
     def referred(self) -> Tensor:

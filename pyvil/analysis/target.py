@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyvil.analysis.metrics import classification_metrics
+from pyvil.data.audit import Audit
 from pyvil.data.indexing.index import Data, check_spelling
 from pyvil.errors import PyvilError, unknown
 from pyvil.models.likelihoods import Likelihood, Softmax
@@ -27,10 +28,12 @@ class Target:
 
     | It owns | Hook |
     |---|---|
+    | Reading tables | :meth:`keywords`, :meth:`read`, :meth:`audited` |
+    | Several at once | :meth:`questions` |
     | The labels | :meth:`classes_for`, :meth:`check`, :meth:`encode`, :meth:`decode` |
     | The Pyro likelihood | :meth:`likelihood`, and any ``site_priors`` that agree with it |
     | The decision | :meth:`decide`, :meth:`screened` |
-    | Prediction sets | :meth:`set_scores` |
+    | Prediction sets | :meth:`set_scores`, :meth:`completed` |
     | Metrics | :meth:`metrics`, :meth:`intervals`, ``figures`` |
     | The columns of ``predict`` | :meth:`columns` |
     """
@@ -66,6 +69,23 @@ class Target:
     def classes_for(cls, labels: list[str], argument: str) -> list[str]:
         """Its classes in their order, where the data has these labels."""
         return labels
+
+    @classmethod
+    def keywords(cls, argument: str) -> dict[str, Any]:
+        """Those with which :func:`pyvil.load_data` reads its training data."""
+        return {}
+
+    def read(self, source: Any) -> Any:
+        """A site's files, or what is to be read in their place if its labels need that."""
+        return source
+
+    def questions(self) -> Mapping[str, str]:
+        """If it asks several at once, the setting ``target`` of each. Each then gets a run."""
+        return {}
+
+    def audited(self, audit: Audit) -> Audit:
+        """What ``pyvil data`` shows."""
+        return replace(audit, counts=audit.counts.reindex(columns=self.classes, fill_value=0))
 
     def check(self, data: Data) -> None:
         """Refuse labels that cannot be scored. Another class just counts as an error."""
@@ -111,6 +131,10 @@ class Target:
         """
         return probs
 
+    def completed(self, sets: Tensor) -> Tensor:
+        """The sets, with any further classes that they must hold. It is plain torch too."""
+        return sets
+
     def metrics(self, probs: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         """Of these predictions, against encoded labels."""
         return classification_metrics(probs, labels, self.decide(probs))
@@ -154,6 +178,15 @@ def only_target(asked: Sequence[str]) -> str:
         names = " and ".join(setting.partition(":")[0] for setting in asked)
         raise PyvilError(f"{names} are different questions: ask one of them")
     return asked[0] if asked else Target.name
+
+
+def keywords_for(setting: str, refuser: str | None = None) -> dict[str, Any]:
+    """See :meth:`Target.keywords`. A ``refuser`` names what takes only one question at a time."""
+    kind, argument = target_named(setting)
+    if refuser and (questions := kind(kind.classes_for([], argument), argument).questions()):
+        example = next(iter(questions.values()))
+        raise PyvilError(f"{refuser} takes one question at a time: ask with --target {example}")
+    return kind.keywords(argument)
 
 
 def target_for(setting: str, sources: Data) -> Target:

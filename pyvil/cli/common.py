@@ -65,6 +65,8 @@ def take_tables(files: Sequence[str], arguments: dict[str, Any]) -> list[Any]:
 
 
 def take_data(arguments: dict[str, Any]) -> Any:
+    """Unless it has flags of its own, it is left for the command to read as its target needs."""
+    from pyvil.analysis.target import keywords_for
     from pyvil.data.indexing.columns import take_columns
     from pyvil.data.loading import load_data
 
@@ -72,7 +74,17 @@ def take_data(arguments: dict[str, Any]) -> Any:
     columns = take_columns(arguments)
     if source is None and columns:
         raise PyvilError(f"{next(iter(columns))} is for a table, and none is given")
-    return None if source is None else load_data(source, splits=splits, **columns)
+    if source is None or not (splits or columns):
+        return source
+    return load_data(source, splits=splits, **columns, **keywords_for(target_in(arguments)))
+
+
+def target_in(arguments: dict[str, Any]) -> str:
+    """The setting ``target``, as the flags give it."""
+    from pyvil.analysis.target import TARGETS, only_target
+
+    asked = [f"{name}:{arguments[name]}" for name in TARGETS if name in arguments]
+    return only_target(asked or ([arguments["target"]] if "target" in arguments else []))
 
 
 def add_out(parser: Parser, metavar: str) -> None:

@@ -3,13 +3,12 @@
 import json
 import shlex
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyvil
 from pyvil.analysis.grades import likely_order
-from pyvil.analysis.target import TARGETS, only_target, target_for
+from pyvil.analysis.target import TARGETS, Target, keywords_for, target_for
 from pyvil.cli.common import (
     Action,
     Parser,
@@ -17,6 +16,7 @@ from pyvil.cli.common import (
     add_data,
     add_targets,
     take_data,
+    target_in,
 )
 from pyvil.cli.printing import check_png, print_table, write_png
 from pyvil.data.audit import Audit
@@ -48,14 +48,14 @@ def data(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--frame", metavar="N", help="the frame of a stack, counted from 1")
 
     def action(sheet: str | None = None, image_size: int = 224, **arguments: Any) -> None:
-        as_json, indexed = arguments.pop("json", False), take_data(arguments)
+        as_json, asked = arguments.pop("json", False), target_in(arguments)
+        indexed = pyvil.load_data(take_data(arguments), **keywords_for(asked))
         if sheet is not None:
             _check_sheet(Path(sheet), image_size, indexed)
-        asked = [f"{name}:{arguments.pop(name)}" for name in TARGETS if name in arguments]
-        target = target_for(only_target(asked), indexed)
-        audit = pyvil.audit_data(indexed, **arguments)
-        audit = replace(audit, counts=audit.counts.reindex(columns=target.classes, fill_value=0))
-        if not asked and (order := likely_order(target.classes)):
+        target = target_for(asked, indexed)
+        options = {name: value for name, value in arguments.items() if name not in TARGETS}
+        audit = target.audited(pyvil.audit_data(indexed, **options))
+        if asked == Target.name and (order := likely_order(target.classes)):
             say(f"These classes look like grades. If so, pass --grades {shlex.quote(order)}")
         if as_json:
             print(json.dumps(audit.to_dict(), indent=2))

@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +32,20 @@ def print_table(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> None:
         print("  ".join(padded).rstrip())
 
 
+def in_turn(run: Any) -> Iterator[Any]:
+    """The run; or the run of each finding, once its name is printed."""
+    for name, each in run.questions.items():
+        if name:
+            print(f"\n{name}:")
+        yield each
+
+
 def print_metrics(domains: dict[str, _Metrics], by_class: bool = False) -> None:
     """A run of two classes, or with a positive one, leads with that class's screening figures."""
     domains = dict(sorted(domains.items(), key=lambda item: item[1]["role"] != "held-out"))
     point, lead = _point_of(next(iter(domains.values())))
+    if "findings" in next(iter(domains.values())):  # All the rest are their means.
+        lead, by_class = None, True
     if lead is not None:
         print_classes(
             ["domain", "class"], {(n, lead): m["classes"][lead] for n, m in domains.items()}

@@ -24,6 +24,7 @@ from pyvil.cli.common import (
     take_tables,
 )
 from pyvil.cli.printing import (
+    in_turn,
     print_comparison,
     print_metrics,
     print_subgroups,
@@ -138,13 +139,13 @@ def calibrate(parser: Parser, argv: list[str]) -> Action:
 
         data, _ = _take_data_or_site(arguments), arguments.pop("data", None)
         run = pyvil.calibrate(take_trained(arguments), data, **arguments)
-        fitted = run.calibration
-        print(*describe_calibration(fitted), sep="\n")
-        if fitted.fitted_on == "site" and fitted.accuracy_interval:
-            print(
-                f"On the site's {fitted.images:,} labelled images it is {fitted.accuracy:.1%} "
-                "accurate (95% interval {:.1%} to {:.1%}).".format(*fitted.accuracy_interval)
-            )
+        for fitted in (each.calibration for each in in_turn(run)):
+            print(*describe_calibration(fitted), sep="\n")
+            if fitted.fitted_on == "site" and fitted.accuracy_interval:
+                print(
+                    f"On the site's {fitted.images:,} labelled images it is {fitted.accuracy:.1%} "
+                    "accurate (95% interval {:.1%} to {:.1%}).".format(*fitted.accuracy_interval)
+                )
         with suppress(PyvilError):  # No saved prediction may be left.
             domains = run.evaluate()["domains"]
             print()
@@ -234,9 +235,9 @@ def add_run(parser: Parser) -> None:
 
 
 def take_trained(arguments: dict[str, Any]) -> "pyvil.Run | pyvil.Ensemble":
-    from pyvil.runs.ensembles import open_trained
+    from pyvil.runs.ensembles import open_any
 
-    return open_trained(arguments.pop("run"), arguments.pop("device", "auto"))
+    return open_any(arguments.pop("run"), arguments.pop("device", "auto"))
 
 
 def add_promises(parser: Parser) -> None:

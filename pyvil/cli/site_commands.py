@@ -16,7 +16,14 @@ from pyvil.cli.common import (
     take_data,
     take_tables,
 )
-from pyvil.cli.printing import check_png, print_classes, print_metrics, print_subgroups, write_png
+from pyvil.cli.printing import (
+    check_png,
+    in_turn,
+    print_classes,
+    print_metrics,
+    print_subgroups,
+    write_png,
+)
 from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_trained
 from pyvil.files import to_csv
 from pyvil.progress import say
@@ -96,10 +103,13 @@ def adapt(parser: Parser, argv: list[str]) -> Action:
 
     def action(**arguments: Any) -> None:
         run = _call(pyvil.adapt, arguments)
-        print(run.adaptation, *describe_calibration(run.calibration), sep="\n")
-        if run.record.scored and run.record.scored.role == "held-out":
-            print("\nOn the held-out images whose labels were not used:")
-            print_metrics(run.evaluate()["domains"])
+        for each in in_turn(run):
+            print(
+                each.adaptation or "Not adapted.", *describe_calibration(each.calibration), sep="\n"
+            )
+            if each.record.scored and each.record.scored.role == "held-out":
+                print("\nOn the held-out images whose labels were not used:")
+                print_metrics(each.evaluate()["domains"])
         say(f"Saved in {run.path}")
 
     return action

@@ -85,13 +85,14 @@ def _add_holdout(parser: Parser) -> None:
     )
 
 
-def _show(run: "pyvil.Run") -> None:
-    if run.record.scored:
+def _show(run: "pyvil.Run | pyvil.Panel") -> None:
+    if any(each.record.scored for each in run.questions.values()):
         print_metrics(run.evaluate()["domains"])
     else:
         print("The run has been fitted to every image, so none is left to score it on.")
-    if run.forecast:
-        print(f"\nForecast for a new site. {run.forecast}")
-    if count := len(run.record.chain.latest("doubts") or ()):
+    for name, each in run.questions.items():
+        if each.forecast:
+            print(f"\nForecast for {name and f'{name} at '}a new site. {each.forecast}")
+    if count := sum(len(r.record.chain.latest("doubts") or ()) for r in run.questions.values()):
         say(f"{count} source labels look doubtful: `pyvil report` lists them.")
     say(f"Saved in {run.path}")

@@ -9,13 +9,14 @@ import pandas as pd
 from torch import nn
 
 from pyvil.analysis.metrics import group_codes
-from pyvil.analysis.target import Target
+from pyvil.analysis.target import Target, keywords_for
 from pyvil.consortium.summary_file import SHARED_SETTINGS, SiteSummary, SummaryHeader
 from pyvil.data.audit import prepare
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.columns import take_columns
 from pyvil.data.indexing.index import Data
-from pyvil.data.loading import is_table, load_data, load_site
+from pyvil.data.indexing.yes_no_labels import of_finding
+from pyvil.data.loading import is_table, load_data, load_findings, load_site
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import check_output, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
@@ -63,6 +64,7 @@ def summarize(
             "images together. Use `pyvil train`."
         )
     refuse_other_settings(options, (*FEATURE_SETTINGS, "target"), "a summary")
+    columns |= keywords_for(options.get("target", Target.name), "a summary")
     if out is not None:
         check_output(out, [data] if isinstance(data, str | os.PathLike) else [])
     data = load_own_data(data, site, **columns)
@@ -92,7 +94,12 @@ def load_own_data(source: Any, site: str | None, **columns: Any) -> Data:
             raise PyvilError(f"{source} must hold a folder for each class, even for one") from error
         if "domain" not in str(error) or not (is_table(source) or isinstance(source, tuple)):
             raise
-        data = load_site(source, **columns)
+        if names := columns.pop("findings", None):
+            finding = columns.pop("finding")
+            found = of_finding(load_findings(source, names, **columns), finding)
+            data = load_site(found.select(found.labelled))
+        else:
+            data = load_site(source, **columns)
         if not data.labelled.all():
             raise PyvilError(f"{data.table['path'][~data.labelled].iloc[0]} has no label") from None
         if site is None and not isinstance(source, str | os.PathLike):

@@ -41,12 +41,14 @@ class Audit:
     reading: Reading = field(default_factory=Reading)
     #: What could be read, under ``reading``.
     readable: Data | None = field(default=None, repr=False)
+    #: How many there are, if that is not the sum of the counts.
+    images: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """As ``pyvil data --json`` prints it."""
         rows = zip(self.counts.index, self.counts.to_numpy().tolist())
         return {
-            "images": int(self.counts.to_numpy().sum()),
+            "images": self.images or int(self.counts.to_numpy().sum()),
             "classes": (classes := list(self.counts.columns)),
             "counts": {domain: dict(zip(classes, counts)) for domain, counts in rows},
             "problems": [asdict(problem) for problem in self.problems],
@@ -77,7 +79,7 @@ def audit_data(
     paths = [image.path for image in images if isinstance(image, ImageFile)]
     read = Counter((str(Path(path).parent), kind_of(path)) for path in paths)
     counts = [FileCount(*place, files) for place, files in sorted(read.items())]
-    return Audit(data.counts(), problems, counts, data.passed_over, reading, readable)
+    return Audit(data.counts(), problems, counts, data.passed_over, reading, readable, len(data))
 
 
 def prepare(

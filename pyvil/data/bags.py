@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from pyvil.data.decoding.pillow_files import UnreadableImage
@@ -69,16 +68,15 @@ def bundled(data: Data, column: str) -> Data:
         return data
     images = unbundled(data, column)
     names = pd.Series(_names(images, column), dtype=object)
-    images.refuse((names == "").to_numpy(), lambda row: f"has no {column}, which names its bag")
+    images.refuse(not name and f"has no {column}, which names its bag" for name in names)
     for role, word in _SHARED.items():
-        cells = images.table[role].mask(images.table[role] == "")
-        first = cells.groupby(names).transform("first")
-        if len(odd := np.flatnonzero(cells.notna() & (cells != first))):
-            words = iter(
-                f"has the {word} '{cells[i]}', and its bag '{names[i]}' also has '{first[i]}'"
-                for i in odd
-            )
-            images.refuse(odd, lambda row, words=words: next(words))  # type: ignore[misc]
+        cells = images.table[role]
+        firsts = cells.mask(cells == "").groupby(names).transform("first")
+        images.refuse(
+            cell not in ("", first)
+            and f"has the {word} '{cell}', and its bag '{name}' also has '{first}'"
+            for cell, first, name in zip(cells, firsts, names)
+        )
     members = images.rows
     rows = [
         _as_one(str(name), [members[place] for place in places], column)

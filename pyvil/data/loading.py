@@ -29,6 +29,7 @@ from pyvil.data.indexing.label_files import ElsewhereImage, with_images, with_pa
 from pyvil.data.indexing.manifests import listed_rows, manifest_rows, read_split_lists
 from pyvil.data.indexing.merging import merge_site
 from pyvil.data.indexing.patients import with_settled_groups
+from pyvil.data.indexing.yes_no_labels import of_finding, with_findings
 from pyvil.errors import PyvilError, listing
 from pyvil.files import WORKBOOKS
 
@@ -46,6 +47,8 @@ def load_data(
     domains: Sequence[Any] | None = None,
     groups: Sequence[Any] | None = None,
     splits: str | os.PathLike[str] | None = None,
+    findings: Sequence[str] = (),
+    finding: str | None = None,
     **columns: Any,
 ) -> Data:
     """Index labelled data from several domains. No image is decoded yet.
@@ -67,11 +70,16 @@ def load_data(
     be one-hot. In a folder, a mask is a file such as ``x_mask.png``, ``gt_x.png`` or ``x.npy``
     beside ``x.png``, or a folder such as ``masks`` beside ``images``.
 
+    :param findings: each has a column of 1, 0 or blank, or is named in labels such as ``a|b``.
+    :param finding: keep the images in which this one of them is known, labelled no or yes.
     :param columns: a table's own names, as ``path_column``, ``label_column`` (a list, if each class
         has a column), ``domain_column``, ``group_column`` and ``split_column`` (``"none"``
         ignores it); ``split_values``, such as ``"0=train,1=val"``; and ``image_folder``, below
         which its paths or ids are looked up.
     """
+    if findings:
+        cells: Any = {"labels": labels, "domains": domains, "groups": groups, "splits": splits}
+        return _with_findings(source, findings, finding, cells, columns)
     named = Columns.of(columns)
     if named and not is_table(source):
         raise PyvilError(f"{listing(list(named.to_json()))} is for a table, and the data is none")
@@ -96,8 +104,41 @@ def load_data(
             f"cannot load a {type(source).__name__} alone: give labels= and domains= too, "
             "or pass a folder, a CSV file, a DataFrame or a dict of datasets"
         )
-    cells = {"label": labels, "domain": domains, "group": groups}
-    return _from_memory(array_rows(source, cells, _LABELLED), [labels])
+    arrays = {"label": labels, "domain": domains, "group": groups}
+    return _from_memory(array_rows(source, arrays, _LABELLED), [labels])
+
+
+def load_findings(source: Any, findings: Sequence[str], **columns: Any) -> Any:
+    """A table, ``(inputs, labels)`` or :class:`Data`, with these findings read. Or else itself."""
+    names = findings.split(",") if isinstance(findings, str) else list(findings)
+    named = replace(Columns.of(columns), findings=names)
+    if is_table(source) or _is_labelled_pair(source):
+        if isinstance(source, str | os.PathLike) and not Path(source).expanduser().exists():
+            raise PyvilError(f"{source} does not exist")
+        data = Data.from_rows(_input_rows(source, True, named))
+        if isinstance(source, str | os.PathLike):
+            data.origin = {"source": str(Path(source).expanduser().absolute()), **named.to_json()}
+    elif not isinstance(data := source, Data):
+        return source
+    return with_findings(data, names, str(named.label_column or "label"))
+
+
+def _with_findings(
+    source: Any, names: Sequence[str], finding: str | None, cells: Any, columns: dict[str, Any]
+) -> Data:
+    if is_table(source) and all(each is None for each in cells.values()):
+        data = load_findings(source, names, **columns)
+        data.refuse(not domain and "has no domain" for domain in data.table["domain"])
+    else:
+        data = load_findings(load_data(source, **cells, **columns), names)
+    asked = {"findings": names} | ({"finding": finding} if finding else {})
+    origin = data.origin and data.origin | asked
+    if finding:
+        data = of_finding(data, finding)
+        if not len(data := data.select(data.labelled)):
+            raise PyvilError(f"the data does not say of any image whether it has '{finding}'")
+    data.origin = origin
+    return with_settled_groups(data)
 
 
 def are_integers(labels: Any) -> bool:

@@ -13,8 +13,11 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.data.audit import find_unreadable
 from pyvil.data.bags import evidence_of
 from pyvil.data.indexing.index import Data
-from pyvil.errors import PyvilError, unknown, warn
+from pyvil.data.indexing.yes_no_labels import YES
+from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.explaining.heat_maps import heat_maps
+from pyvil.runs.each_finding import for_panels
+from pyvil.runs.panel import Panel
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run
 
@@ -56,6 +59,15 @@ class Explanation:
 
 
 @torch.inference_mode(False)  # A map is a gradient.
+def _explain_one(
+    command: Any, panel: Panel, inputs: Any, target: str | None = None, **options: Any
+) -> Explanation:
+    if target is None or target not in panel.questions:
+        raise PyvilError(f"name the finding to explain as `target`: {listing(panel.classes, 20)}")
+    return command(panel.questions[target], panel.read(inputs), target=YES, **options)
+
+
+@for_panels(_explain_one)
 def explain(
     run: Run | str | Path,
     inputs: Any,
@@ -80,7 +92,7 @@ def explain(
         raise unknown("class", str(target), run.classes)
     if not 0 <= similar <= 20:
         raise PyvilError(f"similar is {similar}; it must be from 0 to 20")
-    given = run.predictor.read(inputs)
+    given = run.predictor.read(run.target.read(inputs))
     if len(given) > MOST_IMAGES:
         raise PyvilError(f"{len(given):,} images are over the limit of {MOST_IMAGES}. Pass fewer.")
     labelled = _labelled(run, data) if similar else None

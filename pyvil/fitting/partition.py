@@ -143,7 +143,8 @@ def repartition(
 
     :param trained_on_it: whether the run has met every source row that is not marked otherwise.
     """
-    data = run.provenance.reload() if data is None else load_data(data)
+    keywords = run.target.keywords(run.target.argument)
+    data = run.provenance.reload() if data is None else load_data(data, **keywords)
     if seen := [name for name in holdout if name in run.sources]:
         raise PyvilError(f"the run was trained on '{seen[0]}', which can no longer be held out")
     holdout = [*holdout, *(name for name in run.holdout if name in data.domains)]

@@ -10,12 +10,21 @@ from pyvil.analysis.safeguards import warn_of_lost_safeguards
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.fitting.partition import repartition
 from pyvil.fitting.produce import produce, require_untouched_backbone
+from pyvil.runs.each_finding import derive_each, for_panels
+from pyvil.runs.panel import Panel
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run, folder_for
 from pyvil.settings import FIXED
 from pyvil.training.options import as_names, gather_options, refuse_ignored
 
 
+def _refine_each(
+    command: Any, panel: Panel, data: Any = None, method: str | None = None, **options: Any
+) -> Panel:
+    return derive_each(command, panel, data=data, method=method, **options)
+
+
+@for_panels(_refine_each)
 def refine(
     run: Run | str | Path,
     data: Any = None,

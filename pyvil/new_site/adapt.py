@@ -30,6 +30,7 @@ from pyvil.new_site.class_mix import read_mix
 from pyvil.new_site.missing_sources import with_sources
 from pyvil.progress import say
 from pyvil.runs.chain import Step
+from pyvil.runs.each_finding import derive_each, for_panels
 from pyvil.runs.run import Run
 from pyvil.runs.scoring import score_site
 from pyvil.runs.site import Site
@@ -37,6 +38,7 @@ from pyvil.runs.site_memory import SiteMemory
 from pyvil.runs.storage import already_made, as_run, folder_for, store
 
 
+@for_panels(derive_each)
 def adapt(
     run: Run | str | Path,
     *site: Any,

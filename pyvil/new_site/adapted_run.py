@@ -95,7 +95,7 @@ def for_site(run: Run, given: Given, wanted: Promises, seed: int) -> Run:
         calibration = fit.unlabelled_calibration(predictor, posterior, memory.views)
     predictor = replace(predictor, calibration=calibration, memory=memory.bounded())
 
-    adaptation = _findings(fit, posterior, predictor, before.log_probs.argmax(1), sample, given)
+    adaptation = _findings(fit, posterior, predictor, before.log_probs, sample, given)
     notes = _notes(adaptation, int((~fit.belongs & ~data.labelled).sum())) + notes_on(posterior)
     for note in notes:
         warn(note)
@@ -182,7 +182,11 @@ def _findings(
     given: Given,
 ) -> Adaptation:
     data, site, classes = fit.data, given.site, adapted.classes
-    predicted, drawn = adapted.read_out(fit.embeddings).log_probs.argmax(1), data.table["drawn"]
+    before, predicted = (
+        torch.from_numpy(adapted.target.decide(log_probs.exp().numpy()))
+        for log_probs in (before, adapted.read_out(fit.embeddings).log_probs)
+    )
+    drawn = data.table["drawn"]
     shares = predicted.bincount(minlength=len(classes)) / len(data) if fit.mix is None else fit.mix
     was_right = (before == fit.labels)[data.labelled & (drawn == "").to_numpy()]
     had = [] if given.earlier is None else list(given.earlier.images["digest"])

@@ -24,6 +24,7 @@ from pyvil.fitting.produce import (
 )
 from pyvil.progress import say
 from pyvil.runs.chain import Step
+from pyvil.runs.each_finding import calibrate_each, for_panels
 from pyvil.runs.ensembles import Ensemble, open_trained
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.ledger import CALIBRATION
@@ -42,6 +43,7 @@ _SOURCES = {
 }
 
 
+@for_panels(calibrate_each)
 def calibrate(
     run: Run | Ensemble | str | Path,
     data: Any = None,

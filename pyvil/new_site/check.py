@@ -9,11 +9,13 @@ from pyvil.analysis.novelty import NOVEL
 from pyvil.analysis.verdict import FIRST_LABELS, Requirements, Verdict
 from pyvil.analysis.weak_spots import find_weak_spots
 from pyvil.errors import listing
+from pyvil.runs.each_finding import for_panels, judge_each
 from pyvil.runs.ensembles import Ensemble, open_trained
 from pyvil.runs.run import Run
 from pyvil.runs.scoring import Scored, score_site
 
 
+@for_panels(judge_each)
 def check(
     run: Run | Ensemble | str | Path,
     *site: Any,

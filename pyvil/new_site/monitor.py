@@ -78,7 +78,9 @@ def kept_site(run: Run) -> Seen:
 
 
 def _read(run: Run, files: Any, skip_unreadable: bool) -> Seen:
-    data = load_site(files, classes=run.classes, vectors=run.predictor.takes_vectors)
+    data = load_site(
+        run.target.read(files), classes=run.classes, vectors=run.predictor.takes_vectors
+    )
     data = require_readable(run.predictor.read(data), skip_unreadable)
     units = [row.group or row.example.picture for row in data.rows]
     seen = replace(

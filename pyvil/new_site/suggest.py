@@ -17,12 +17,14 @@ from pyvil.data.indexing.label_files import is_undecidable
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.new_site.labelling_page import MOST_IMAGES, labelling_page
+from pyvil.runs.each_finding import for_panels, suggest_once
 from pyvil.runs.run import Run
 from pyvil.runs.scoring import score_site
 from pyvil.runs.site import Site
 from pyvil.runs.storage import as_run
 
 
+@for_panels(suggest_once)
 def suggest(
     run: Run | str | Path,
     *site: Any,

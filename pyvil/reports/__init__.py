@@ -7,8 +7,10 @@ from pyvil.errors import PyvilError, listing
 from pyvil.explaining.explain import Explanation
 from pyvil.files import check_output, write_output
 from pyvil.reports.explanation_report import explanation_page
+from pyvil.reports.panel_report import panel_page
 from pyvil.reports.run_report import run_page
 from pyvil.reports.sweep_report import sweep_page
+from pyvil.runs.panel import Panel
 from pyvil.runs.run import Run
 from pyvil.runs.storage import load
 from pyvil.sweeps.results import Sweep, load_sweep
@@ -17,7 +19,7 @@ __all__ = ["report"]
 
 
 def report(
-    source: Run | Sweep | Explanation | str | Path,
+    source: Run | Panel | Sweep | Explanation | str | Path,
     out: str | Path | None = None,
     data: Any = None,
     **card: Any,
@@ -41,13 +43,15 @@ def report(
             raise PyvilError("the page of an explanation takes out='why.html', and nothing else")
         write_output(out, explanation_page(source).encode(errors="replace"))
         return Path(out)
-    if not isinstance(source, Run | Sweep):
+    if not isinstance(source, Run | Panel | Sweep):
         source = load_sweep(source) if Path(source, "sweep.json").exists() else load(source)
     if out is None and source.path is None:
         raise PyvilError("this run has no folder: save it first, or pass out='report.html'")
     path = check_output(out or Path(source.path or "", "report.html"))
     if isinstance(source, Run):
         page = run_page(source, data, **card)
+    elif isinstance(source, Panel):
+        page = panel_page(source, data, **card)
     elif given := [f"`{name}`" for name, value in card.items() if value is not None]:
         raise PyvilError(f"{listing(given)} is for a run's model card, and this is a sweep")
     else:

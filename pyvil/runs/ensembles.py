@@ -19,10 +19,11 @@ from pyvil.errors import PyvilError, listing
 from pyvil.files import fingerprint, is_manifest, read_json, write_json
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.formats import check_version, upgrade_ensemble
+from pyvil.runs.panel import is_panel
 from pyvil.runs.record import NO_DIGEST
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import MANIFEST
-from pyvil.runs.storage import ENSEMBLE_MANIFEST, as_run, load
+from pyvil.runs.storage import ENSEMBLE_MANIFEST, as_run, load, open_panel
 from pyvil.runs.trained import Trained
 from pyvil.training.inference import Outputs
 
@@ -143,6 +144,11 @@ def open_trained(source: Trained | str | Path, device: str = "auto") -> Run | En
     if isinstance(source, str | Path) and is_manifest(Path(source, ENSEMBLE_MANIFEST)):
         return ensemble(source, device=device)
     return as_run(source, device)
+
+
+def open_any(source: Any, device: str = "auto") -> Any:
+    """The same, or a panel."""
+    return open_panel(source, device) if is_panel(source) else open_trained(source, device)
 
 
 def shared_predictions(runs: Sequence[Trained], named: bool) -> list[Prediction]:

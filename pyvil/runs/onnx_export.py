@@ -152,7 +152,9 @@ class _Graph(nn.Module):
         if self.reference:
             novelty = self.reference.rank(embedding, *self.familiar)
         refer = referrals(probs, novelty, self.calibration)
-        sets = prediction_sets(self.target.set_scores(probs), self.calibration)
+        sets = self.target.completed(
+            prediction_sets(self.target.set_scores(probs), self.calibration)
+        )
         return *outputs, sets, refer, novelty, embedding
 
 

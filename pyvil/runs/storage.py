@@ -3,6 +3,7 @@
 import copy
 import os
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from pyvil.errors import PyvilError
 from pyvil.files import is_manifest
 from pyvil.progress import say
 from pyvil.runs.folder import RunFolder
+from pyvil.runs.panel import Panel, is_panel, run_folders
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import deserialize
 from pyvil.runs.trained import Trained
@@ -23,8 +25,8 @@ def load(
     device: str = "auto",
     backbone: nn.Module | None = None,
     classifier: nn.Module | None = None,
-) -> Run:
-    """Open a run folder. It needs no network, data or cache.
+) -> Any:
+    """Open a run folder, as a :class:`Run` or a :class:`Panel`. It needs no network, data or cache.
 
     A run stores no code. If it was built on modules of your own, pass fresh instances of them as
     ``backbone`` and ``classifier``; the saved weights are loaded into copies.
@@ -49,6 +51,10 @@ def load(
     >>> pyvil.load(pyvil.train(data, "erm", steps=20).save(folder / "run"))
     Run of erm on feature vectors: 3 classes, 4 source domains
     """
+    if is_panel(path):
+        own = {"device": device, "backbone": backbone, "classifier": classifier}
+        runs = {name: load(folder, **own) for name, folder in run_folders(Path(path)).items()}  # type: ignore[arg-type]
+        return Panel(runs, Path(path))
     if is_manifest(Path(path, ENSEMBLE_MANIFEST)):
         raise PyvilError(
             f"{path} is an ensemble. It predicts, and can be evaluated, checked, calibrated and "
@@ -57,7 +63,13 @@ def load(
     return Run(*deserialize(Path(path), device, backbone, classifier), Path(path))
 
 
-def as_run(run: Trained | str | Path, device: str = "auto") -> Run:
+def open_panel(source: Panel | str | Path, device: str = "auto") -> Panel:
+    return source if isinstance(source, Panel) else load(source, device=device)
+
+
+def as_run(run: Any, device: str = "auto") -> Run:
+    if is_panel(run):
+        raise open_panel(run, device).refusal()
     if isinstance(run, Trained) and not isinstance(run, Run):
         raise PyvilError("this takes one run: apply it to each of the ensemble's, then join them")
     return run.current() if isinstance(run, Run) else load(run, device=device)

@@ -1,9 +1,9 @@
 """What a run and an ensemble of runs can both do: be shown images, and be scored on them."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.prediction import Prediction
@@ -48,6 +48,11 @@ class Trained(Members):
         """
 
     @property
+    def questions(self) -> Mapping[str, Self]:
+        """Itself, under no name. A :class:`Panel` has a run under the name of each finding."""
+        return {"": self}
+
+    @property
     def predictions(self) -> Prediction:
         """Of the source domains' validation images and of the held-out domains."""
         return self.saved_predictions()
@@ -68,7 +73,7 @@ class Trained(Members):
         if self.calibration.refers_everything:
             warn(describe_calibration(self.calibration)[0])
         is_indexed = isinstance(inputs, Data)
-        data, skipped = self.readable(self.reader.read(inputs), is_indexed)
+        data, skipped = self.readable(self.reader.read(self.target.read(inputs)), is_indexed)
         data = data if is_indexed else group_by_patient(data, for_scoring=True, expect_one=True)
         outputs = self.infer(data, is_indexed, draws, seed, keep_draws)
         prediction, reference = self.prediction_of(data, outputs), self.reader.reference

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from pyvil.errors import PyvilError, require
 from pyvil.progress import say
-from pyvil.runs.ensembles import Ensemble, open_trained
+from pyvil.runs.ensembles import Ensemble, open_any
 from pyvil.runs.run import Run
 
 if TYPE_CHECKING:
@@ -45,11 +45,11 @@ def create_app(
         raise PyvilError(f"max_upload is {max_upload}; it is a size in megabytes")
     if not re.fullmatch(r"[\w.~/-]*", root_path):
         raise PyvilError(f"root_path is '{root_path}'; it is a prefix such as /cells, with no host")
-    run = open_trained(run, device)
-    if run.members[0].predictor.takes_vectors:
+    opened = open_any(run, device)
+    if next(iter(opened.questions.values())).reader.takes_vectors:
         raise PyvilError("the service takes images, and this run takes feature vectors")
     prefix = f"/{root_path.strip('/')}".rstrip("/")
-    return build_app(run, token and token.strip(), round(max_upload * 1e6), prefix)
+    return build_app(opened, token and token.strip(), round(max_upload * 1e6), prefix)
 
 
 def serve(

@@ -1,5 +1,6 @@
 """What the service answers."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, File, HTTPException, Request, UploadFile
@@ -11,10 +12,11 @@ from fastapi_offline import FastAPIOffline
 
 from pyvil.analysis.safeguards import describe_calibration
 from pyvil.runs.ensembles import Ensemble
+from pyvil.runs.panel import Panel
 from pyvil.runs.run import Run
 from pyvil.service.guard import Guard, busy
 from pyvil.service.schema import Health, RunFacts, Unreadable, answers, row_model
-from pyvil.service.scorer import Scorer
+from pyvil.service.scorer import PanelScorer, Scorer
 from pyvil.version import __version__
 
 #: In one request, and in all that await their answers.
@@ -24,7 +26,9 @@ _FILES = {"items": {"type": "string", "format": "binary"}}
 _Images = Annotated[list[UploadFile], File(json_schema_extra=_FILES)]
 
 
-def build_app(run: Run | Ensemble, token: str | None, most_bytes: int, root_path: str) -> FastAPI:
+def build_app(
+    run: Run | Ensemble | Panel, token: str | None, most_bytes: int, root_path: str
+) -> FastAPI:
     app = FastAPIOffline(
         root_path=root_path,
         title="pyvil",
@@ -34,7 +38,8 @@ def build_app(run: Run | Ensemble, token: str | None, most_bytes: int, root_path
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.add_middleware(Guard, token=token, most_bytes=most_bytes)
-    scorer, facts, waiting = Scorer(run), _facts(run), 0
+    scorer = PanelScorer(run) if isinstance(run, Panel) else Scorer(run)
+    facts, waiting = _facts(run), 0
     row: Any = row_model(scorer.example())
     # The guard checks the token. This only tells the OpenAPI page to ask for it.
     secured = [Depends(HTTPBearer(auto_error=False))] if token else []
@@ -98,16 +103,22 @@ def build_app(run: Run | Ensemble, token: str | None, most_bytes: int, root_path
     return app
 
 
-def _facts(run: Run | Ensemble) -> RunFacts:
-    first = run.members[0]
+def _facts(run: Run | Ensemble | Panel) -> RunFacts:
+    questions: Mapping[str, Run | Ensemble] = run.questions
+    members = [member for each in questions.values() for member in each.members]
+    first, calibrations = members[0], {name: each.calibration for name, each in questions.items()}
     return RunFacts(
         classes=run.classes,
         method=first.config["method"],
         image_size=first.config["image_size"],
-        sources=run.sources,
+        sources=list(dict.fromkeys(name for each in members for name in each.sources)),
         adapted_to=first.adaptation.given if first.adaptation else None,
-        calibration=run.calibration,
-        safeguards=describe_calibration(run.calibration),
-        weights=[member.predictor.learner.digest() for member in run.members],
+        calibration=calibrations.get("", calibrations),
+        safeguards=[
+            f"{name}: {line}" if name else line
+            for name, own in calibrations.items()
+            for line in describe_calibration(own)
+        ],
+        weights=[member.predictor.learner.digest() for member in members],
         version=__version__,
     )

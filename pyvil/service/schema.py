@@ -49,7 +49,7 @@ class RunFacts(BaseModel):
     image_size: int
     sources: list[str]
     adapted_to: str | None = Field(description="What the run was given of its site")
-    calibration: Calibration
+    calibration: Calibration | dict[str, Calibration] = Field(description="Or that of each finding")
     safeguards: list[str] = Field(description="What the run promises, in words")
     weights: list[str] = Field(description="A digest for each member of the run")
     version: str

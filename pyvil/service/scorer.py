@@ -13,12 +13,14 @@ import pandas as pd
 import torch
 from PIL import Image
 
+from pyvil.analysis.panel_prediction import joined_frames
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import describe_calibration
 from pyvil.data.audit import find_unreadable
 from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import ImageBytes, InMemory
 from pyvil.data.indexing.index import Data, Row
+from pyvil.runs.panel import Panel
 from pyvil.runs.trained import Trained
 
 _BATCH = 8
@@ -113,6 +115,35 @@ class Scorer:
         if reference and (alarm := reference.alarm(torch.stack(embeddings), np.array(predicted))):
             found.append(alarm)
         return found
+
+
+class PanelScorer:
+    """The same for several findings, whose runs score each request in turn."""
+
+    def __init__(self, panel: Panel) -> None:
+        self.each = {name: Scorer(run) for name, run in panel.questions.items()}
+
+    def score(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> list[Answer]:
+        found = []
+        for scorer in self.each.values():
+            for _, file in uploads:
+                file.seek(0)
+            found.append(scorer.score(uploads))
+        return [self._joined(rows) for rows in zip(*found)]
+
+    def example(self) -> Answer:
+        return self._joined([scorer.example() for scorer in self.each.values()])
+
+    def _joined(self, rows: Sequence[Answer]) -> Answer:
+        if "error" in rows[0]:
+            return rows[0]
+        warnings = list(dict.fromkeys(text for row in rows for text in row.pop("warnings", ())))
+        frames = {name: pd.DataFrame([row]) for name, row in zip(self.each, rows)}
+        answer: Any = joined_frames(frames).to_dict("records")[0]
+        answer |= {
+            n: json.loads(answer[n]) for n in ("prediction", "prediction_set") if n in answer
+        }
+        return answer | ({"warnings": warnings} if warnings else {})
 
 
 def _data(rows: Sequence[Row]) -> Data:

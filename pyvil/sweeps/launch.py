@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
+from pyvil.analysis.target import Target, keywords_for
 from pyvil.data.audit import prepare
 from pyvil.data.indexing.columns import take_columns
 from pyvil.data.indexing.index import Data
@@ -59,6 +60,7 @@ def sweep(
         resources = Resources(**{n: options.pop(n) for n in Resources.model_fields if n in options})
     except ValidationError as error:
         raise explain(error) from None
+    columns |= keywords_for(options.get("target", Target.name), "a sweep")
     data, layout = load_data(data, **columns), Layout(Path(out).absolute())
     # An interrupted sweep resumes even under overwrite, since its command is simply repeated.
     old, afresh = _stored(layout, overwrite), overwrite and not layout.unfinished.exists()

@@ -15,13 +15,13 @@ from pyvil.methods.continuing import Continue
 from pyvil.methods.learner import Learner, Task
 from pyvil.models.sites import Summary
 from pyvil.settings import AFTERWARDS, Settings
+from pyvil.training.bag_fitting import fit_pooling
 from pyvil.training.checkpoints import CHECKPOINT
 from pyvil.training.class_names import centre_on_names
 from pyvil.training.config import Config, Stage
 from pyvil.training.isolation import isolated
 from pyvil.training.loop import Rows, run_stage
 from pyvil.training.networks import set_precision
-from pyvil.training.pooling import fit_pooling
 from pyvil.training.summarising import embedder, site_summaries
 
 

@@ -16,7 +16,7 @@ from pyvil.models import Backbone, Classifier, load_backbone
 from pyvil.models.backbones.acceleration import cpu_has_bf16, suits_bf16
 from pyvil.models.backbones.backbone import probe_pixels
 from pyvil.models.backbones.committee import seats
-from pyvil.models.bags import BagPooling
+from pyvil.models.bag_pooling import BagPooling
 from pyvil.models.likelihoods import Softmax
 from pyvil.settings import Settings
 from pyvil.training.class_names import text_tower

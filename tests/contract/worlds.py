@@ -71,6 +71,8 @@ KINDS = {
     "format 3": lambda data: pyvil.load(STORED / "v3" / "default"),
     "images": lambda data: pyvil.train(data, "vil", **TINY | QUICK),
     "Bayesian backbone": lambda data: pyvil.train(data, "ptg", **TINY | QUICK, refine_steps=1),
+    "grades": lambda data: _train(data, grades=data.classes),
+    "one finding": lambda data: _train(data, target="finding:road"),
 }
 
 
@@ -78,5 +80,7 @@ KINDS = {
 def world(kind):
     is_images = kind in ("images", "Bayesian backbone")
     data = _pictures() if is_images else (store_v1 if kind == "format 1" else store_v2).data()
+    if kind == "one finding":
+        data = data.with_labels(np.where(data.table["label"] == data.classes[0], "yes", "no"))
     with pyvil.quiet():
         return World(KINDS[kind](data), data, is_images)

@@ -63,13 +63,15 @@ def test_a_set_is_a_range_that_holds_the_answer():
         sets = scores >= least
         assert sets[range(300), target.decide(probs)].all()
         assert (np.abs(np.diff(sets.astype(int), prepend=0, append=0)).sum(1) == 2).all()
+    assert target.completed(torch.tensor([[0, 1, 0, 1]]) > 0).tolist() == [[0, 1, 1, 1]]
 
 
 def test_the_promises_hold_at_a_cut(run, tmp_path):
-    pyvil.calibrate(run, graded("d", 400, 5)[:200], positive="moderate", out=tmp_path / "run")
-    loaded, rest = pyvil.load(tmp_path / "run"), graded("d", 400, 5)[200:]
+    site = graded("d", 1600, 5)
+    pyvil.calibrate(run, site[:800], positive="moderate", out=tmp_path / "run")
+    loaded, rest = pyvil.load(tmp_path / "run"), site[800:]
     found = loaded.evaluate(rest)["domains"]["d"]
-    assert found["set_coverage"] > 0.84 and found["sensitivity"] > 0.9
+    assert found["set_coverage"] > 0.86 and found["sensitivity"] > 0.9
     assert found["sensitivity"] == found["classes"]["moderate or worse"]["sensitivity"]
     verdict = pyvil.check(loaded, rest, min_sensitivity=0.8, min_specificity=0.3)
     assert verdict.verdict == "ready" and "'moderate or worse'" in verdict.reasons[0]

@@ -114,7 +114,9 @@ def frame_rows(frame: pd.DataFrame, required: Sequence[str], named: Columns) -> 
         raise PyvilError(
             f"the table has no column path and no numeric columns: {listing(list(known), 10)}"
         )
-    if not named.feature_columns and (ignored := list(rest.columns.drop(features))):
+    if not named.feature_columns and (
+        ignored := [n for n in rest.columns.drop(features) if n not in named.findings]
+    ):
         warn(
             "these columns hold text, ids or metadata, and are not taken as features: "
             f"{listing(ignored)}. feature_columns names those that are."

@@ -48,6 +48,8 @@ class Columns:
     feature_columns: str | Sequence[str] | None = None
     #: Where the images lie, at any depth. By default, paths are relative to the table.
     image_folder: str | os.PathLike[str] | None = None
+    #: Set by the target. These columns and the label's are then left as text, and are no features.
+    findings: Sequence[str] = ()
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Columns":
@@ -74,7 +76,8 @@ class Columns:
     ) -> dict[str, list[int]]:
         """Where each role's column is. Only the label can have several."""
         names, found, faults = list(map(folded, header)), dict[str, list[int]](), []
-        for role in ROLES:
+        roles = [role for role in ROLES if role != "label" or not self.findings]
+        for role in roles:
             given = self._given(role, names)
             for name in given or [role]:
                 if names.count(folded(name)) > 1:
@@ -100,7 +103,7 @@ class Columns:
                 + (f" Perhaps: {', '.join(guesses)}." if guesses else "")
             )
         for role in ("label", "group", "split"):
-            if role not in found and (near := looks_like(role, unused)):
+            if role in roles and role not in found and (near := looks_like(role, unused)):
                 warn(
                     f"{source}: the column '{near}' is ignored. Did you mean '{role}'? "
                     f"Then name it with {role}_column."
@@ -143,6 +146,7 @@ class Columns:
         Unless they are named, that leaves out ids, what describes a patient or a file, and any
         few columns beside a numbered series such as ``f0, f1, ...``.
         """
+        numeric = [name for name in numeric if folded(name) not in map(folded, self.findings)]
         if given := self.feature_columns:
             patterns = given.split(",") if isinstance(given, str) else given
             found = [[n for n in numeric if fnmatchcase(folded(n), folded(p))] for p in patterns]
@@ -167,7 +171,7 @@ class Columns:
 
 
 UNNAMED = Columns()
-KEYWORDS = tuple(field.name for field in fields(Columns))
+KEYWORDS = tuple(field.name for field in fields(Columns) if field.name != "findings")
 
 
 def take_columns(keywords: dict[str, Any]) -> dict[str, Any]:

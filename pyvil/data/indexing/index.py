@@ -3,7 +3,7 @@
 import html
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -198,11 +198,12 @@ class Data:
         """The examples picked by a boolean mask or by positions."""
         return Data(self.table.iloc[np.asarray(rows)])
 
-    def refuse(self, rows: np.ndarray, fault: Callable[[Row], str]) -> None:
-        """If the mask has any rows, raise one error that says where each is, and its fault."""
-        if faults := [f"{row.line or row.path} {fault(row)}" for row in self.select(rows).rows]:
+    def refuse(self, faults: Iterable[Any]) -> None:
+        """Given each row's fault, or nothing, raise one error that says where each one is."""
+        rows = zip(self.table["line"], self.table["path"], faults)
+        if found := [f"{line or path} {fault}" for line, path, fault in rows if fault]:
             where = f"in {self.origin['source']}" if self.origin else "in the data"
-            raise PyvilError(f"{where}:\n  " + listing(faults, 20, "\n  "))
+            raise PyvilError(f"{where}:\n  " + listing(found, 20, "\n  "))
 
     def with_examples(self, examples: Sequence[Example]) -> "Data":
         """A copy in which each row has another example."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pyvil.data.indexing.index import whole_number
 from pyvil.files import spreadsheet_text
 
-_SEVERAL = "pyvil takes one label an image, so choose one, or give the combination its own name"
+_SEVERAL = "pyvil takes one label an image, unless --findings names those that may come together"
 
 
 def as_class(label: str, classes: Iterable[str]) -> str:

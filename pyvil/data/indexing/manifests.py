@@ -26,6 +26,7 @@ from pyvil.data.indexing.walking import walk
 from pyvil.errors import PyvilError, listing
 
 _MOST_FAULTS = 200
+_ONE_LABEL = "pyvil takes one label an image, unless --findings names these columns"
 _NO, _YES = ("", "0", "0.0", "0,0", "false", "no"), ("1", "1.0", "1,0", "true", "yes")
 
 
@@ -151,7 +152,7 @@ def _marked_class(marks: dict[str, str]) -> tuple[str, list[str]]:
         return "", [f"has {listing(odd)}, where 0 or 1 belongs"]
     marked = [name for name, text in marks.items() if text.casefold() in _YES]
     if len(marked) > 1:
-        return "", [f"is marked as {' and '.join(marked)}: pyvil takes one label an image"]
+        return "", [f"is marked as {' and '.join(marked)}: {_ONE_LABEL}"]
     return (marked or [""])[0], []
 
 

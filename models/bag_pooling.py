@@ -45,13 +45,10 @@ class BagPooling(nn.Module):
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        shapes: dict[str, list[int]] = {
-            "weight": [classes, width],
-            "direction": [classes, width],
-            "bias": [classes],
-        }
-        for name, shape in (shapes | {"sharpness": []}).items():
-            self.register_buffer(name, torch.zeros(shape))
+        for name in ("weight", "direction"):
+            self.register_buffer(name, torch.zeros(classes, width))
+        self.register_buffer("bias", torch.zeros(classes))
+        self.register_buffer("sharpness", torch.zeros(()))
         self.register_buffer("is_sought", torch.ones(classes))
 
     def forward(self, features: Tensor) -> Tensor:

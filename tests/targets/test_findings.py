@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import TINY, picture, snapshot
+from sklearn.metrics import roc_auc_score
+
+import pyvil
+from pyvil.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
+NAMES = ["road", "water"]
+
+
+def tiles(site, count=100):
+    rng = np.random.default_rng(list(map(ord, site)))
+    has = rng.random((count, 2)) < [0.5, 0.3]
+    x = 0.2 * rng.normal(size=64) + rng.normal(size=(count, 64))
+    x[:, :8] += 1.7 * has.repeat(4, 1)
+    return pd.DataFrame({"x": list(x), "domain": site} | dict(zip(NAMES, has.T * 1.0)))
+
+
+@pytest.fixture(scope="module")
+def table():
+    """Site b says nothing of water, and c leaves it unknown in every other tile."""
+    a, b, c = map(tiles, "abc")
+    return pd.concat(
+        [a, b.assign(water=np.nan), c.assign(water=c["water"][::2])], ignore_index=True
+    )
+
+
+@pytest.fixture(scope="module")
+def panel(table, tmp_path_factory):
+    out = tmp_path_factory.mktemp("findings") / "run"
+    pyvil.train(table, holdout="c", findings=NAMES, steps=8, validations=1, out=out)
+    return pyvil.load(out)
+
+
+def test_a_blank_is_unknown_and_each_finding_has_its_own_figures(panel, table):
+    site = table[table["domain"] == "c"]
+    frame, found = panel.predict(site).to_frame(), panel.evaluate()["domains"]["c"]
+    assert [run.sources for run in panel.questions.values()] == [["a", "b"], ["a"]]
+    assert found["n"] == 100 and found["findings"]["water"]["n"] == 50
+    for name in NAMES:
+        known = site[name].notna().to_numpy()
+        area = roc_auc_score(site[name][known], frame[f"p_{name}"][known])
+        assert found["classes"][name]["auroc"] == pytest.approx(area, abs=1e-3) and area > 0.85
+        alone = panel.questions[name].predict(site).probs[:, 1]
+        np.testing.assert_allclose(frame[f"p_{name}"], alone, atol=1e-4)
+        assert [name in json.loads(c) for c in frame["prediction"]] == (alone > 0.5).tolist()
+    assert found["auroc"] == pytest.approx(np.mean([found["classes"][n]["auroc"] for n in NAMES]))
+
+
+def test_a_list_says_what_the_columns_say(panel):
+    site = tiles("d", 30)
+    lists = ["|".join(n for n in NAMES if row[n]) or "none" for _, row in site.iterrows()]
+    assert panel.evaluate(site.drop(columns=NAMES).assign(label=lists)) == panel.evaluate(site)
+    lacking = panel.evaluate(site.drop(columns="water").assign(label="field"))
+    assert list(lacking["domains"]["d"]["classes"]) == ["road"]
+
+
+def test_each_finding_is_adapted_promised_and_judged(panel, tmp_path):
+    site = tiles("d", 420)
+    local = pyvil.adapt(panel, site[:60].drop(columns="water"))
+    assert [run.adaptation.labels for run in local.questions.values()] == [60, 0]
+    pyvil.calibrate(local, site[60:240], sensitivity=0.9, out=tmp_path / "run")
+    files, shipped = snapshot(tmp_path / "run"), pyvil.load(tmp_path / "run")
+    found = shipped.evaluate(site[240:])["domains"]["d"]["findings"]
+    assert all(m["sensitivity"] > 0.85 and m["set_coverage"] > 0.84 for m in found.values())
+    frame = shipped.predict(site[240:]).to_frame()
+    assert frame["refer"].equals(frame["refer_road"] | frame["refer_water"])
+    assert pyvil.check(shipped, site[240:], min_accuracy=0.75).verdict == "ready"
+    wrong = pyvil.check(shipped, site[240:].assign(water=1 - site["water"]), min_accuracy=0.75)
+    assert wrong.verdict == "not-ready" and "'water'" in wrong.reasons[0]
+    with pytest.raises(pyvil.PyvilError, match="holds"):
+        panel.save(tmp_path / "run")
+    assert snapshot(tmp_path / "run") == files
+
+
+def test_what_takes_one_finding_says_so_before_any_work(panel, table, tmp_path):
+    for command in [
+        lambda: pyvil.export(panel, tmp_path / "m.onnx"),
+        lambda: pyvil.compare(panel, panel),
+        lambda: pyvil.monitor(panel, table),
+        lambda: pyvil.sweep(table, tmp_path / "sweep", findings=NAMES),
+        lambda: pyvil.summarize(table, findings=NAMES),
+    ]:
+        with pytest.raises(pyvil.PyvilError, match="at a time"):
+            command()
+    with pytest.raises(pyvil.PyvilError, match="'water' marked as present"):
+        pyvil.train(table.assign(water=0), findings=NAMES, out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+    parts = [pyvil.summarize(tiles(name), target="finding:road") for name in "ab"]
+    assert pyvil.combine(*parts).evaluate(tiles("d"))["domains"]["d"]["auroc"] > 0.9
+
+
+def test_images_go_from_a_table_to_the_service(tmp_path, capsys):
+    from fastapi.testclient import TestClient
+
+    rng, rows, path = np.random.default_rng(0), ["path,label,domain"], tmp_path / "t.csv"
+    for site, number in np.ndindex(2, 12):
+        picture(number % 3, site, rng).save(tmp_path / f"{site}-{number}.png")
+        rows.append(f"{site}-{number}.png,{['none', 'road', 'road|water'][number % 3]},s{site}")
+    path.write_text("\n".join(rows))
+    assert main(["data", str(path)]) == 2 and "--findings" in capsys.readouterr().err
+    assert main(["data", str(path), "--findings", "road,water", "--json"]) == 0
+    audit = json.loads(capsys.readouterr().out)
+    assert (audit["images"], audit["counts"]["s0"]) == (24, {"road": 8, "water": 4})
+    options = TINY | {"finetune": "none", "steps": 2, "validations": 1}
+    panel = pyvil.train(path, "erm", findings=NAMES, **options)
+    client = TestClient(pyvil.create_app(panel), base_url="http://localhost")
+    answer = client.post("/predict", files={"image": (tmp_path / "0-2.png").read_bytes()}).json()
+    row = panel.predict(path).to_frame().iloc[2]
+    assert answer["prediction"] == json.loads(row["prediction"])
+    assert answer["p_water"] == pytest.approx(row["p_water"], abs=1e-4)
+    assert client.get("/run").json()["classes"] == NAMES
+
+    path.write_text("path,domain,road,water\n0-0.png,a,1,\n0-1.png,a,-1,0")
+    assert main(["data", str(path), "--findings", "road,water"]) == 2
+    assert "line 3 has '-1' for road" in capsys.readouterr().err
