@@ -52,6 +52,15 @@ def write_from(path: Path, offset: int, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
+def append_lines(path: Path, lines: Iterable[str]) -> None:
+    """In one write, so that processes may share the file. A torn last line is ended first."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if content := "".join(f"{line}\n" for line in lines).encode():
+        with path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            file.write(content if file.read(1) in b"\n" else b"\n" + content)
+
+
 def create_secret(path: Path, content: bytes) -> None:
     """A file that only its owner can read. Of several processes that make it, the first wins."""
     path.parent.mkdir(parents=True, exist_ok=True)

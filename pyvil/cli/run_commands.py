@@ -167,6 +167,7 @@ def report(parser: Parser, argv: list[str]) -> Action:
     parser.add_argument("--out", metavar="FILE.html", help="default: report.html in that folder")
     parser.add_argument("--intended-use", metavar="TEXT", help="what it is for, in your words")
     add_requirements(parser)
+    add_skip_unreadable(parser)
     add_data(parser, "--data")
     parser.epilog = (
         "DATA is only for a run's pictures and columns, and only needed if it has moved."

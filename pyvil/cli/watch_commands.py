@@ -60,6 +60,7 @@ def serve(parser: Parser, argv: list[str]) -> Action:
         "--max-upload", metavar="MB", type=float, help="the size of a request (default: 50)"
     )
     parser.add_argument("--root-path", metavar="/PREFIX", help="under which a proxy offers it")
+    parser.add_argument("--log", metavar="DIR", help="keep what `monitor` needs, and no image")
     parser.epilog = "Then: curl -F image=@cell.png http://127.0.0.1:8000/predict"
     return pyvil.serve
 
@@ -67,7 +68,7 @@ def serve(parser: Parser, argv: list[str]) -> Action:
 def monitor(parser: Parser, argv: list[str]) -> Action:
     add_run(parser)
     parser.add_argument(
-        "batches", metavar="BATCH", nargs="+", help="a folder or a CSV each, the earliest first"
+        "batches", metavar="BATCH", nargs="+", help="folders, CSVs or logs, the earliest first"
     )
     parser.add_argument(
         "--baseline", metavar="SITE", help="default: the site that the run was adapted to"

@@ -68,7 +68,7 @@ def lead(grid: Grid, context: Context) -> None:
         coordinate(exchange, **job | {"out": Path(job["out"])})
     except (OSError, PyvilError) as error:
         _tell(f"error: {error}")
-        raise SystemExit(2) from error
+        raise  # After a SystemExit, Flower would drop that line and leave the job running.
     _tell(f"Saved in {job['out']}")
 
 

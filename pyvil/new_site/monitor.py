@@ -14,6 +14,7 @@ from pyvil.analysis.novelty import SITE
 from pyvil.data.audit import require_readable
 from pyvil.data.loading import load_site
 from pyvil.errors import PyvilError, warn
+from pyvil.runs.image_log import is_log, read_log
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run
 
@@ -34,7 +35,8 @@ def monitor(
     earlier one, and an unchanged site has at most a 5% chance of ever raising an alarm. No
     alarm is no proof that the run's promises hold: only labels show that.
 
-    :param batches: each is a site's files, as for :func:`pyvil.adapt`. Labels are not used.
+    :param batches: each is a site's files, as for :func:`pyvil.adapt`, or a day's file of
+        the ``log`` of :func:`pyvil.serve`. Labels are not used.
     :param baseline: images to compare with instead, which a run that knows no site needs.
 
     >>> run = pyvil.adapt(pyvil.train(data, "erm", "d", steps=20), data["d"].with_labels(""))
@@ -78,6 +80,9 @@ def kept_site(run: Run) -> Seen:
 
 
 def _read(run: Run, files: Any, skip_unreadable: bool) -> Seen:
+    if is_log(files):
+        embeddings, units, places = read_log(files, run.predictor)
+        return replace(_seen(run, embeddings, units), paths=np.array(places, dtype=object))
     data = load_site(
         run.target.read(files), classes=run.classes, vectors=run.predictor.takes_vectors
     )

@@ -104,6 +104,8 @@ def _choose(run: Run, site: Site, images: int, referred: bool, random: int, seed
     site = scored.site
     is_sampled = site.sampled | _withheld_by(run, site.data)
     is_done = site.data.labelled | (site.uses != "") | is_sampled | is_undecidable(site.data)
+    if memory := run.predictor.memory:
+        is_done |= np.isin(site.data.pictures, memory.undecided)
     if is_done.all():
         raise PyvilError("every image of the site has a label: pass its unlabelled images too")
     sample = _draw(site, ~is_done, random, images, seed) if random else np.arange(0)

@@ -33,6 +33,7 @@ def run_page(
     by: str | Sequence[str] = (),
     by_group: bool = False,
     new_patients: bool = False,
+    skip_unreadable: bool = False,
     **requirements: Any,
 ) -> str:
     if strange := sorted(requirements.keys() - vars(Requirements()).keys()):
@@ -45,7 +46,8 @@ def run_page(
     pictures, images, verdicts = data, None, {}
     if site is not None:
         pictures = run.predictor.read(run.read_labelled(site))
-        found = score_site([run], run.site_of(pictures), run.sources)[0]
+        opened = run.site_of(pictures, skip_unreadable)
+        found, pictures = score_site([run], opened, run.sources)[0], opened.data
         if found.is_fair.any() or not found.site.data.labelled.any():
             images = found.insist("score").sample
         verdicts = {

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyvil.data.copies import find_copies
 from pyvil.data.examples import Example
 from pyvil.data.indexing.index import Data, Row
+from pyvil.data.indexing.label_files import is_undecidable
 from pyvil.data.indexing.patients import plain_id
 from pyvil.errors import PyvilError
 from pyvil.runs.keys import Pseudonyms
@@ -36,6 +37,8 @@ class SiteMemory:
     salt: str = ""
     #: The embedding of a view of each of the first rows, for as long as there is no label.
     views: Tensor | None = None
+    #: The pictures that someone could not label, so that nobody is asked again.
+    undecided: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -52,7 +55,13 @@ class SiteMemory:
             images = pd.concat([known, images[twins < 0]], ignore_index=True)
             embeddings = torch.cat([earlier.embeddings, embeddings[np.flatnonzero(twins < 0)]])
         order = images["digest"].to_numpy(str).argsort(kind="stable")
-        memory = cls(images, embeddings.float(), sealed)._select(order)
+        undecided = {
+            *site.pictures[is_undecidable(site)].tolist(),
+            *(earlier.undecided if earlier else ()),
+        }
+        memory = cls(images, embeddings.float(), sealed, None, tuple(sorted(undecided)))._select(
+            order
+        )
         is_blank = (memory.images["label"] == "").to_numpy()
         return memory._select(~is_blank | (is_blank.cumsum() <= MOST_UNLABELLED))
 
@@ -74,11 +83,16 @@ class SiteMemory:
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return {"salt": self.salt, "images": self.images.to_dict("list")}, tensors
+        images = self.images.to_dict("list")
+        return {"salt": self.salt, "images": images, "undecided": list(self.undecided)}, tensors
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], tensors: dict[str, Tensor]) -> "SiteMemory":
-        return cls(pd.DataFrame(stored["images"], dtype=object), salt=stored["salt"], **tensors)
+        images, undecided = (
+            pd.DataFrame(stored["images"], dtype=object),
+            stored.get("undecided", ()),
+        )
+        return cls(images, salt=stored["salt"], undecided=tuple(undecided), **tensors)
 
     def _select(self, rows: np.ndarray) -> "SiteMemory":
         images = self.images.iloc[rows].reset_index(drop=True)

@@ -27,6 +27,7 @@ def create_app(
     token: str | None = None,
     max_upload: float = 50,
     root_path: str = "",
+    log: str | os.PathLike[str] | None = None,
     device: str = "auto",
 ) -> "FastAPI":
     """The service as an ASGI application, for a server of your own. It needs the ``serve`` extra.
@@ -35,6 +36,7 @@ def create_app(
         requests that are addressed to this machine's loopback names are answered.
     :param max_upload: the most megabytes of one request. Eight times that may be under way.
     :param root_path: the prefix under which a proxy offers the service, such as ``/cells``.
+    :param log: a folder in which to keep what :func:`pyvil.monitor` needs, in a file for each day.
     """
     require("serve", "serving", "fastapi", "fastapi_offline", "python_multipart", "uvicorn")
     from pyvil.service.routes import build_app
@@ -49,7 +51,8 @@ def create_app(
     if next(iter(opened.questions.values())).reader.takes_vectors:
         raise PyvilError("the service takes images, and this run takes feature vectors")
     prefix = f"/{root_path.strip('/')}".rstrip("/")
-    return build_app(opened, token and token.strip(), round(max_upload * 1e6), prefix)
+    folder = None if log is None else Path(log)
+    return build_app(opened, token and token.strip(), round(max_upload * 1e6), prefix, folder)
 
 
 def serve(
@@ -60,6 +63,7 @@ def serve(
     token: str | None = None,
     max_upload: float = 50,
     root_path: str = "",
+    log: str | os.PathLike[str] | None = None,
     device: str = "auto",
 ) -> None:
     """Answer ``POST /predict`` until interrupted. The settings are those of :func:`create_app`.
@@ -73,7 +77,9 @@ def serve(
             f"on the host '{host}', other machines could use the service. Set PYVIL_TOKEN to a "
             "secret that they must give."
         )
-    app = create_app(run, token=token, max_upload=max_upload, root_path=root_path, device=device)
+    app = create_app(
+        run, token=token, max_upload=max_upload, root_path=root_path, log=log, device=device
+    )
     import uvicorn
 
     is_six = ":" in host

@@ -1,9 +1,10 @@
 """What the service answers."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, File, HTTPException, Request, UploadFile
+from fastapi import Depends, FastAPI, File, Form, HTTPException, Request, UploadFile
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
@@ -24,10 +25,15 @@ _MOST_IMAGES, MOST_WAITING = 64, 512
 #: Swagger UI offers a file picker for a list only under this older description.
 _FILES = {"items": {"type": "string", "format": "binary"}}
 _Images = Annotated[list[UploadFile], File(json_schema_extra=_FILES)]
+_Group = Annotated[str, Form(description="The images' patient or slide, for `pyvil monitor`")]
 
 
 def build_app(
-    run: Run | Ensemble | Panel, token: str | None, most_bytes: int, root_path: str
+    run: Run | Ensemble | Panel,
+    token: str | None,
+    most_bytes: int,
+    root_path: str,
+    log: Path | None,
 ) -> FastAPI:
     app = FastAPIOffline(
         root_path=root_path,
@@ -38,7 +44,7 @@ def build_app(
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.add_middleware(Guard, token=token, most_bytes=most_bytes)
-    scorer = PanelScorer(run) if isinstance(run, Panel) else Scorer(run)
+    scorer = PanelScorer(run, log) if isinstance(run, Panel) else Scorer(run, log)
     facts, waiting = _facts(run), 0
     row: Any = row_model(scorer.example())
     # The guard checks the token. This only tells the OpenAPI page to ask for it.
@@ -46,7 +52,7 @@ def build_app(
     denied = [401] if token else [400]
     errors = sorted({*denied, 400, 408, 413, 422, 500, 503})
 
-    async def score(uploads: list[UploadFile]) -> list[dict[str, Any]]:
+    async def score(uploads: list[UploadFile], group: str) -> list[dict[str, Any]]:
         nonlocal waiting
         if len(uploads) > _MOST_IMAGES:
             raise HTTPException(413, f"a request may hold at most {_MOST_IMAGES} images")
@@ -55,17 +61,17 @@ def build_app(
         waiting += len(uploads)
         try:
             files = [(upload.filename or "", upload.file) for upload in uploads]
-            return await run_in_threadpool(scorer.score, files)
+            return await run_in_threadpool(scorer.score, files, group.strip())
         finally:
             waiting -= len(uploads)
 
     @app.post("/predict", dependencies=secured, responses=answers(row | list[row], *errors))
-    async def predict(image: _Images) -> JSONResponse:
+    async def predict(image: _Images, group: _Group = "") -> JSONResponse:
         """The row of `pyvil predict` for one image, or a list of rows for several.
 
         If any image cannot be read, the answer has status 422 and names each such image.
         """
-        rows = await score(image)
+        rows = await score(image, group)
         if faults := [f"{row['path']}: {row['error']}" for row in rows if "error" in row]:
             raise HTTPException(422, "; ".join(faults))
         return JSONResponse(rows[0] if len(rows) == 1 else rows)
@@ -73,9 +79,9 @@ def build_app(
     @app.post(
         "/predict/batch", dependencies=secured, responses=answers(list[row | Unreadable], *errors)
     )
-    async def predict_batch(image: _Images) -> JSONResponse:
+    async def predict_batch(image: _Images, group: _Group = "") -> JSONResponse:
         """Always a list, in which an unreadable image has its `path` and an `error`."""
-        return JSONResponse(await score(image))
+        return JSONResponse(await score(image, group))
 
     @app.get("/run", dependencies=secured, responses=answers(RunFacts, *denied))
     async def describe_run() -> RunFacts:

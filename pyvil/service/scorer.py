@@ -1,11 +1,12 @@
 """Scoring uploads one batch at a time, so that memory is bounded and busy clients share a pass."""
 
 import json
+import logging
 import re
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
-from threading import Lock
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from pyvil.data.audit import find_unreadable
 from pyvil.data.decoding.pillow_files import UnreadableImage
 from pyvil.data.examples import ImageBytes, InMemory
 from pyvil.data.indexing.index import Data, Row
+from pyvil.runs.image_log import ImageLog
 from pyvil.runs.panel import Panel
 from pyvil.runs.trained import Trained
 
@@ -36,29 +38,30 @@ class _Scored(NamedTuple):
 
 
 class Scorer:
-    """Whichever thread gets the lock scores what is waiting, its own images or not."""
+    """One thread decodes and scores the images of all requests, in the order of their coming."""
 
-    def __init__(self, run: Trained) -> None:
+    def __init__(self, run: Trained, log: Path | None = None) -> None:
         self.run, self.reader = run, run.reader
+        self.log = None if log is None else ImageLog(log, self.reader)
         self._waiting: deque[tuple[str, IO[bytes], Future[_Scored]]] = deque()
-        self._lock = Lock()
+        self._worker = ThreadPoolExecutor(1, "pyvil-scorer")
 
-    def score(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> list[Answer]:
+    def score(self, uploads: Sequence[tuple[str, IO[bytes]]], group: str = "") -> list[Answer]:
         """The row of ``predict`` for each name and file, or else its ``path`` and ``error``."""
         if self.reader.reading.bags:
-            return self._as_one_bag(uploads)
-        jobs = [(name, file, Future[_Scored]()) for name, file in uploads]
-        self._waiting.extend(jobs)
-        for _, _, future in jobs:
-            while not future.done():
-                with self._lock:
-                    count = 0 if future.done() else min(len(self._waiting), _BATCH)
-                    self._work([self._waiting.popleft() for _ in range(count)])
-        found = [future.result() for _, _, future in jobs]
+            found = [self._worker.submit(self._as_one_bag, uploads).result()]
+        else:
+            jobs = [(name, file, Future[_Scored]()) for name, file in uploads]
+            self._waiting.extend(jobs)
+            for _ in jobs[::_BATCH]:
+                self._worker.submit(self._work)
+            found = [future.result() for _, _, future in jobs]
         readable = [each for each in found if each.embedding is not None]
         if readable and (warnings := self._warnings(readable)):
             for each in readable:
                 each.answer["warnings"] = warnings
+        if readable and self.log:
+            _record(self.log, readable, group)
         return [each.answer for each in found]
 
     def example(self) -> Answer:
@@ -67,20 +70,23 @@ class Scorer:
         data = _data([Row(InMemory(Image.new("RGB", (1, 1))), "")])
         return _answers(self.run.prediction_of(data, self.reader.read_out(embedding)))[0]
 
-    def _as_one_bag(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> list[Answer]:
+    def _as_one_bag(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> _Scored:
         """One row for the whole request, which shares its pass with no other."""
-        with self._lock:
-            rows = [Row(ImageBytes(file.read()), name) for name, file in uploads]
-            data, faults = find_unreadable(self.reader.reading.apply(_data(rows)), use_cache=False)
-            if faults:
-                reason = faults[0].reason.removeprefix("unreadable: ")
-                return [{"path": faults[0].path, "error": _for_a_client(reason)}]
-            outputs = self.run.infer(data, cache=False)
-        (answer,) = _answers(prediction := self.run.prediction_of(data, outputs))
-        scored = _Scored(answer, outputs.embedding[0], prediction.answers[0], data.rows[0])
-        return [answer | ({"warnings": found} if (found := self._warnings([scored])) else {})]
+        rows = [Row(ImageBytes(file.read()), name) for name, file in uploads]
+        data, faults = find_unreadable(self.reader.reading.apply(_data(rows)), use_cache=False)
+        if faults:
+            reason = faults[0].reason.removeprefix("unreadable: ")
+            return _Scored({"path": faults[0].path, "error": _for_a_client(reason)})
+        return self._scored(data)[0]
 
-    def _work(self, jobs: list[tuple[str, IO[bytes], Future[_Scored]]]) -> None:
+    def _scored(self, data: Data) -> list[_Scored]:
+        outputs = self.run.infer(data, cache=False)
+        prediction = self.run.prediction_of(data, outputs)
+        each = zip(_answers(prediction), outputs.embedding, prediction.answers, data.rows)
+        return [_Scored(*parts) for parts in each]
+
+    def _work(self) -> None:
+        jobs = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
         try:
             readable = []
             for name, file, future in jobs:
@@ -92,11 +98,8 @@ class Scorer:
                     future.set_result(_Scored({"path": name, "error": _for_a_client(error.reason)}))
             if readable:
                 rows, futures = zip(*readable)
-                outputs = self.run.infer(data := _data(rows), cache=False)
-                prediction = self.run.prediction_of(data, outputs)
-                each = zip(_answers(prediction), outputs.embedding, prediction.answers, rows)
-                for future, scored in zip(futures, each):
-                    future.set_result(_Scored(*scored))
+                for future, scored in zip(futures, self._scored(_data(rows))):
+                    future.set_result(scored)
         except Exception as error:  # No thread may be left waiting.
             for _, _, future in jobs:
                 if not future.done():
@@ -108,10 +111,8 @@ class Scorer:
         calibration, reference = self.run.calibration, self.reader.reference
         found = describe_calibration(calibration)[:1] if calibration.refers_everything else []
         if self.reader.reading.intensity or not all(row.example.is_plain for row in rows):
-            with self._lock:  # It decodes the images again.
-                found += [
-                    f"{p.path}: {p.reason}" for p in self.reader.reading.outliers(_data(rows))
-                ]
+            survey = self._worker.submit(self.reader.reading.outliers, _data(rows))  # It decodes.
+            found += [f"{problem.path}: {problem.reason}" for problem in survey.result()]
         if reference and (alarm := reference.alarm(torch.stack(embeddings), np.array(predicted))):
             found.append(alarm)
         return found
@@ -120,15 +121,18 @@ class Scorer:
 class PanelScorer:
     """The same for several findings, whose runs score each request in turn."""
 
-    def __init__(self, panel: Panel) -> None:
-        self.each = {name: Scorer(run) for name, run in panel.questions.items()}
+    def __init__(self, panel: Panel, log: Path | None = None) -> None:
+        self.each = {
+            name: Scorer(run, log and log / (run.path.name if run.path else str(number)))
+            for number, (name, run) in enumerate(panel.questions.items(), 1)
+        }
 
-    def score(self, uploads: Sequence[tuple[str, IO[bytes]]]) -> list[Answer]:
+    def score(self, uploads: Sequence[tuple[str, IO[bytes]]], group: str = "") -> list[Answer]:
         found = []
         for scorer in self.each.values():
             for _, file in uploads:
                 file.seek(0)
-            found.append(scorer.score(uploads))
+            found.append(scorer.score(uploads, group))
         return [self._joined(rows) for rows in zip(*found)]
 
     def example(self) -> Answer:
@@ -144,6 +148,15 @@ class PanelScorer:
             n: json.loads(answer[n]) for n in ("prediction", "prediction_set") if n in answer
         }
         return answer | ({"warnings": warnings} if warnings else {})
+
+
+def _record(log: ImageLog, scored: list[_Scored], group: str) -> None:
+    _, embeddings, _, rows = zip(*scored)
+    units = [group or "".join(row.example.patient()) or row.example.picture for row in rows]
+    try:
+        log.add(embeddings, units)
+    except OSError as error:  # A full disk must not cost the client its answer.
+        logging.getLogger(__package__).error("%d images are not in the log: %s", len(rows), error)
 
 
 def _data(rows: Sequence[Row]) -> Data:

@@ -1,6 +1,7 @@
 """PTG's rounds between sites: in one process, and on a real Flower deployment on loopback."""
 
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -183,6 +184,14 @@ def test_an_absent_site_and_a_misnamed_one_are_named_before_patience_ends(exchan
 def test_two_nodes_of_one_name_are_refused(exchange):
     with pytest.raises(pyvil.PyvilError, match="nodes 12 and 13 both call themselves q"):
         exchange(Grid(node("p"), node("q"), node("q", "other")))
+
+
+def test_the_server_says_why_it_stops_and_lets_flower_end_the_job(exchange, tmp_path, capsys):
+    job = {"sites": ["p", "q"], "out": str(tmp_path), "rounds": 0, "settings": {}, "patience": 60}
+    context = SimpleNamespace(run_config={"job": json.dumps(job)})
+    with pytest.raises(pyvil.PyvilError):
+        flower_apps.lead(Grid(node("p"), node("q", error=2)), context)
+    assert "pyvil: error: the site q could not" in capsys.readouterr().out
 
 
 def test_a_site_that_comes_back_as_another_node_is_no_twin(exchange):

@@ -163,3 +163,15 @@ def test_the_report_fits_a_browser_window(trained, tmp_path, width):
     needed, images_load = re.search(r"<title>(\d+),(\w+)", dom).groups()
     assert int(needed) <= width
     assert images_load == "true"
+
+
+def test_a_card_is_no_pdf_and_skips_unreadable_images_as_check_does(
+    trained, own_tree, cli, tmp_path
+):
+    run, site = trained("erm").path, own_tree / "sketch"
+    (site / "bars" / "0.png").write_bytes(b"<html>")
+    assert "print that page" in cli("report", run, "--out", tmp_path / "card.pdf").err
+    command = "report", run, site, "--out", tmp_path / "card.html"
+    assert "--skip-unreadable" in cli(*command).err
+    assert cli(*command, "--skip-unreadable").status == 0
+    assert "29 labelled images" in Page(tmp_path / "card.html").text

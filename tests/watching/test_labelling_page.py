@@ -225,8 +225,11 @@ def test_a_second_round_remembers_what_nobody_could_tell(lab, open_page, tmp_pat
     pyvil.suggest(lab / "run", lab / "site", images=4, out=tmp_path / "page.html")
     answer(page := open_page(tmp_path / "page.html"), "00")
     first = pyvil.suggest(lab / "run", lab / "site", images=4)["path"]
-    again = pyvil.suggest(lab / "run", lab / "site", save(page, tmp_path), images=4)["path"]
-    assert set(first) & set(again) == set(first[2:])
+    again = pyvil.suggest(lab / "run", lab / "site", file := save(page, tmp_path), images=4)["path"]
+    assert len(again) == 4 and set(first[:2]).isdisjoint(again)
+    pyvil.adapt(lab / "run", lab / "site", file, out=tmp_path / "local")
+    rest = pyvil.suggest(tmp_path / "local", lab / "site", images=90)["path"]
+    assert len(rest) == 88 and set(first[:2]).isdisjoint(rest)
 
 
 def test_each_image_that_is_seen_gets_one_answer(open_page):

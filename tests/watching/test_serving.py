@@ -243,3 +243,35 @@ def test_overload_is_refused_at_once_and_loses_nothing(run, tree, monkeypatch, l
             200,
         )
         assert first.result().json() == own.post("/predict", files=files).raise_for_status().json()
+
+
+def test_monitor_finds_in_the_log_what_it_finds_in_the_images(trained, tree, tmp_path, cli):
+    run, files = trained("vil"), sorted((tree / "sketch").glob("*/*"))
+    own = local(run, log=tmp_path / "log")
+    for number, part in enumerate(np.array_split(files, 15)):
+        uploads = [("image", ("Doe.png", file.read_bytes())) for file in part]
+        own.post("/predict", files=uploads, data={"group": f"Doe {number}"}).raise_for_status()
+    (log,) = (tmp_path / "log").iterdir()
+    assert "Doe " not in log.read_text() and "Doe." not in log.read_text()
+    table = pd.DataFrame({"path": files, "group": np.arange(30) // 2})
+    found, expected = (
+        pyvil.monitor(run, x, baseline=tree / "art").batches[0] for x in (log, table)
+    )
+    assert (found.images, found.independent, found.change) == (30, 15, expected.change)
+    assert found.mix == pytest.approx(expected.mix, abs=0.1)
+    assert "another run" in cli("monitor", trained("erm").path, log, "--baseline", tree / "art").err
+
+    log.write_bytes(log.read_bytes()[:-20])
+    own.post("/predict", files={"image": files[0].read_bytes()})
+    with pytest.warns(pyvil.PyvilWarning, match="1 damaged"):
+        assert pyvil.monitor(run, log, baseline=tree / "art").batches[0].images == 30
+
+
+def test_a_log_that_cannot_be_written_is_refused_or_costs_no_answer(run, tree, tmp_path, caplog):
+    own, file = local(run, log=(folder := tmp_path / "log")), tree / "art" / "bars" / "0.png"
+    folder.rmdir()
+    folder.touch()
+    assert own.post("/predict", files={"image": file.read_bytes()}).status_code == 200
+    assert "1 images are not in the log" in caplog.text
+    with pytest.raises(pyvil.PyvilError, match="cannot keep a log"):
+        local(run, log=folder)

@@ -85,7 +85,7 @@ def cells_of(data: Data, column: str) -> list[str]:
 def is_undecidable(data: Data) -> np.ndarray:
     """A mask of the images of which someone has said that they cannot tell."""
     notes = (note.casefold().replace("’", "'") for note in cells_of(data, NOTE_COLUMN))
-    return np.array([note == CANNOT_TELL for note in notes])
+    return np.array([note == CANNOT_TELL for note in notes], dtype=bool)
 
 
 def with_patients(data: Data) -> Data:
