@@ -18,7 +18,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.errors import listing
 
 _LEVEL, _SHUFFLES = 0.04, 1999
-_AXES, _CLUSTER_COUNTS, _MOST_CLUSTERED = 16, (2, 3, 5, 8), 10_000
+_AXES, _CLUSTER_COUNTS, MOST_CLUSTERED = 16, (2, 3, 5, 8), 10_000
 _LEAST_IMAGES, _MOST_TESTED, _MOST_FOUND = 10, 4000, 3
 
 
@@ -102,7 +102,7 @@ def _looks(embeddings: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def _thinned(rows: np.ndarray) -> np.ndarray:
-    return rows[:: -(-len(rows) // _MOST_CLUSTERED)]
+    return rows[:: -(-len(rows) // MOST_CLUSTERED)]
 
 
 def _clusters(looks: np.ndarray) -> Iterator[np.ndarray]:

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pyvil.files import check_output, write_output
 from pyvil.progress import say
 
 _Metrics = dict[str, Any]
+_PAGE = 100
 
 
 def print_table(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> None:
@@ -38,6 +40,17 @@ def in_turn(run: Any) -> Iterator[Any]:
         if name:
             print(f"\n{name}:")
         yield each
+
+
+def print_folded(rows: Sequence[Sequence[Any]], text_columns: int) -> None:
+    """A wide table as several that fit the page, each with the same first columns."""
+    widths = [2 + max(cell_len(str(cell)) for cell in column) for column in zip(*rows)]
+    start, room = text_columns, _PAGE + 2 - sum(widths[:text_columns])
+    while start < len(widths):
+        end = start + max(1, sum(total <= room for total in accumulate(widths[start:])))
+        print_table([[*row[:text_columns], *row[start:end]] for row in rows], text_columns)
+        if (start := end) < len(widths):
+            print()
 
 
 def print_metrics(domains: dict[str, _Metrics], by_class: bool = False) -> None:
@@ -77,11 +90,11 @@ def print_metrics(domains: dict[str, _Metrics], by_class: bool = False) -> None:
 
 def print_classes(keys: list[str], rows: dict[tuple[str, ...], _Metrics]) -> None:
     """Each class against the rest, with 95% intervals."""
-    names = (*AREAS, *SHARES)
+    names = (*SHARES[:2], *AREAS, *SHARES[2:])
     cells = [
         [*key, row["n"], *(describe(row, name) for name in names)] for key, row in rows.items()
     ]
-    print_table([[*keys, "n", *names], *cells], text_columns=len(keys))
+    print_folded([[*keys, "n", *names], *cells], text_columns=len(keys))
 
 
 def print_subgroups(keys: list[str], found: dict[tuple[str, ...], dict[str, Any]]) -> None:
@@ -96,7 +109,7 @@ def print_subgroups(keys: list[str], found: dict[tuple[str, ...], dict[str, Any]
             figures = [describe(screening, name) for name in names]
             rows.append([*key, metrics["n"], describe(metrics, "accuracy"), *figures])
         print()
-        print_table(rows, text_columns=len(keys) + 1)
+        print_folded(rows, text_columns=len(keys) + 1)
 
 
 def print_comparison(found: dict[str, Any], first: str, second: str) -> None:

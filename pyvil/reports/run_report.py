@@ -9,7 +9,7 @@ from pyvil import plots
 from pyvil.analysis.metrics import risk_coverage
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.verdict import Requirements
-from pyvil.analysis.weak_spots import WeakSpot, find_weak_spots
+from pyvil.analysis.weak_spots import MOST_CLUSTERED, WeakSpot, find_weak_spots
 from pyvil.data.audit import find_unreadable
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
@@ -124,8 +124,10 @@ def _weak_spots(
     located, found = _located(scored.select(scored.images["role"] != "source"), data), {}
     places = {path: place for place, path in enumerate(data.table["path"])}
     for site in located.domains:
-        images = data.select([places[path] for path in located[site].images["path"]])
-        found[site] = find_weak_spots(located[site], run.infer(images).embedding)
+        own = located[site]  # A sample spares a large site another pass through the backbone.
+        own = own.select(own.content_order()[:: -(-len(own) // MOST_CLUSTERED)])
+        images = data.select([places[path] for path in own.images["path"]])
+        found[site] = find_weak_spots(own, run.infer(images).embedding)
     return {site: spots for site, spots in found.items() if spots}
 
 

@@ -50,8 +50,9 @@ def table_of(result):
 
 
 def test_two_classes_lead_with_the_screening_figures_of_the_one_that_is_sought(clinic, cli):
-    header, first = cli("evaluate", clinic / "good").out.splitlines()[:2]
-    assert header.split()[3:] == ["auroc", "auprc", "sensitivity", "specificity", "ppv", "npv"]
+    top, below = (t.splitlines() for t in cli("evaluate", clinic / "good").out.split("\n\n")[:2])
+    header, first = top[0].split()[3:] + below[0].split()[2:], top[1]
+    assert header == ["sensitivity", "specificity", "auroc", "auprc", "ppv", "npv"]
     assert first.split()[:3] == ["c", "ill", "24"]
     options = ["--json", "--positive", "ill", "--threshold", "0"]
     row = json.loads(cli("evaluate", clinic / "good", *options).out)["domains"]["c"]["classes"]
@@ -170,3 +171,10 @@ def test_the_report_opens_as_a_card_that_prints(clinic, cli, tmp_path):
     order += ["Data by site", file_sha256(run / "run.json"), "\fAppendix", "Loss terms", "Settings"]
     assert (places := [text.index(each) for each in order]) == sorted(places)
     assert "Total uncertainty" not in text  # There is one site to show.
+
+
+def test_the_tables_of_check_fit_a_page(trained, tree, cli):
+    printed = cli("check", trained("erm").path, tree / "sketch").out
+    tables = printed[printed.index("\nclass ") :]
+    assert max(map(len, tables.splitlines())) <= 100
+    assert all(name in tables for name in ("auroc", "auprc", "sensitivity", "ppv", "npv"))
