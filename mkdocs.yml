@@ -7,6 +7,7 @@ nav:
   - Train:
       - data.md
       - training.md
+      - targets.md
       - backbones.md
       - many-machines.md
   - Prove, and keep learning:
