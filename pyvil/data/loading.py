@@ -168,7 +168,11 @@ def load_inputs(source: Any, *, vectors: bool = True, **columns: Any) -> Data:
 
 
 def load_site(
-    *sources: Any, classes: Sequence[str] | None = None, vectors: bool = True, **columns: Any
+    *sources: Any,
+    classes: Sequence[str] | None = None,
+    vectors: bool = True,
+    bags: str | None = None,
+    **columns: Any,
 ) -> Data:
     """The images of one place, as one domain in the order of their digests.
 
@@ -178,6 +182,7 @@ def load_site(
 
     :param classes: the model's classes. A near spelling of one is refused, and a folder with no
         class folder in it is unlabelled. Without them, every sub-folder is a class.
+    :param bags: the column that names each image's bag. Two bags may then hold one image.
     :param columns: for the tables among the sources, as for :func:`load_data`.
     """
     named = Columns.of(columns)
@@ -185,10 +190,12 @@ def load_site(
     if not rows:
         names = [str(source) for source in sources if isinstance(source, str | os.PathLike)]
         raise PyvilError(f"there are no images in {', '.join(names) or 'the site'}")
-    return _as_site(rows, classes)
+    return _as_site(rows, classes, bags)
 
 
-def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> Data:
+def load_labelled(
+    source: Any, classes: Sequence[str], vectors: bool = True, bags: str | None = None
+) -> Data:
     """Data of several domains as :func:`load_data` reads it, or else one site's files."""
     files = source if isinstance(source, list) else [source]
     try:
@@ -197,14 +204,14 @@ def load_labelled(source: Any, classes: Sequence[str], vectors: bool = True) -> 
         rows = _rows_of_all(files, classes, vectors, UNNAMED)
         if len({row.domain for row in rows} - {""}) > 1 or not any(row.label for row in rows):
             raise
-        return _as_site(rows, classes)
+        return _as_site(rows, classes, bags)
     # Read as domains, a site's folder 'unlabelled', or its patients' folders, are unknown classes.
     known = data.table["label"].isin(classes)
     if "" in data.domains:
-        return load_site(*files, classes=classes, vectors=vectors)
+        return load_site(*files, classes=classes, vectors=vectors, bags=bags)
     if (known.all() and not data.left_out) or (len(data.domains) > 1 and known.any()):
         return data
-    site = load_site(*files, classes=classes, vectors=vectors)
+    site = load_site(*files, classes=classes, vectors=vectors, bags=bags)
     if not site.labelled.any():
         return data
     return Data(site.table.assign(domain=data.domains[0])) if len(data.domains) == 1 else site
@@ -231,8 +238,8 @@ def _given_labels(content: Any) -> Any:
     return [content[0][1]] if _is_labelled_dataset(content) else None
 
 
-def _as_site(rows: Sequence[Row], classes: _Classes) -> Data:
-    return with_patients(with_settled_groups(merge_site(rows, classes), for_scoring=True))
+def _as_site(rows: Sequence[Row], classes: _Classes, bags: str | None) -> Data:
+    return with_patients(with_settled_groups(merge_site(rows, classes, bags), for_scoring=True))
 
 
 def _from_disk(source: str, splits: str | os.PathLike[str] | None, named: Columns) -> Data:

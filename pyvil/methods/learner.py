@@ -92,7 +92,7 @@ class Learner:
     def featurizer_weights(self) -> list[str]:
         """The trainable point weights before the classifier."""
         names = weight_names(self.model, trainable_only=True)
-        return [name for name in names if not name.startswith("classifier.")]
+        return [name for name in names if not name.startswith(("classifier.", "likelihood."))]
 
     def make_bayesian(self, names: list[str], default: Prior) -> dict[str, Tensor]:
         """Turn these weights into sites, and return their values."""

@@ -84,7 +84,10 @@ def _read(run: Run, files: Any, skip_unreadable: bool) -> Seen:
         embeddings, units, places = read_log(files, run.predictor)
         return replace(_seen(run, embeddings, units), paths=np.array(places, dtype=object))
     data = load_site(
-        run.target.read(files), classes=run.classes, vectors=run.predictor.takes_vectors
+        run.target.read(files),
+        classes=run.classes,
+        vectors=run.predictor.takes_vectors,
+        bags=run.predictor.reading.bags,
     )
     data = require_readable(run.predictor.read(data), skip_unreadable)
     units = [row.group or row.example.picture for row in data.rows]

@@ -61,7 +61,12 @@ class Members(ABC):
 
     def read_labelled(self, data: Any) -> Data:
         """Labelled domains, or else the files of one site."""
-        return load_labelled(self.target.read(data), self.classes, self.reader.takes_vectors)
+        return load_labelled(
+            self.target.read(data),
+            self.classes,
+            self.reader.takes_vectors,
+            self.reader.reading.bags,
+        )
 
     def site_of(self, data: Data, skip_unreadable: bool = False, is_one: bool = False) -> Site:
         """The readable images of ``data``, each once, with how any of them has been used."""
@@ -107,7 +112,10 @@ class Members(ABC):
             # A benchmark may hold one picture under two labels, which a site may not.
             files = [whole.select(np.sort(np.unique(whole.pictures, return_index=True)[1]))]
         given = load_site(
-            *map(self.target.read, files), classes=self.classes, vectors=self.reader.takes_vectors
+            *map(self.target.read, files),
+            classes=self.classes,
+            vectors=self.reader.takes_vectors,
+            bags=self.reader.reading.bags,
         )
         if given.classes and not set(given.classes) & set(self.classes):
             self._name_foreign_labels(given)

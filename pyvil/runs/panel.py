@@ -53,7 +53,10 @@ class Panel:
         if isinstance(source, list):
             return list(map(self.read, source))
         found = load_findings(source, self.classes)
-        if isinstance(found, Data) and set(found.classes) & set(ANSWERS):
+        labels = found.classes if isinstance(found, Data) else []
+        if isinstance(found, str | os.PathLike):
+            labels = [folder.name.casefold() for folder in Path(found).glob("*/")]
+        if set(labels) & set(ANSWERS):
             raise PyvilError(f"the labels do not say which of {listing(self.classes)} they answer")
         return found
 

@@ -105,7 +105,8 @@ class Feed:
     def _pooled(self, keep: bool) -> np.ndarray:
         """Each bag's vector. Its images pass a chunk at a time, however many it has."""
         pooling, sizes = self.learner.model.pooling, [len(bag.parts) for bag in self.examples]
-        assert pooling is not None
+        if pooling is None:
+            raise PyvilError("this model takes single images, and the data holds bags")
         images = [image for bag in self.examples for image in bag.parts]
         owners, starts = np.arange(len(self)).repeat(sizes), np.cumsum([0, *sizes])
         best = torch.full((len(self), len(pooling.bias)), -torch.inf)

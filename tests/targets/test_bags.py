@@ -134,3 +134,10 @@ def test_bags_of_images_go_the_whole_way(tmp_path):
     assert answer["evidence"] == saved["evidence"]["s20"]
     shown = pyvil.explain(run, site[:2], similar=0).data.examples
     assert [example.path for example in shown] == [answer["evidence"]]
+
+
+def test_bags_that_share_a_blank_image_each_keep_it(run):
+    site = scans("d", [4] * 24)
+    site["x"] = [np.zeros(8) if place % 4 == 3 else x for place, x in enumerate(site["x"])]
+    verdict = pyvil.check(run, site)
+    assert (verdict.labels, verdict.auroc) == (24, run.predict(site).metrics()["auroc"])

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from pyvil.data.decoding.pillow_files import UnreadableImage
+from pyvil.data.indexing.columns import folded
 from pyvil.data.indexing.index import CHOSEN, RANDOM, Data, Row
 from pyvil.data.indexing.label_files import with_images
 from pyvil.data.indexing.labels import as_class, label_faults
@@ -13,14 +15,14 @@ from pyvil.errors import PyvilError, listing
 UNNAMED_SITE = "site"
 
 
-def merge_site(rows: Sequence[Row], classes: Sequence[str] | None) -> Data:
+def merge_site(rows: Sequence[Row], classes: Sequence[str] | None, bags: str | None = None) -> Data:
     """One domain, with a row for each distinct content, in the order of their digests."""
     rows = with_images(rows)
     domains = {row.domain for row in rows} - {""}
     domain = domains.pop() if len(domains) == 1 else UNNAMED_SITE
     spelt = _spellings(rows, classes)
     rows = [row._replace(label=spelt[row.label], domain=domain, split="") for row in rows]
-    data = Data.from_rows(merge_copies(rows, _content))
+    data = Data.from_rows(merge_copies(rows, _within_bags(rows, bags) if bags else _content))
     # A frozen camera shows only in how many files have one content.
     files = Counter(content for content, _ in {(_content(row), row.path) for row in rows})
     data.table["copies"] = [files[_content(row)] for row in data.rows]
@@ -68,6 +70,15 @@ def _spellings(rows: Sequence[Row], classes: Sequence[str] | None) -> dict[str, 
     if faults := label_faults(paths, classes):
         raise PyvilError(listing([f"{paths[n]}: {fault}" for n, fault in faults.items()], 20, "\n"))
     return {label: as_class(label, classes) for label in paths}
+
+
+def _within_bags(rows: Sequence[Row], column: str) -> Callable[[Row], str]:
+    """Several bags may hold one picture, such as a blank slice, and each keeps its own."""
+    cells = {row: {folded(n): x for n, x in row.others}.get(folded(column), "") for row in rows}
+    if not any(cells.values()):
+        cells = {row: str(Path(row.example.path).absolute().parent) for row in rows}
+    homes = Counter(content for content, _ in {(_content(r), b) for r, b in cells.items() if b})
+    return lambda row: _content(row) + (cells[row] if homes[_content(row)] > 1 else "")
 
 
 def _content(row: Row) -> str:
