@@ -17,6 +17,7 @@ SITE = -1
 _PER_DOMAIN, _IN_ALL, _PER_CLASS = 400, 2000, 5
 #: The most distances that are held at once.
 _MOST_PAIRS = 2**23
+_MOST_JUDGED = 10_000
 #: A straggler is this many robust deviations further than usual from the nearest tenth of its site.
 _ASTRAY, _NEIGHBOURHOOD = 4.0, 0.1
 #: Two embeddings nearer than this share of their squared length are of one image.
@@ -149,6 +150,9 @@ class Reference:
         Features that follow content more than style can find a whole new domain familiar; it then
         shows in that its images all depart from their neighbours one way.
         """
+        if is_sample := len(embeddings) > _MOST_JUDGED:
+            rows = np.random.default_rng(0).choice(len(embeddings), _MOST_JUDGED, replace=False)
+            embeddings, predicted = embeddings[rows], predicted[rows]
         known, unit = _unit(self.embeddings.float()), _unit(embeddings)
         unfamiliar, departures = 0, []
         for chunk in _chunks(unit, len(known)):
@@ -158,14 +162,14 @@ class Reference:
             neighbours = _unit(neighbours)
             departure = chunk - (chunk * neighbours).sum(1, keepdim=True) * neighbours
             departures.append(_unit(departure))
-        size = len(unit)
+        size, images = len(unit), "sampled images" if is_sample else "images"
         if (
             unfamiliar >= size / 4
             and scipy.special.bdtrc(unfamiliar - 1, size, _FALSE_ALARMS) < 1e-3
         ):
-            return f"{unfamiliar} of {size} images look unlike every source domain"
+            return f"{unfamiliar} of {size} {images} look unlike every source domain"
         if _agreement(torch.cat(departures), torch.as_tensor(predicted)) > _SHIFTED:
-            return f"these {size} images share a look that is unlike every source domain"
+            return f"these {size} {images} share a look that is unlike every source domain"
         return None
 
 

@@ -271,6 +271,8 @@ def _array_digest(content: Any, exact: bool = False) -> str:
 
 
 def _vector(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.float32 and len(array) and np.isfinite(array).all():
+        return array.copy()  # The usual case, and a hot path.
     try:
         with np.errstate(over="ignore"):
             vector = array.astype(np.float32) if array.dtype.kind in "biufO" else None

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from helpers import feature_data
 
+import pyvil
 from pyvil.analysis import class_shares, herding, ranking
 from pyvil.data import copies
 
@@ -77,3 +79,10 @@ def test_copies_among_many_are_found_without_comparing_every_pair(monkeypatch, e
     found = copies.find_copies(new, known, None, earlier_only)
     assert found.tolist() == [-1] * (len(new) - 100) + list(range(100))
     assert sum(pairs) < len(new) * len(known) / 2
+
+
+def test_a_large_batch_is_judged_on_a_sample_and_says_so(monkeypatch):
+    run = pyvil.train(feature_data(width=32), "erm", steps=5, temperature="validation")
+    monkeypatch.setattr("pyvil.analysis.novelty._MOST_JUDGED", 50)
+    with pytest.warns(pyvil.PyvilWarning, match="50 sampled images"):
+        run.predict(np.random.default_rng(0).normal(30, 1, (200, 32)))
