@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 #: The spreads of the background's scores that are tried. The wider, the fewer images count.
-_SHARPNESS = (1.0, 2.0, 4.0)
+_SHARPNESS = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
 _MOST_BACKGROUNDS, _FOLDS, _ROUNDS = 5, 5, 4
 #: Added to the covariance of the standardised features.
 _RIDGE = 3.0
@@ -82,15 +82,23 @@ class BagPooling(nn.Module):
 
     @torch.no_grad()
     def fit(self, bags: Sequence[Tensor], labels: Tensor, sites: Tensor, units: Tensor) -> None:
-        """Cross-validation chooses between the mean, and each background at each sharpness.
+        """Cross-validation chooses between the mean and each background, and then the sharpness.
+
+        That is the one at which a bag's score is its log odds, since only then does it hold for
+        bags of another size.
 
         :param units: a number that bags share if they must stay in one fold, such as a patient's.
         """
         search = _Search(bags, labels, sites, len(self.bias))
         commonest = labels.bincount().argsort(descending=True, stable=True)[:_MOST_BACKGROUNDS]
-        choices = [(-1, 0.0), *((int(c), sharp) for c in commonest for sharp in _SHARPNESS)]
         folds = units.unique(return_inverse=True)[1] % _FOLDS
-        best = max(choices, key=lambda choice: search.validate(choice[0], choice[1], folds))
+        choices = [(-1, 0.0), *((int(c), sharp) for c in commonest for sharp in _SHARPNESS[::2])]
+        best = max(choices, key=lambda c: search.area(search.validated(c[0], c[1], folds)))
+        if best[1]:
+            choices = [(best[0], sharp) for sharp in _SHARPNESS]
+            best = min(
+                choices, key=lambda c: search.loss(search.validated(c[0], c[1], folds), c[0])
+            )
         weight, bias, direction = search.scorer(*best, torch.ones_like(labels, dtype=torch.bool))
         state = {"weight": weight / search.std, "direction": direction * search.std}
         state["bias"] = bias - state["weight"] @ search.mean
@@ -135,8 +143,8 @@ class _Search:
         direction = apart / ((weight * apart).sum(1, keepdim=True) + 1e-12)
         return weight, -weight @ usual, direction
 
-    def validate(self, background: int, sharpness: float, folds: Tensor) -> float:
-        """The mean AUROC of the classes, on bags that each fit has not met."""
+    def validated(self, background: int, sharpness: float, folds: Tensor) -> Tensor:
+        """``[bags, classes]``: each bag's scores under a fit that has not met it."""
         found = torch.zeros_like(self.truth)
         for fold in folds.unique():
             weight, bias, _ = self.scorer(background, sharpness, folds != fold)
@@ -148,6 +156,17 @@ class _Search:
             else:
                 scores = self._sums(scores) / self.sizes[:, None]
             found[folds == fold] = scores[folds == fold]
+        return found
+
+    def loss(self, found: Tensor, background: int) -> float:
+        """Of those scores as the log odds of the background, under the best of some offsets."""
+        odds, truth = found[:, background], self.truth[:, background]
+        shifted = odds - torch.linspace(float(odds.min()), float(odds.max()), 200)[:, None]
+        losses = nn.functional.softplus(shifted) - truth * shifted
+        return losses.mean(1).min().item()
+
+    def area(self, found: Tensor) -> float:
+        """The mean AUROC of the classes."""
         pairs = [
             (each[is_own > 0], each[is_own == 0]) for each, is_own in zip(found.T, self.truth.T)
         ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -64,6 +64,16 @@ class Finding(Target, name="finding"):
 
     An image in which it is unknown is unlabelled, and so never counts as ``no``.
     """
+
+    # A finding is a small part of what an image shows. So the rest may move further at a new site,
+    # and a site's images cluster by other things than it.
+    site_priors: ClassVar[Mapping[str, float]] = {
+        "least_ridge": 4.0,
+        "most_ridge": 4.0,
+        "source_trust": 0.6,
+        "inferred_labels": 3.0,
+        "firmness": 1.0,
+    }
 
     @classmethod
     def classes_for(cls, labels: list[str], argument: str) -> list[str]:

@@ -87,7 +87,9 @@ def print_metrics(domains: dict[str, _Metrics], by_class: bool = False) -> None:
         )
         own = next(iter(shown.values())).get("findings", {})
         points = {name: _point_of(each)[0] for name, each in own.items()}
-        print(*[f"{name}: {p}" for name, p in points.items() if p.decides] or [point], sep="\n")
+        print(
+            *[f"{name}: {p}" for name, p in points.items() if p.decides] or [str(point)], sep="\n"
+        )
 
 
 def print_classes(keys: list[str], rows: dict[tuple[str, ...], _Metrics]) -> None:

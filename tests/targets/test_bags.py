@@ -53,10 +53,10 @@ def test_the_data_choose_between_one_image_and_all(run):
     assert pyvil.train(table, **QUICK).model.pooling.sharpness <= 1 < run.model.pooling.sharpness
 
 
-def test_a_large_clear_bag_raises_no_false_alarm_and_pieces_change_nothing(run, monkeypatch):
-    site = scans("d", [500] * 16)
+def test_far_larger_bags_are_still_told_apart_and_pieces_change_nothing(run, monkeypatch):
+    site = scans("d", [500] * 24)
     whole = run.predict(site).to_frame()
-    assert whole["p_ill"][::2].mean() < 0.55
+    assert whole["p_ill"][::2].mean() < 0.25 and whole["p_ill"][1::2].mean() > 0.4
     monkeypatch.setattr(feed, "_POOLED_AT_ONCE", 333)
     pd.testing.assert_frame_equal(run.predict(site).to_frame(), whole, atol=1e-4)
 
