@@ -10,7 +10,7 @@ nav:
       - targets.md
       - backbones.md
       - many-machines.md
-  - Prove, and keep learning:
+  - Prove:
       - new-site.md
       - screening.md
   - Ship:
@@ -18,6 +18,9 @@ nav:
       - runs.md
   - Watch:
       - watching.md
+  - Keep learning:
+      - tutorials/the-second-month.md
+      - second-month.md
   - For research:
       - tutorials/make-a-results-table.md
       - sweeps.md

@@ -13,6 +13,7 @@ from pyvil import plots
 from pyvil.data.benchmarks.rotated import HELD_OUT_ANGLES, rotated_digits
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data, load_site
+from pyvil.demo_weeks import INK, PAPER, write_weeks
 from pyvil.errors import PyvilWarning
 from pyvil.explaining.explain import explain
 from pyvil.files import to_csv, write_bytes, write_output
@@ -20,6 +21,7 @@ from pyvil.fitting.train import train
 from pyvil.new_site.adapt import adapt
 from pyvil.new_site.check import check
 from pyvil.new_site.suggest import suggest
+from pyvil.progress import quiet
 from pyvil.reports import report
 from pyvil.runs.run import Run
 
@@ -31,7 +33,7 @@ def run_demo(out: str | Path = "pyvil-demo", overwrite: bool = False) -> dict[st
     and ``reliability.png``. VIL then goes to a new site, whose scanner fades the digits: ``site``
     has its images, ``label.html`` the page on which they would be labelled, ``labels.csv`` the
     answers, ``adapted`` the run for it, ``site.csv`` the accuracy after each step, and ``why.html``
-    what that run looks at.
+    what that run looks at. ``month`` has later weeks, for a tutorial.
     """
     out = Path(out)
     data = load_data(_write_digits(out / "digits"))
@@ -69,7 +71,7 @@ def _visit_site(run: Run, digits: Data, out: Path, overwrite: bool) -> Iterator[
     for row in digits.table.itertuples():
         path = (images / f"{row.group}.png").absolute()
         if not path.exists():
-            ImageOps.colorize(row.example.content().convert("L"), "#686868", "#c8c8c8").save(path)
+            ImageOps.colorize(row.example.content().convert("L"), PAPER, INK).save(path)
         rows.append({"path": str(path), "label": row.label})
     truth = pd.DataFrame(rows)
     # The known labels stand in for the person at the page.
@@ -82,6 +84,8 @@ def _visit_site(run: Run, digits: Data, out: Path, overwrite: bool) -> Iterator[
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PyvilWarning)  # That 30 picks guarantee nothing.
         labelled = adapt(run, images, picks, out=out / "adapted", overwrite=overwrite)
+        with quiet():
+            write_weeks(run, truth, out.absolute() / "month")
     report(explain(labelled, list(others.table["path"][:6])), out / "why.html")
     steps = {"nothing": run, "its images": adapt(run, images), "30 suggested labels": labelled}
     for given, each in steps.items():

@@ -30,12 +30,13 @@ def follow(page, monkeypatch):
         elif token.info == "sh":
             for line in token.content.splitlines():
                 if not line.startswith(INSTALLING):
-                    command(shlex.split(line, comments=True), monkeypatch)
+                    status = int(line.endswith("# exits with 1"))
+                    command(shlex.split(line, comments=True), monkeypatch, status)
         text = token.content or text
     return variables
 
 
-def command(words, monkeypatch):
+def command(words, monkeypatch, status):
     match words:
         case ["cd", folder]:
             monkeypatch.chdir(folder)
@@ -45,7 +46,7 @@ def command(words, monkeypatch):
         case ["pyvil", "demo"]:  # It is slow, and the test has run it.
             assert Path("pyvil-demo").is_dir()
         case _:
-            assert words[0] == "pyvil" and main(words[1:]) == 0, words
+            assert words[0] == "pyvil" and main(words[1:]) == status, words
 
 
 def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_workers):
@@ -73,6 +74,13 @@ def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_w
     )
     assert before["verdict"] != after["verdict"] == "ready"
     assert 0 < pd.read_csv("scores.csv")["refer"].mean() < 0.5
+
+    monkeypatch.chdir(tmp_path)
+    follow("docs/tutorials/the-second-month.md", monkeypatch)
+    assert pyvil.monitor("live-2", "month/week-3").batches[0].change == "new-class"
+    assert pyvil.check("live-1", "month/week-2", "month/corrections.csv").labels == 0
+    assert pyvil.check("week-3", "month/audit.csv").recall["cross"] > 0.8
+    assert Path("new.png").is_file() and "teaching cross" in Path("live-3/report.html").read_text()
 
     monkeypatch.chdir(tmp_path)
     follow("docs/tutorials/make-a-results-table.md", monkeypatch)
