@@ -64,13 +64,13 @@ class NewClasses:
         is_new = unit * (torch.arange(classes) >= known)
         return cls(extended, is_new[:, None] * weight, is_new * bias)
 
-    def log_likelihoods(self, of_known: Tensor, embeddings: Tensor) -> Tensor:
-        """Of every class."""
-        padded = with_further_classes(of_known, len(self.bias))
-        return padded + embeddings @ self.weight.T + self.bias
+    def widening(self, classify: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """From the log-likelihoods of the known classes to those of all."""
+        classes = len(self.bias)
+        return lambda x: with_further_classes(classify(x), classes) + x @ self.weight.T + self.bias
 
     def fold_into(self, effect: SiteEffect) -> None:
-        """So that an effect of :meth:`log_likelihoods` needs only those of the known classes."""
+        """So that an effect on all those log-likelihoods needs only the known classes'."""
         effect.weight += effect.scale * self.weight
         effect.bias += effect.scale * (self.bias - self.weight @ effect.shift)
 

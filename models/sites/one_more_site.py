@@ -65,6 +65,7 @@ def infer_site(
     labels: Tensor | None = None,
     mix: Tensor | None = None,
     is_typical: Tensor | None = None,
+    chosen_by_class: bool = False,
 ) -> SitePosterior:
     """Fit one more site to its images.
 
@@ -73,6 +74,8 @@ def infer_site(
     :param labels: class indices, with -1 for an image that has no label.
     :param mix: the share of each class at the site, if it is known.
     :param is_typical: the images whose labels are evidence of that mix; by default, all.
+    :param chosen_by_class: whether examples of some class were sought out. As in a case-control
+        study, the labels then have a mix of their own, and say nothing of the site's.
     """
     priors, class_mean, size = sources.priors, sources.parts.class_mean, len(embeddings)
     labels = torch.full([size], -1) if labels is None else labels
@@ -86,7 +89,7 @@ def infer_site(
     if len(groups) > 1:  # Or the images of one scanner would pass for a class.
         neighbours = _Neighbours(embeddings - scanner @ centres, sources)
 
-    variances = torch.tensor([_shift_variance(sources, each) for each in groups])
+    variances = sizes.new_tensor([_shift_variance(sources, each) for each in groups])
     variance = float(weights @ variances)
     unlike = share(variance, priors.alike)
     spread = excess_spread(sources, embeddings - scanner @ centres)
@@ -97,7 +100,7 @@ def infer_site(
     # The further the site lies from the sources, the less their votes say of its mix.
     counts = mean_by_scanner @ votes / (variances + 1 / sizes)[:, None]
     typical = truth if is_typical is None else truth * is_typical[given, None]
-    counts += sources.mix + scanner[given].T @ typical
+    counts += sources.mix + scanner[given].T @ typical * (not chosen_by_class)
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
     kept = priors.leftover_levelling * share(sources.site_variance, priors.alike)
     levelling = (strength + kept * (unlike - strength)) * priors.levelling
@@ -117,7 +120,8 @@ def infer_site(
         shifts, site_mix = strength * (centres - shares @ contrast), weights @ shares
         opinions = torch.stack([classify(embeddings - scanner @ shifts) - level, own], -1)
         if len(truth) and sweep % (priors.sweeps // 2) == 0:
-            known = opinions[given], site_mix.log(), labels[given]
+            labelled_mix = truth.sum(0) + 0.1 if chosen_by_class else site_mix
+            known = opinions[given], labelled_mix.log(), labels[given]
             found = fit_laplace(trust_model, *known, usual, priors.trust_spread)
             trust, (offset, known_scale) = found["log_trust"][0].exp(), found["offset"]
             offset_scale = offset_scale.minimum(known_scale)

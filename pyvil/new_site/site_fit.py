@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from pyvil.analysis.calibration import Calibration, fit_temperature
 from pyvil.analysis.metrics import group_codes
 from pyvil.analysis.prediction import Prediction
-from pyvil.data.indexing.index import PICKED, Data
+from pyvil.data.indexing.index import EXAMPLE, PICKED, Data
 from pyvil.models.layers import with_further_classes
 from pyvil.models.sites import SitePosterior, SitePriors, infer_site
 from pyvil.models.sites.new_classes import NewClasses
@@ -51,26 +51,33 @@ class SiteFit:
         rows, sources, learner = rows & self.belongs, self.base.sources, self.base.learner
         assert sources is not None
         x, votes, labels = self.embeddings[rows], self.votes[rows], labels[rows]
-        is_typical = torch.tensor(self.data.table["drawn"][rows].isin(["", PICKED]).tolist())
-        classify, classes = partial(sources.log_likelihoods, learner), len(self.base.classes)
+        drawn, classes = self.data.table["drawn"][rows], len(self.base.classes)
+        is_typical = torch.tensor(drawn.isin(["", PICKED]).tolist())
+        classify = partial(sources.log_likelihoods, learner)
+        infer = partial(infer_site, chosen_by_class=bool((drawn == EXAMPLE).any()))
         with isolated():
             if self.base.taught:
-                found = self._with_new_classes(classify, x, votes, labels, is_typical)
+                new = self._new_classes(classify, x, votes, labels, is_typical)
+                votes = normalize(with_further_classes(votes, classes), p=1)
+                found = infer(
+                    new.sources, new.widening(classify), x, votes, labels, self.mix, is_typical
+                )
+                new.fold_into(found.effect)
             else:
-                found = infer_site(sources.model, classify, x, votes, labels, self.mix, is_typical)
+                found = infer(sources.model, classify, x, votes, labels, self.mix, is_typical)
         # The effect scales those log-likelihoods, and the network gives it the head's logits.
         found.effect.bias += found.effect.scale * with_further_classes(sources.offsets, classes)
         found.effect.scale *= sources.scale
         return found
 
-    def _with_new_classes(
+    def _new_classes(
         self,
         classify: Callable[[Tensor], Tensor],
         x: Tensor,
         votes: Tensor,
         labels: Tensor,
         is_typical: Tensor,
-    ) -> SitePosterior:
+    ) -> NewClasses:
         """The known classes show the site's shift, which places the new ones among the sources'."""
         assert self.base.sources is not None
         model, classes = self.base.sources.model, len(self.base.classes)
@@ -78,15 +85,7 @@ class SiteFit:
         if rest.sum() > 1:
             known = x[rest], votes[rest], labels[rest], None, is_typical[rest]
             shift = infer_site(model, classify, *known).effect.shift
-        new = NewClasses.fit(model, classify, x - shift, labels, classes)
-        votes = normalize(with_further_classes(votes, classes), p=1)
-
-        def classify_all(embeddings: Tensor) -> Tensor:
-            return new.log_likelihoods(classify(embeddings), embeddings)
-
-        found = infer_site(new.sources, classify_all, x, votes, labels, self.mix, is_typical)
-        new.fold_into(found.effect)
-        return found
+        return NewClasses.fit(model, classify, x - shift, labels, classes)
 
     def predictor(self, found: SitePosterior, is_bayesian: bool) -> Predictor:
         learner = self.base.learner.at_site(
