@@ -103,8 +103,11 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path)
     parser.add_argument("--sets", default=",".join(SETS))
     parser.add_argument("--backbone", default="facebook/dinov2-small")
+    parser.add_argument("--method", default="vil")
+    parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
+    settings = {name: vars(given)[name] for name in ("method", "backbone", "image_size")}
     given.results.mkdir(exist_ok=True)
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
     for name in given.sets.split(","):
@@ -112,7 +115,7 @@ if __name__ == "__main__":
         for site in data.domains:
             if not (file := given.results / f"{name}_{site}.csv").exists():
                 with pyvil.quiet():
-                    rows = pd.DataFrame(play(data, site, backbone=given.backbone))
+                    rows = pd.DataFrame(play(data, site, **settings))
                 rows.assign(set=name, site=site).to_csv(file, index=False)
     rows = pd.concat(map(pd.read_csv, given.results.glob("*.csv")))
     means = (
