@@ -1,7 +1,7 @@
 """Whether batches of images still look like a baseline, however often that is asked.
 
 Each batch is tested alone, and together with the 3 and the 15 before it. The tests of batch t
-share a chance ``0.05 · 10 / ((t + 9)(t + 10))`` of a false alarm, which adds up to 5% for ever.
+share a chance ``0.05 · 5 / ((t + 4)(t + 5))`` of a false alarm, which adds up to 5% for ever.
 """
 
 from collections import Counter
@@ -25,9 +25,10 @@ from pyvil.analysis.two_samples import (
 from pyvil.errors import listing
 
 FALSE_ALARMS = 0.05
-_HORIZON, _WINDOWS = 10, (1, 4, 16)
-#: The shift, the mix and the spread are tested in each window, and a new class in the batch alone.
-TESTS = 3 * len(_WINDOWS) + 1
+_HORIZON, _WINDOWS = 5, (1, 4, 16)
+#: The shift, the mix and the spread are tested in each window. The search for a new class, in the
+#: batch alone, is the weakest test, and so gets as much of the level as all those together.
+TESTS = 2 * 3 * len(_WINDOWS)
 #: A shift that is told from the baseline this well is one, whatever else has changed too.
 _PLAIN_SHIFT = 0.85
 #: Once there is a change, a test that reaches this helps to name it.
@@ -187,6 +188,7 @@ class _Tests(NamedTuple):
         p_spread, spread = spread_test(*both)
         is_slight = 1 / _SAME_SPREAD < (spread or 1) < _SAME_SPREAD
         scan = new_class_test(*both) if scans else (1.0, np.arange(0))
+        scan = scan[0] * 2 / TESTS, scan[1]
         p_spread = 1.0 if is_slight else p_spread
         return cls(*both, *shift_test(*both), mix_test(*both), p_spread, spread, *scan)
 
@@ -199,7 +201,7 @@ class _Tests(NamedTuple):
             return IMAGES
         if has_spread and (self.spread or 1) < 1 / _SAME_SPREAD**3:
             return SPREAD
-        if self.p_new_class <= _SUGGESTIVE and not self._rest_has_shifted():
+        if self.p_new_class * TESTS / 2 <= _SUGGESTIVE and not self._rest_has_shifted():
             return NEW_CLASS
         if self.p_spread <= level:
             return SPREAD
@@ -256,7 +258,7 @@ class _Watch:
             spread=own.spread if change != SPREAD else min(tests, key=lambda t: t.p_spread).spread,
             is_clustered=change == SAME and len(own.baseline) + len(own.window) < named,
             suspects=list(suspects),
-            **p_values,  # type: ignore[arg-type]
+            **p_values,
         )
 
     def _fault(self, batch: Seen) -> tuple[str, Any]:

@@ -19,7 +19,7 @@ _NEARLY_ALL = 0.97
 
 
 @dataclass(frozen=True)
-class Audit:
+class PromiseAudit:
     """How often a run is wrong on the images that it answers by itself, beside its promise."""
 
     #: How many labelled images it answered.
@@ -31,9 +31,11 @@ class Audit:
     max_error: float
     #: ``kept`` or ``broken``, if the whole interval lies on that side; otherwise ``undecided``.
     promise: str
+    #: Whether random labels of the site calibrated it. Otherwise the limit was only an aim.
+    is_guaranteed: bool
 
     @classmethod
-    def of(cls, sample: Prediction) -> "Audit | None":
+    def of(cls, sample: Prediction) -> "PromiseAudit | None":
         """From a random sample of all images or of those answered; ``None`` without a promise."""
         limit = sample.calibration.max_error
         if limit is None or not len(sample) or sample.referred.all():
@@ -42,10 +44,12 @@ class Audit:
         is_wrong = ~answered.correct.numpy()
         low, high = share_interval(is_wrong, answered.groups)
         promise = "broken" if low > limit else "kept" if high <= limit else "undecided"
-        return cls(len(answered), float(is_wrong.mean()), low, high, limit, promise)
+        is_guaranteed = sample.calibration.guarantee == "sample"
+        return cls(len(answered), float(is_wrong.mean()), low, high, limit, promise, is_guaranteed)
 
     def __str__(self) -> str:
-        limit = f"the promise of at most {100 * self.max_error:.4g}%"
+        kind = "promise" if self.is_guaranteed else "aim"
+        limit = f"the {kind} of at most {100 * self.max_error:.4g}%"
         finding = {"kept": "keeps", "broken": "breaks", "undecided": "neither proves nor breaks"}
         return (
             f"Of the {self.n:,} labelled images that it answers by itself, {self.error:.1%} are "

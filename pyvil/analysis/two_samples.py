@@ -9,12 +9,18 @@ import numpy as np
 import scipy
 
 MOST_IMAGES = 2000
-#: The sizes of the neighbourhoods in which a new class is sought, and the shuffles that judge them.
-_NEIGHBOURHOODS, _SHUFFLES = (8, 16, 24, 32, 48, 64), 200
+#: A new class is sought in neighbourhoods of these sizes, along so many leading axes.
+_NEIGHBOURHOODS, _AXES = (12, 16, 24, 32, 48), 40
+#: Shuffles come in rounds, until this many do as well as the batch (Besag and Clifford, 1991).
+_ROUNDS, _SHUFFLES, _ENOUGH = 20, 100, 5
 #: Frames that lie closer than this share of the baseline's usual spacing show one scene.
 _SAME_FRAME = 0.25
 #: The most images that are taken for one patient's, and the fewest patients that they then make.
 _LARGEST_CLUSTER, _LEAST_CLUSTERS = 32, 12
+#: Clusters that blur into each other seem smaller than they are, so they count as at least this.
+_USUAL_CLUSTER = 8
+#: What shows clusters: so many standard errors in both samples, or this excess in the batch alone.
+_CLUSTERED, _NEW_CLASS_AT_MOST = 4.0, 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,34 +116,48 @@ def spread_test(baseline: Seen, batch: Seen) -> tuple[float, float | None]:
 
 
 def new_class_test(baseline: Seen, batch: Seen) -> tuple[float, np.ndarray]:
-    """Kulldorff's (1997) scan, for a neighbourhood that the batch has nearly to itself.
+    """Kulldorff's (1997) scan, for neighbourhoods that the batch has nearly to itself.
 
     Shuffling the two samples within each predicted class shows what chance, or a new mix, gives.
 
-    :return: the p-value, and the batch's rows in that neighbourhood, the most central first.
+    :return: the p-value, and the batch's rows in those neighbourhoods, the most central first.
     """
-    embeddings = np.concatenate([batch.embeddings, baseline.embeddings])
+    if not (sizes := [size for size in _NEIGHBOURHOODS if size <= len(batch) / 2]):
+        return 1.0, np.arange(0)
     classes = np.concatenate([batch.predicted, baseline.predicted])
-    is_new = np.arange(len(classes)) < len(batch)
-    sizes = np.array([size for size in _NEIGHBOURHOODS if size <= len(batch) / 2], dtype=int)
-    if not len(sizes):
-        return 1.0, sizes
-    # Directions find a class better than distances, which put the typical images near to all.
-    centred = embeddings - embeddings.mean(0)
-    centred /= np.linalg.norm(centred, axis=1, keepdims=True) + 1e-12
-    nearest = _nearest(centred, sizes[-1])
+    is_new, top = np.arange(len(classes)) < len(batch), len(batch) // 10
+    nearest = _nearest(_directions(np.vstack([batch.embeddings, baseline.embeddings])), sizes[-1])
     rates = (np.bincount(classes, is_new) / np.bincount(classes).clip(min=1))[classes]
-    marks = np.column_stack([is_new, *_shuffles(is_new, classes, _SHUFFLES)]).astype(np.float32)
-    surprise = np.stack([_surprise(nearest[:, :size], rates, marks) for size in sizes], 1)
-    found, by_chance = surprise[..., 0], surprise[..., 1:].max((0, 1))
-    centre, size = np.unravel_index(found.argmax(), found.shape)
-    rows = nearest[centre, : sizes[size]]
-    # A maximum has Gumbel's tail, which reaches further than the shuffles can.
-    scale = np.std(by_chance) * 6**0.5 / np.pi + 1e-9
-    p_value = scipy.stats.gumbel_r.sf(
-        found.max(), np.mean(by_chance) - np.euler_gamma * scale, scale
-    )
-    return float(p_value) if found.max() else 1.0, rows[rows < len(batch)]
+
+    def surprise(marks: np.ndarray) -> np.ndarray:
+        """``[sizes, images, marks]``."""
+        columns = np.ascontiguousarray(marks.T, dtype=np.float32)
+        return np.stack([_surprise(nearest[:, :size], rates, columns) for size in sizes])
+
+    def statistic(marks: np.ndarray) -> np.ndarray:
+        return np.sort(surprise(marks).max(0), 0)[-top:].mean(0)
+
+    found, by_chance, rng = statistic(is_new[None])[0], np.zeros(0), np.random.default_rng(0)
+    while (by_chance >= found).sum() < _ENOUGH and len(by_chance) < _ROUNDS * _SHUFFLES:
+        by_chance = np.r_[by_chance, statistic(_shuffles(is_new, classes, _SHUFFLES, rng))]
+    p_value = ((by_chance >= found).sum() + 1) / (len(by_chance) + 1)
+    if by_chance.max() < found:  # Beyond the shuffles, a maximum has Gumbel's tail.
+        p_value = min(p_value, scipy.stats.gumbel_r.sf(found, *scipy.stats.gumbel_r.fit(by_chance)))
+
+    own = surprise(is_new[None])[..., 0]
+    members = [nearest[row, : sizes[own[:, row].argmax()]] for row in own.max(0).argsort()[-top:]]
+    votes = np.bincount(np.concatenate(members), minlength=len(classes))[: len(batch)]
+    return float(p_value), np.argsort(-votes, kind="stable")[: (votes >= top / 4).sum()]
+
+
+def _directions(embeddings: np.ndarray) -> np.ndarray:
+    """Half whitened, so that no one axis decides. Distances would put typical images near all."""
+    from sklearn.preprocessing import normalize
+    from sklearn.utils.extmath import randomized_svd
+
+    centred = embeddings - embeddings.mean(0)
+    left, values, _ = randomized_svd(centred, min(_AXES, *centred.shape), random_state=0)
+    return normalize(left * np.sqrt(values))
 
 
 def _surprise(members: np.ndarray, rates: np.ndarray, marks: np.ndarray) -> np.ndarray:
@@ -151,9 +171,11 @@ def _surprise(members: np.ndarray, rates: np.ndarray, marks: np.ndarray) -> np.n
     return size * table[rows, (counts @ marks).astype(int)]
 
 
-def _shuffles(marks: np.ndarray, strata: np.ndarray, count: int) -> np.ndarray:
+def _shuffles(
+    marks: np.ndarray, strata: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
     """``[count, images]``: the marks, shuffled within each stratum."""
-    order = (strata + np.random.default_rng(0).random((count, len(marks)))).argsort(1)
+    order = (strata + rng.random((count, len(marks)))).argsort(1)
     shuffled = np.empty(order.shape, dtype=bool)
     np.put_along_axis(shuffled, order, marks[strata.argsort(kind="stable")], 1)
     return shuffled
@@ -179,22 +201,30 @@ def without_clusters(baseline: Seen, batch: Seen) -> tuple[Seen, Seen]:
     """
     if len(batch) < 2 * _LEAST_CLUSTERS:
         return baseline, batch
-    points = np.concatenate([_standardised(baseline), _standardised(batch)])
-    is_new = np.arange(len(points)) >= len(baseline)
-    nearest = _nearest(points, min(_LARGEST_CLUSTER + 1, len(points)))[:, 1:]
-    marks = np.vstack([is_new, _shuffles(is_new, np.zeros(len(points)), 12)])
-    # How many of its own sample each image meets before any of the other's.
-    is_other = marks[:, nearest] != marks[..., None]
-    counts = np.where(is_other.any(-1), is_other.argmax(-1), nearest.shape[1])
-    sides = [counts[marks == side].reshape(len(marks), -1) for side in (False, True)]
-    # Trimmed, since a new class is one large cluster, and most images are not in it.
-    company = np.column_stack([scipy.stats.trim_mean(side, 0.3, axis=1) for side in sides])
-    found, by_chance = company[0], company[1:]
-    excess = found - by_chance.mean(0)
+    raw = _company(baseline.embeddings, batch.embeddings)
+    excess, company = np.minimum(raw, _company(_standardised(baseline), _standardised(batch)))
+    error = np.sqrt(1.5 / np.array([len(batch), len(baseline)]))
+    # A new class is a cluster too, but only of a part of the batch.
+    in_both = (excess > error / 2).all() and (excess / error).sum() > _CLUSTERED
+    in_batch = excess[1] > max(_NEW_CLASS_AT_MOST, 3 * error[1])
     # Samples that have hardly any neighbours in common differ in their look.
-    is_clustered = (excess > 3 * by_chance.std(0) + 0.3) & (found < 0.75 * nearest.shape[1])
-    sizes = np.where(is_clustered, 1 + 2 * excess, 1)
-    return _thinned(baseline, sizes[0]), _thinned(batch, sizes[1])
+    if not (in_both or in_batch) or min(company) >= 0.75 * _LARGEST_CLUSTER:
+        return baseline, batch
+    size = max(_USUAL_CLUSTER, 2 * company[1])
+    return _thinned(baseline, size if in_both else 1), _thinned(batch, size)
+
+
+def _company(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Two measures, each for both samples, of how far an image's neighbours are of its own sample.
+
+    The first is 0 if its nearest is so by chance, and 1 if always. The second is how many it
+    usually meets before one of the other sample.
+    """
+    is_second = np.arange(len(first) + len(second)) >= len(first)
+    nearest = _nearest(np.vstack([first, second]), min(_LARGEST_CLUSTER + 1, len(is_second)))[:, 1:]
+    is_own, sides = is_second[nearest] == is_second[:, None], (~is_second, is_second)
+    excess = [(is_own[side, 0].mean() - side.mean()) / (~side).mean() for side in sides]
+    return np.array([excess, [np.median(is_own[side].cumprod(1).sum(1)) for side in sides]])
 
 
 def _thinned(seen: Seen, size: float) -> Seen:

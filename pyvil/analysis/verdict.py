@@ -11,7 +11,7 @@ from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.forecast import Forecast
 from pyvil.analysis.guarantees import check_share, one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.referrals import Audit
+from pyvil.analysis.referrals import PromiseAudit
 from pyvil.analysis.safeguards import majority_baseline
 from pyvil.analysis.screening import OperatingPoint
 from pyvil.analysis.target import Target
@@ -118,7 +118,7 @@ class Verdict:
     #: How many more random labels should settle ``unproven``; ``None`` if no practical number will.
     more_labels: int | None = None
     #: The errors among the answers that the run does not refer, beside its promise.
-    audit: Audit | None = field(default=None, repr=False)
+    audit: PromiseAudit | None = field(default=None, repr=False)
 
     @classmethod
     def from_sources(cls, forecast: Forecast | None, wanted: Requirements | float) -> "Verdict":
@@ -181,12 +181,12 @@ class Verdict:
             **{name: metrics[name] for name in ("auroc", "auprc", "classes")},
         )
 
-    def with_audit(self, audit: Audit | None) -> "Verdict":
-        """A run that breaks its promise is not ready, however accurate it is."""
+    def with_audit(self, audit: PromiseAudit | None) -> "Verdict":
+        """A run that breaks a guaranteed promise is not ready, however accurate it is."""
         if audit is None:
             return self
         audited = replace(self, audit=audit, reasons=[*self.reasons, str(audit)])
-        if audit.promise != "broken":
+        if audit.promise != "broken" or not audit.is_guaranteed:
             return audited
         return replace(audited, verdict="not-ready", more_labels=None)
 

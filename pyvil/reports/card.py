@@ -8,7 +8,7 @@ import pandas as pd
 
 from pyvil import plots
 from pyvil.analysis.prediction import BAGS, Prediction
-from pyvil.analysis.referrals import Audit
+from pyvil.analysis.referrals import PromiseAudit
 from pyvil.analysis.safeguards import describe_calibration
 from pyvil.analysis.screening import OperatingPoint
 from pyvil.analysis.verdict import VERDICTS, Requirements, Verdict
@@ -35,8 +35,8 @@ def newest(scored: Prediction) -> Prediction:
     return scored.select(is_new) if is_new.any() else scored
 
 
-def _audit(sample: Prediction) -> Audit | None:
-    return Audit.of(sample.decided_by(OperatingPoint()))
+def _audit(sample: Prediction) -> PromiseAudit | None:
+    return PromiseAudit.of(sample.decided_by(OperatingPoint()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pyvil.analysis.findings import Adaptation
-from pyvil.analysis.referrals import Audit
+from pyvil.analysis.referrals import PromiseAudit
 from pyvil.errors import listing
 from pyvil.runs.chain import Step
 from pyvil.runs.run import Run
@@ -48,7 +48,7 @@ def latest_audit(run: Run) -> str | None:
     """Each was of the run as it was before the step that recorded it."""
     for number, step in reversed(list(enumerate(run.record.chain.steps, 1))):
         if audit := step.found.get("audit"):
-            return f"Of the run before step {number}, {step.kind}: {Audit(**audit)}"
+            return f"Of the run before step {number}, {step.kind}: {PromiseAudit(**audit)}"
     return None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from pyvil.analysis.prediction import Prediction
-from pyvil.analysis.referrals import Audit
+from pyvil.analysis.referrals import PromiseAudit
 from pyvil.data.indexing.index import Data
 from pyvil.errors import PyvilError, warn
 from pyvil.runs.site import Site
@@ -37,8 +37,8 @@ class Scored:
         return self.prediction.select(self.is_fair)
 
     @property
-    def audit(self) -> Audit | None:
-        return Audit.of(self.prediction.select(self.site.auditable))
+    def audit(self) -> PromiseAudit | None:
+        return PromiseAudit.of(self.prediction.select(self.site.auditable))
 
     def of_domain(self, name: str) -> "Scored":
         rows = (self.site.data.table["domain"] == name).to_numpy()

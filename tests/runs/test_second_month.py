@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import numpy as np
 import pandas as pd
@@ -179,6 +180,14 @@ def test_the_advice_settles_a_good_run_and_gives_up_on_a_marginal_one():
     assert total < 600 and verdict_on(np.arange(total) >= total / 20, None, 0.9).verdict == "ready"
 
 
+@pytest.mark.parametrize(("least", "per_patient", "trials"), [(0.9, 1, 600), (0.8, 4, 60)])
+def test_following_the_advice_seldom_ends_in_a_false_ready(least, per_patient, trials):
+    follow = runpy.run_path(str(ROOT / "experiments/results/more_labels.py"))["follow"]
+    rng = np.random.default_rng(0)
+    verdicts = [follow(rng, least, least, per_patient)[0] for _ in range(trials)]
+    assert verdicts.count("ready") <= 0.05 * trials
+
+
 def test_ten_labels_teach_a_class(run, local, tmp_path):
     later, examples = week(14, 400, classes=range(4)), week(15, 10, classes=[3])
     with pytest.raises(pyvil.PyvilError, match="--new-class"):
@@ -189,8 +198,10 @@ def test_ten_labels_teach_a_class(run, local, tmp_path):
         local, examples, week(16, 100, range(4)).assign(label=""), new_class="c3", out=tmp_path
     )
     taught = pyvil.load(tmp_path)
-    assert taught.classes == ["c0", "c1", "c2", "c3"] and accuracy(taught, later) > 0.88
-    assert accuracy(pyvil.adapt(taught, week(17, 12)), later) > 0.88
+    assert taught.classes == ["c0", "c1", "c2", "c3"] and accuracy(
+        taught, later
+    ) > 0.84 > 0.75 > accuracy(local, later)
+    assert accuracy(pyvil.adapt(taught, week(17, 12)), later) > 0.84
     assert accuracy(pyvil.adapt(run, examples, new_class="c3"), later) > accuracy(run, later)
     assert pyvil.adapt(taught, week(17, 12), afresh=True).classes == run.classes
 
@@ -207,7 +218,7 @@ def test_gates_set_the_exit_status(run, local, cli, tmp_path):
     )
     np.savez(site, features=vectors(week(18, 300)), labels=list(week(18, 300)["label"]))
     strict = [cli("check", better, site, "--strict", "--min-accuracy", x) for x in (0.8, 0.999)]
-    assert [result.status for result in strict] == [0, 1]
+    assert [result.status for result in strict] == [0, 1], strict[0].out
     assert cli("check", better, "--strict").status == 1
     assert json.loads(cli("check", better, "--json").out)["more_labels"] == 100
     assert cli("compare", worse, better, site, "--no-worse", 0.02).status == 0

@@ -37,11 +37,12 @@ def test_an_unchanged_site_seldom_alarms_over_50_batches(per_patient):
 def test_the_p_values_hold():
     rng = np.random.default_rng(0)
     found = [Drift.of(seen(rng, 60), [("", seen(rng, 30))], "abc").batches[0] for _ in range(300)]
-    # They are multiplied by the number of tests of a batch.
-    assert 0.005 < np.mean([each.p_images / TESTS < 0.1 for each in found]) <= 0.13
-    assert 0.005 < np.mean([each.p_mix / TESTS < 0.1 for each in found]) <= 0.13
-    assert np.mean([each.p_spread / TESTS < 0.1 for each in found]) <= 0.13
-    assert np.mean([each.p_new_class / TESTS <= 0.02 for each in found]) <= 0.035
+    # They are multiplied by the number of tests of a batch, and capped at 1.
+    shares = {
+        kind: np.mean([getattr(each, f"p_{kind}") / tests < 0.05 for each in found])
+        for kind, tests in {"images": TESTS, "mix": TESTS, "spread": TESTS, "new_class": 2}.items()
+    }
+    assert min(shares["images"], shares["mix"]) > 0.005 and max(shares.values()) <= 0.065, shares
 
 
 @pytest.mark.parametrize(
