@@ -69,16 +69,19 @@ if __name__ == "__main__":
     parser.add_argument("suite", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--sets", default=",".join(SETS))
     parser.add_argument("--method", default="vil")
     parser.add_argument("--backbone", default="facebook/dinov2-small")
+    parser.add_argument("--image-size", type=int, default=224)
     given = parser.parse_args()
+    settings = {name: vars(given)[name] for name in ("method", "backbone", "image_size")}
     given.results.mkdir(exist_ok=True)
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
-    for name in SETS:
+    for name in given.sets.split(","):
         if not (file := given.results / f"{name}.csv").exists():
             with pyvil.quiet():
                 data = pyvil.load_data(given.suite / name)
-                rows = measure(data, given.trials, method=given.method, backbone=given.backbone)
+                rows = measure(data, given.trials, **settings)
                 pd.DataFrame(rows).assign(set=name).to_csv(file, index=False)
     rows = pd.concat(map(pd.read_csv, given.results.glob("*.csv")))
     table = rows.groupby("set").mean(numeric_only=True)

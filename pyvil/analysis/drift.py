@@ -184,11 +184,14 @@ class _Tests(NamedTuple):
 
     @classmethod
     def of(cls, baseline: Seen, batches: Sequence[Seen], scans: bool) -> "_Tests":
-        both = without_clusters(baseline, Seen.independent(batches))
+        window, nothing = Seen.independent(batches), (1.0, np.arange(0))
+        scan = new_class_test(baseline, window) if scans else nothing
+        both = without_clusters(baseline, window, scan[1] if scan[0] <= _SUGGESTIVE else nothing[1])
+        if scans and len(both[1]) < len(window):
+            scan = new_class_test(*both)
+        scan = scan[0] * 2 / TESTS, scan[1]
         p_spread, spread = spread_test(*both)
         is_slight = 1 / _SAME_SPREAD < (spread or 1) < _SAME_SPREAD
-        scan = new_class_test(*both) if scans else (1.0, np.arange(0))
-        scan = scan[0] * 2 / TESTS, scan[1]
         p_spread = 1.0 if is_slight else p_spread
         return cls(*both, *shift_test(*both), mix_test(*both), p_spread, spread, *scan)
 

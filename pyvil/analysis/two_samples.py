@@ -19,8 +19,8 @@ _SAME_FRAME = 0.25
 _LARGEST_CLUSTER, _LEAST_CLUSTERS = 32, 12
 #: Clusters that blur into each other seem smaller than they are, so they count as at least this.
 _USUAL_CLUSTER = 8
-#: What shows clusters: so many standard errors in both samples, or this excess in the batch alone.
-_CLUSTERED, _NEW_CLASS_AT_MOST = 4.0, 0.3
+#: What shows clusters: so many standard errors in both samples together, or in the batch alone.
+_IN_BOTH, _IN_BATCH = 3.0, 2.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,20 +193,22 @@ def repeated_frames(baseline: Seen, batch: Seen) -> np.ndarray:
     return rows[largest & stands_out]
 
 
-def without_clusters(baseline: Seen, batch: Seen) -> tuple[Seen, Seen]:
+def without_clusters(baseline: Seen, batch: Seen, suspects: np.ndarray) -> tuple[Seen, Seen]:
     """One image of each cluster, where they come in clusters that no ``group`` names.
 
     A patient's images are then nearer to each other than to any of the other sample's, even once
     each sample has been brought to the same centre and spread.
+
+    :param suspects: rows that may be a new class. That is a cluster too, so the rest must show it.
     """
-    if len(batch) < 2 * _LEAST_CLUSTERS:
+    rest = batch.select(~np.isin(range(len(batch)), suspects))
+    if len(rest) < 2 * _LEAST_CLUSTERS:
         return baseline, batch
-    raw = _company(baseline.embeddings, batch.embeddings)
-    excess, company = np.minimum(raw, _company(_standardised(baseline), _standardised(batch)))
-    error = np.sqrt(1.5 / np.array([len(batch), len(baseline)]))
-    # A new class is a cluster too, but only of a part of the batch.
-    in_both = (excess > error / 2).all() and (excess / error).sum() > _CLUSTERED
-    in_batch = excess[1] > max(_NEW_CLASS_AT_MOST, 3 * error[1])
+    raw = _company(baseline.embeddings, rest.embeddings)
+    excess, company = np.minimum(raw, _company(_standardised(baseline), _standardised(rest)))
+    errors = excess / np.sqrt(1.5 / np.array([len(rest), len(baseline)]))
+    in_both = errors.min() > 0 and errors.sum() > _IN_BOTH
+    in_batch = errors[1] > _IN_BATCH
     # Samples that have hardly any neighbours in common differ in their look.
     if not (in_both or in_batch) or min(company) >= 0.75 * _LARGEST_CLUSTER:
         return baseline, batch

@@ -1,6 +1,7 @@
 """Each class against the rest, paired differences and class shares, against oracles."""
 
 import runpy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -114,8 +115,10 @@ def test_a_comparison_is_antisymmetric_and_finds_no_difference_from_itself():
         assert getattr(there, name)["low"] == pytest.approx(-getattr(back, name)["high"])
     same = Comparison.of(first, first)
     assert same.better is None and same.accuracy["low"] < 0 == same.nll["difference"]
-    with pytest.raises(PyvilError, match="different classes"):
+    with pytest.raises(PyvilError, match="same images"):
         Comparison.of(first, drawn(0))
+    with pytest.raises(PyvilError, match="different classes"):
+        Comparison.of(first, replace(second, classes=["x", "y"]))
 
 
 @pytest.mark.parametrize(("units", "rate", "grouped"), [(20, 0.3, True), (500, 0.02, False)])

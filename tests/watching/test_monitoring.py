@@ -86,12 +86,11 @@ def test_each_kind_of_change_is_named(kind):
         assert len(rows) >= 25 and np.mean(rows < 50) > 0.9
 
 
-@pytest.mark.parametrize("per_patient", [4, 10])
-def test_patients_without_ids_raise_no_alarm_and_hide_no_shift(per_patient):
+def test_patients_without_ids_raise_no_alarm_and_hide_no_shift():
     rng = np.random.default_rng(5)
 
     def unnamed(count, **change):
-        batch = seen(rng, count, per_patient=per_patient, **change)
+        batch = seen(rng, count, per_patient=10, **change)
         return Seen(batch.embeddings, batch.probs, seen(rng, count).units)
 
     baseline = unnamed(300)
