@@ -14,20 +14,21 @@ from pyvil.analysis import classification_metrics
 
 
 @functools.cache
-def features(data):
+def features(data, **options):
     """Any run over the frozen backbone gives them."""
-    run = pyvil.train(data, "erm", steps=1, standardize=False, temperature="none")
+    run = pyvil.train(data, "erm", steps=1, standardize=False, temperature="none", **options)
     return run.infer(data).embedding.double().numpy()
 
 
-def baselines(data, site, seed):
+def baselines(data, site, seed, **options):
     """They use every source image and draw nothing at random, so one seed serves."""
     from skada import CORALAdapter
 
     if seed:
         return
     is_new = (data.table["domain"] == site).to_numpy()
-    x = StandardScaler().fit(features(data)[~is_new]).transform(features(data))
+    raw = features(data, **options)
+    x = StandardScaler().fit(raw[~is_new]).transform(raw)
     y, domains = data.codes("label", data.classes), data.codes("domain", data.domains)
 
     def scored(name, x):
@@ -46,12 +47,12 @@ def baselines(data, site, seed):
     yield scored("skada's CORAL", CORALAdapter().fit_transform(x, sample_domain=1 - 2 * is_new))
 
 
-def without_pooling(data, site, seed):
+def without_pooling(data, site, seed, **options):
     """`combine`, one summary at a time, beside what sites could do without it."""
     if seed:
         return
     is_new, sources = (data.table["domain"] == site).to_numpy(), set(data.domains) - {site}
-    summaries = [pyvil.summarize(data[name]) for name in sorted(sources, reverse=True)]
+    summaries = [pyvil.summarize(data[name], **options) for name in sorted(sources, reverse=True)]
     y = data.codes("label", data.classes)
 
     def scored(name, probs, classes, **more):
@@ -62,13 +63,14 @@ def without_pooling(data, site, seed):
 
     run = functools.reduce(pyvil.combine, summaries)
     probs = run.predict(data[site]).probs
-    pooled = pyvil.train(data, "discriminant", site).predict(data[site]).probs
+    pooled = pyvil.train(data, "discriminant", site, **options).predict(data[site]).probs
     gap = (probs - pooled).abs().max().item()
     yield scored("combined", probs, run.classes, gap=gap, **run.forecast.range)
     for alone in map(pyvil.combine, summaries):
         yield scored("each site alone", alone.predict(data[site]).probs, alone.classes)
 
-    x, weights = StandardScaler().fit(features(data)[~is_new]).transform(features(data)), []
+    raw = features(data, **options)
+    x, weights = StandardScaler().fit(raw[~is_new]).transform(raw), []
     for name in sorted(sources):
         rows = (data.table["domain"] == name).to_numpy()
         fit = LogisticRegression(C=0.01, class_weight="balanced", max_iter=300).fit(

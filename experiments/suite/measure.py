@@ -28,6 +28,8 @@ LABELS = 30
 VARIANTS = {
     "erm": {"method": "erm", "temperature": "validation"},
     "discriminant": {"method": "discriminant"},
+    "dinov2 alone": {"backbone": "facebook/dinov2-small", "image_size": 168},
+    "convnext alone": {"backbone": "timm/convnext_tiny.fb_in22k", "image_size": 168},
     "without views": {"views": 0},
     "without the posterior": {"guide": "point"},
     "without the invariance terms": {"psi_share": 0, "phi_share": 0},
@@ -56,10 +58,10 @@ def hidden(site):
     return site.with_labels("")
 
 
-def default(data, site, seed):
+def default(data, site, seed, **options):
     """The default run as it is, and adapted to what the site can give."""
     started = time.process_time()
-    run, images = pyvil.train(data, holdout=site, seed=seed), data[site]
+    run, images = pyvil.train(data, holdout=site, seed=seed, **options), data[site]
     seconds = time.process_time() - started
     yield row("default", run.predictions[site], seconds=seconds, **run.forecast.range)
     yield row("adapted", pyvil.adapt(run, hidden(images)).predictions)
@@ -88,13 +90,22 @@ def default(data, site, seed):
             yield row("one class, adapted", adapted)
 
 
-def variant(name, data, site, seed):
-    run = pyvil.train(data, holdout=site, seed=seed, **VARIANTS[name])
+def two_sites(data, site, seed, **options):
+    """This site and the next are held out, and given as one."""
+    both = [site, data.domains[data.domains.index(site) - 1]]
+    run = pyvil.train(data, holdout=both, seed=seed, **options)
+    mixed = pyvil.Data(data[both].table.assign(domain="both").astype(object))
+    yield row("two sites", run.predict(mixed))
+    yield row("two sites, adapted", pyvil.adapt(run, hidden(mixed)).predictions)
+
+
+def variant(name, data, site, seed, **options):
+    run = pyvil.train(data, holdout=site, seed=seed, **options | VARIANTS[name])
     yield row(name, run.predictions[site])
 
 
-def backbone(name, data, site, seed):
-    options = {"backbone": name, "views": 0}
+def backbone(name, data, site, seed, **options):
+    options |= {"backbone": name, "views": 0}
     run = pyvil.train(data.sample(SAMPLED), "discriminant", site, **options)
     yield row(name, run.predictions[site])
 
@@ -115,18 +126,21 @@ def tint(seed):
         yield row(name, run.predictions["test"])
 
 
-def jobs(suite, seeds):
+def jobs(suite, seeds, sets=SETS, **options):
     """Each job's part, set, site and seed, and the function that yields its rows."""
     load = functools.cache(lambda name: pyvil.load_data(suite / name))
-    for seed, name in itertools.product(range(seeds), SETS):
+    for seed, name in itertools.product(range(seeds), sets):
         parts = {"default": default, "baselines": baselines, "combined": without_pooling}
         parts |= {each: functools.partial(variant, each) for each in VARIANTS}
+        if len(load(name).domains) > 3:  # Two sources must be left.
+            parts["two sites"] = two_sites
         if name == "pacs-sample":  # It is only checked against the baselines.
             parts = {part: each for part, each in parts.items() if not part.startswith("without")}
         elif not seed:
             parts |= {each: functools.partial(backbone, each) for each in BACKBONES}
         for site, (part, measure) in itertools.product(load(name).domains, parts.items()):
-            yield (part, name, site, seed), functools.partial(measure, load(name), site, seed)
+            job = functools.partial(measure, load(name), site, seed, **options)
+            yield (part, name, site, seed), job
     for seed in range(seeds):
         yield ("tint", "tinted digits", "test", seed), functools.partial(tint, seed)
         sources = {"eights": lambda: None, "monocytes": lambda: load("cells")}
@@ -142,13 +156,16 @@ if __name__ == "__main__":
         "--parts", help="default, baselines, combined, tint, rare, variants or backbones"
     )
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--sets", default=",".join(SETS))
+    parser.add_argument("--precision", default="auto", help="bf16 adapts and predicts in it too")
     parser.add_argument("--shard", default="0/1", help="this process's number, and how many run")
     given = parser.parse_args()
     shard, shards = map(int, given.shard.split("/"))
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
+    options = {} if given.precision == "auto" else {"precision": given.precision}
     wanted = [
         job
-        for job in jobs(given.suite, given.seeds)
+        for job in jobs(given.suite, given.seeds, given.sets.split(","), **options)
         if not given.parts or job[0][0] in given.parts.split(",")
     ]
     for key, measure in wanted[shard::shards]:

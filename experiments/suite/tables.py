@@ -11,6 +11,8 @@ from pyvil.plots.style import COLOURS, axes, legend
 REAL = ["cells", "glaucoma", "land_use", "waste", "cracks"]
 UNADAPTED = [
     "default",
+    "dinov2 alone",
+    "convnext alone",
     "without views",
     "without the posterior",
     "without the invariance terms",
@@ -92,19 +94,23 @@ def report(results):
     show("Adapted", scores(results, ADAPTED, others[:1]))
     show("Sites of 90% one class", scores(results, ["one class", "one class, adapted"], others[:1]))
     show("Sites of 40 images", scores(results, ["few images", "few images, adapted"], others[:1]))
+    show("Two sites as one", scores(results, ["two sites", "two sites, adapted"], others[:1]))
     show("Without pooling", scores(results, WITHOUT_POOLING, others[:1]))
     show("A rare class", rare_classes(results))
     show("Backbones", scores(results, sorted({v for v in results["variant"] if "/" in v})))
 
     for name in ("default", "combined"):
         runs = results[results["variant"] == name].dropna(subset="low")
+        if runs.empty:
+            continue
         below, above = runs["accuracy"] < runs["low"], runs["accuracy"] > runs["high"]
         print(
             f"\nThe {name} run's forecast held at {1 - (below | above).mean():.0%} of {len(runs)} "
             f"sites and seeds; {below.mean():.0%} fell below it. Its mean width is "
             f"{100 * (runs['high'] - runs['low']).mean():.0f} points."
         )
-    print(f"Combined and pooled probabilities differ by at most {results['gap'].max():.1g}.")
+    if "gap" in results:
+        print(f"Combined and pooled probabilities differ by at most {results['gap'].max():.1g}.")
     print(f"A default run took a median of {results['seconds'].median():.1f} s of CPU.")
     information = results[results["set"].isin(REAL)].groupby("variant")["epistemic"].mean()
     print("Mutual information:", information.reindex(["default", *ADAPTED[:3]]).round(3).to_dict())

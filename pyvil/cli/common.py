@@ -18,7 +18,7 @@ Parser = argparse.ArgumentParser
 
 _DATA = "a folder <domain>/<class>/<image>, a CSV or Excel table, or NAME:DIR for a benchmark"
 #: The settings that ``--help`` shows. The last have no one default.
-_BY_RECIPE = ("steps", "batch_size", "lr")
+_BY_RECIPE = ("backbone", "image_size", "steps", "batch_size", "lr")
 _COMMON = (
     "bags",
     "backbone",

@@ -56,6 +56,14 @@ _LINEAR: dict[str, Any] = {
     "steps": 100,
 }
 
+# Two networks that err differently. At this size they cost what one does at 224 px.
+COMMITTEE: dict[str, Any] = {
+    "backbone": "facebook/dinov2-small,timm/convnext_tiny.fb_in22k",
+    "image_size": 168,
+}
+#: Any of these speaks of one backbone, and so the default is one.
+_OF_ONE_BACKBONE = ("backbone", "backbone_options", "depths")
+
 #: Feature vectors this long are taken for embeddings, which a linear head suits.
 _WIDE = 64
 
@@ -87,7 +95,7 @@ _PAPERS = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "best": {"backbone": "google/siglip-base-patch16-224", "temperature": "none"},
-    "fast": {"image_size": 112, "views": 0},
+    "fast": {"backbone": "facebook/dinov2-small", "image_size": 112, "views": 0},
     "vil-paper": _PAPERS
     | {
         "method": "vil",
@@ -139,6 +147,11 @@ def recipe_for(
     defaults = RECIPES[name] | {"recipe": name}
     chosen = {"finetune": "none", "augment": "none"} | defaults | values
     is_cached = (chosen["finetune"], chosen["augment"]) == ("none", "none")
+    is_refined = any(
+        n.endswith("refine_scope") and v not in ("none", None) for n, v in values.items()
+    )
+    if is_cached and not is_refined and not any(name in values for name in _OF_ONE_BACKBONE):
+        defaults |= COMMITTEE
     # The other methods are baselines, which keep the form that their papers give them.
     uses_sites = is_cached and _first_method(values) in ("vil", "discriminant")
     defaults["site_model"] = uses_sites and name in ("linear", "hidden-layer")
