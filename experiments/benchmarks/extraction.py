@@ -13,6 +13,7 @@ import time
 def seconds(images, workers):
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "pyvil", "extract", images, "--workers", str(workers)]
+        command += ["--backbone", "facebook/dinov2-small"]
         started = time.perf_counter()
         subprocess.run(command, env=os.environ | {"PYVIL_CACHE": cache}, check=True)
         return time.perf_counter() - started

@@ -66,7 +66,7 @@ def stamp(cells, images, rng):
         draw.rectangle([*corner, *corner + STAMP], "white", "black", 2)
         draw.text(corner + STAMP / 2, "R", "black", anchor="mm", font_size=STAMP - 4)
     data = pyvil.load_data(pictures, labels=labels, domains=cells.table["domain"])
-    run = pyvil.train(data, holdout=(site := data.domains[-1]))
+    run = pyvil.train(data, holdout=(site := data.domains[-1]), backbone="facebook/dinov2-small")
     is_shown = (data.table["domain"] == site).to_numpy() & (labels == 1)
     maps = pyvil.explain(run, data.select(is_shown), target="1", similar=0).maps.numpy()
     step = SIZE // maps.shape[1]
@@ -80,7 +80,9 @@ def measure(suite, images):
     rng = np.random.default_rng(0)
     for name in SETS:
         data = pyvil.load_data(suite / name)
-        run = pyvil.train(data, holdout=(site := data.domains[-1]))
+        run = pyvil.train(
+            data, holdout=(site := data.domains[-1]), backbone="facebook/dinov2-small"
+        )
         pictures = resized(data[site].sample(images))
         explanation = pyvil.explain(run, pictures, similar=0)
         yield from ((name, *row) for row in removal(run, pictures, explanation, rng))

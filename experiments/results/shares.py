@@ -59,7 +59,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
     data, rng, rows = pyvil.load_data(given.cells), np.random.default_rng(0), []
     for lab in data.domains:
-        run = pyvil.train(data, holdout=lab)
+        run = pyvil.train(data, holdout=lab, backbone="facebook/dinov2-small")
         prediction = pyvil.adapt(run, data[lab].with_labels("")).predictions
         for _ in range(given.splits):
             rows += [{"lab": lab} | row for row in measure(prediction, given.patients, rng)]

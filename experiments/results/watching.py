@@ -72,7 +72,10 @@ def trial(run, site, plain, blurred, rng):
 def measure(folder, trials):
     data, rng = pyvil.load_data(folder), np.random.default_rng(0)
     name = data.table["domain"].mode()[0]
-    run, site = pyvil.train(data, holdout=name), data[name].in_content_order()
+    run, site = (
+        pyvil.train(data, holdout=name, backbone="facebook/dinov2-small"),
+        data[name].in_content_order(),
+    )
     blurred = run.predictor.read(list(map(spoilt, site.examples[:SPOILT])))
     embeddings = run.infer(site).embedding, run.infer(blurred).embedding
     return pd.DataFrame([trial(run, site, *embeddings, rng) for _ in range(trials)]).mean()

@@ -3,7 +3,8 @@
 python experiments/suite/corrections.py SUITE RESULTS
 
 For each, the table gives the largest loss of accuracy and the largest rise of the NLL that its
-absence causes, over the suite's sets and the hard cases. The default is trained once for each site.
+absence causes, over the suite's sets and the hard cases. The default method is trained once for each
+site, over DINOv2-small alone.
 """
 
 import sys
@@ -66,7 +67,7 @@ def scores(logits, y):
 @torch.no_grad()
 def measure(data, site, **options):
     with torch.enable_grad():
-        run = pyvil.train(data, holdout=site, **options)
+        run = pyvil.train(data, holdout=site, backbone="facebook/dinov2-small", **options)
     bare, model = run.predictor.learner.at_site(None), run.predictor.sources.model
     validation = data.select(run.record.ledger.uses(data) == "validation")
     (seen, labels), (x, y) = (

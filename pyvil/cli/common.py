@@ -21,9 +21,7 @@ _DATA = "a folder <domain>/<class>/<image>, a CSV or Excel table, or NAME:DIR fo
 _BY_RECIPE = ("backbone", "image_size", "steps", "batch_size", "lr")
 _COMMON = (
     "bags",
-    "backbone",
     "finetune",
-    "image_size",
     "seed",
     "device",
     "skip_unreadable",

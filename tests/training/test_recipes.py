@@ -79,3 +79,28 @@ def test_the_command_line_names_flags_and_leaves_the_users_names_alone(cli, tree
     assert "set --head to relu" in cli(*train, "--feature-dim", 9).err
     assert "error: --steps is '0'" in cli(*train, "--steps", 0).err
     assert "'batch_size'" in cli(*train, "--holdout", "batch_size").err
+
+
+@pytest.mark.parametrize(
+    ("options", "networks", "size"),
+    [
+        ({}, 2, 168),
+        ({"method": "erm", "image_size": 112}, 2, 112),
+        ({"backbone": "resnet18.a1_in1k"}, 1, 224),
+        ({"finetune": "last"}, 1, 224),
+        ({"depths": 2}, 1, 224),
+        ({"method": "ptg", "refine_scope": "last"}, 1, 224),
+    ],
+)
+def test_the_default_is_a_committee_unless_one_backbone_is_meant(options, networks, size):
+    settings = Config.resolve(options).settings
+    assert (len(settings.backbone.split(",")), settings.image_size) == (networks, size)
+
+
+def test_a_run_of_the_earlier_default_backbone_is_the_one_that_the_same_request_means(monkeypatch):
+    today = Config.resolve({})
+    monkeypatch.setattr("pyvil.training.recipes.COMMITTEE", {})
+    earlier = Config.resolve({})
+    assert not today.differences(earlier)
+    kept = today.keeping(earlier).settings
+    assert (kept.backbone, kept.image_size) == ("facebook/dinov2-small", 224)
