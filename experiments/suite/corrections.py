@@ -3,8 +3,8 @@
 python experiments/suite/corrections.py SUITE RESULTS
 
 For each, the table gives the largest loss of accuracy and the largest rise of the NLL that its
-absence causes, over the suite's sets and the hard cases. The default method is trained once for each
-site, over DINOv2-small alone.
+absence causes, over the suite's sets and the hard cases. The default method is trained once for
+each site, over DINOv2-small alone.
 """
 
 import sys

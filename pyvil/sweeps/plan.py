@@ -90,6 +90,8 @@ def plan(
     for name, variant in variants.items():
         known = earlier.get(name, ())
         for trial, (swept, config) in enumerate(_trials(data, design, shared, variant, known)):
+            if not known:
+                config = config.reading_images_as([each[0] for each in earlier.values() if each])
             configs.append(config)
             weights = weights_of(config.settings.backbone)
             edited = (

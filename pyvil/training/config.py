@@ -1,6 +1,6 @@
 """A chain of stages, each with the settings that it uses and a note of which were asked for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from pyvil.methods.base import METHODS, Method
 from pyvil.methods.continuing import Continue
 from pyvil.methods.moped import Bayesian
 from pyvil.settings import AFTERWARDS, RUNTIME, WHOLE_RUN, Settings
-from pyvil.training.recipes import PRESETS, recipe_for
+from pyvil.training.recipes import COMMITTEE, OF_ONE_BACKBONE, PRESETS, recipe_for
 
 DEFAULT_METHOD = "vil"
 
@@ -157,6 +157,21 @@ class Config:
             own = {n: v for n, v in new.values.items() if n in _for_stage(new.name, ignoring)}
             stages.append(replace(new, values=old.values | own))
         return replace(self, method=earlier.method, stages=stages, ignored={})
+
+    def reading_images_as(self, earlier: Sequence["Config"]) -> "Config":
+        """With the default frozen backbone that these had, so that a table compares like runs."""
+
+        def has_default(config: Config) -> bool:
+            is_frozen = not config.trains_backbone and config.settings.augment == "none"
+            named = {*config.asked(), *PRESETS.get(config.preset or "", {})} & {*OF_ONE_BACKBONE}
+            return is_frozen and not named and config.settings.recipe != "from-scratch"
+
+        usual = next(filter(has_default, earlier), None)
+        if usual is None or not has_default(self):
+            return self
+        names = COMMITTEE.keys() - self.asked().keys() - usual.asked().keys()
+        kept = {name: getattr(usual.settings, name) for name in names}
+        return replace(self, stages=[replace(s, values=s.values | kept) for s in self.stages])
 
     def _extend(self, chain: str, asked: Mapping[str, Any], defaults: dict[str, Any]) -> "Config":
         check_names(asked)

@@ -62,7 +62,7 @@ COMMITTEE: dict[str, Any] = {
     "image_size": 168,
 }
 #: Any of these speaks of one backbone, and so the default is one.
-_OF_ONE_BACKBONE = ("backbone", "backbone_options", "depths")
+OF_ONE_BACKBONE = ("backbone", "backbone_options", "depths")
 
 #: Feature vectors this long are taken for embeddings, which a linear head suits.
 _WIDE = 64
@@ -150,7 +150,7 @@ def recipe_for(
     is_refined = any(
         n.endswith("refine_scope") and v not in ("none", None) for n, v in values.items()
     )
-    if is_cached and not is_refined and not any(name in values for name in _OF_ONE_BACKBONE):
+    if is_cached and not is_refined and not any(name in values for name in OF_ONE_BACKBONE):
         defaults |= COMMITTEE
     # The other methods are baselines, which keep the form that their papers give them.
     uses_sites = is_cached and _first_method(values) in ("vil", "discriminant")

@@ -98,9 +98,10 @@ def test_the_default_is_a_committee_unless_one_backbone_is_meant(options, networ
 
 
 def test_a_run_of_the_earlier_default_backbone_is_the_one_that_the_same_request_means(monkeypatch):
-    today = Config.resolve({})
+    today, added = Config.resolve({}), Config.resolve({"method": "erm"})
     monkeypatch.setattr("pyvil.training.recipes.COMMITTEE", {})
     earlier = Config.resolve({})
     assert not today.differences(earlier)
-    kept = today.keeping(earlier).settings
-    assert (kept.backbone, kept.image_size) == ("facebook/dinov2-small", 224)
+    monkeypatch.undo()
+    for kept in (today.keeping(earlier), added.reading_images_as([earlier])):
+        assert (kept.settings.backbone, kept.settings.image_size) == ("facebook/dinov2-small", 224)
