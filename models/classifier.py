@@ -15,6 +15,7 @@ from .bayesian import make_bayesian, with_weights
 from .layers import Dense, SiteEffect, Standardize, Whiten
 from .likelihoods import Likelihood, Softmax
 from .priors import Prior, ScaleMixturePrior
+from .sharing import twin
 
 
 class Classifier(PyroModule):
@@ -163,6 +164,16 @@ class Network(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         """The logits."""
         return self.read_out(self.standardize(self.backbone(input)))[0]
+
+    def folded(self) -> "Network":
+        """The same function at one draw, with its whitening folded into the next layer."""
+        whiten, layer, *rest = [*self.represent.children(), None, None]
+        if not (isinstance(whiten, Whiten) and isinstance(layer, Dense)):
+            return self
+        other, layer = twin(self), twin(layer)
+        layer.weight = nn.Parameter(layer.weight @ whiten.matrix.T, requires_grad=False)
+        other.represent = nn.Sequential(layer, *rest[:-2])
+        return other
 
     def read_out(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
         """The logits and z, from the standardised output of the backbone."""

@@ -79,10 +79,7 @@ def measure(data, site, **options):
         sources = Sources.fit(own, bare, seen, labels, torch.ones(len(run.classes)))
         unseen = replace(run.predictor, learner=sources.at_unseen_site(bare, True)).read_out(x)
         yield {"without": name, "case": "unseen"} | scores(unseen.log_probs, y)
-
-        def classify(x, sources=sources):
-            return sources.log_likelihoods(bare, x)
-
+        classify = sources.classifier(bare)
         for case, rows, given in cases(y):
             is_given = torch.from_numpy(np.isin(rows, given))
             votes, known = unseen.log_probs[rows].exp(), y[rows].where(is_given, -1)

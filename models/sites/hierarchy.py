@@ -11,9 +11,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from .blocks import blocks, blockwise, solve
 from .constants import SitePriors
 from .laplace_fit import fit_laplace
-from .members import blocks, blockwise, solve
 from .summary import Summary
 
 #: The scales are inferred from the commonest classes, along the leading axes of the noise.

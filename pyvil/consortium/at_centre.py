@@ -51,7 +51,7 @@ def check_job(sites: Sequence[str], rounds: int, settings: Mapping[str, Any]) ->
     if rounds:
         known += ROUND_SETTINGS
     refuse_other_settings(settings, known, f"a federation of {rounds} rounds")
-    first = Config.resolve(_of_features(settings, rounds) | {"method": "discriminant"})
+    first = Config.resolve(_of_features(settings) | {"method": "discriminant"})
     if rounds:
         _with_rounds(first, rounds, settings)
 
@@ -65,7 +65,9 @@ def coordinate(
     overwrite: bool = False,
 ) -> Run:
     """Make the run in ``out``. The same call goes on from the last round that was finished."""
-    request = messages.pack({"kind": "summary", "settings": _of_features(settings, rounds)})
+    request = messages.pack(
+        {"kind": "summary", "settings": _of_features(settings), "rounds": rounds}
+    )
     summaries = _summaries(exchange(dict.fromkeys(sites, request)))
     start, folder = (
         combine(*summaries, backbone=settings.get("backbone")),
@@ -85,10 +87,8 @@ def coordinate(
     return load(out)
 
 
-def _of_features(settings: Mapping[str, Any], rounds: int) -> dict[str, Any]:
-    own = {name: value for name, value in settings.items() if name not in ROUND_SETTINGS}
-    # Rounds fine-tune the backbone. Naming its depths makes the default one, and no committee.
-    return {"depths": 1} | own if rounds else own
+def _of_features(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in ROUND_SETTINGS}
 
 
 def _with_rounds(first: Config, rounds: int, settings: Mapping[str, Any]) -> Config:

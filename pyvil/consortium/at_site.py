@@ -18,6 +18,7 @@ from pyvil.methods.discriminant import attach_posterior
 from pyvil.methods.learner import Batch, Task
 from pyvil.methods.ptg import PTG
 from pyvil.models.sites import Summary
+from pyvil.settings import Settings
 from pyvil.training.checkpoints import assign
 from pyvil.training.config import Config
 from pyvil.training.feed import Feed, to_device, training_entry
@@ -33,6 +34,9 @@ def answer(
     facts, tensors = messages.unpack(request)
     if facts["kind"] == "summary":
         options = facts["settings"] | {"device": device, "skip_small_classes": skip_small_classes}
+        is_unnamed = facts.get("rounds") and not {"backbone", "preset"} & options.keys()
+        if is_unnamed and not load_own_data(data, site).is_features:
+            options["backbone"] = Settings().backbone  # Rounds fine-tune it, so it is no committee.
         return summarize(data, site=site, **options).to_bytes()
     config = replace(Config.from_json(facts["config"]), runtime={"device": device})
     images, reading = read_own_data(load_own_data(data, site), config.settings, skip_small_classes)

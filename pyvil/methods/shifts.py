@@ -11,7 +11,7 @@ from pyvil.analysis.target import target_named
 from pyvil.errors import unknown
 from pyvil.models import Classifier
 from pyvil.models.sites import SiteModel, SitePriors, Summary
-from pyvil.models.sites.members import blocks
+from pyvil.models.sites.blocks import blocks
 from pyvil.settings import Settings
 
 

@@ -53,7 +53,7 @@ class SiteFit:
         x, votes, labels = self.embeddings[rows], self.votes[rows], labels[rows]
         drawn, classes = self.data.table["drawn"][rows], len(self.base.classes)
         is_typical = torch.tensor(drawn.isin(["", PICKED]).tolist())
-        classify = partial(sources.log_likelihoods, learner)
+        classify = sources.classifier(learner)
         infer = partial(infer_site, chosen_by_class=bool((drawn == EXAMPLE).any()))
         with isolated():
             if self.base.taught:

@@ -1,5 +1,6 @@
 """What a run keeps of its source domains, so that it can be adapted without them."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -81,9 +82,18 @@ class Sources:
         scale = found["log_scale"][0].exp()
         return cls(model, scale, offsets_of(found["offsets"][0]) - scale * trained_mix.log(), noise)
 
-    def log_likelihoods(self, learner: Learner, embeddings: Tensor) -> Tensor:
-        """Of each class, up to a constant, for a learner without a site's effect."""
-        return self.scale * head_logits(learner, embeddings) + self.offsets
+    @torch.no_grad()
+    def classifier(self, learner: Learner) -> Callable[[Tensor], Tensor]:
+        """From embeddings to each class's log-likelihood, for a learner without a site's effect."""
+        network = learner.model.at(learner.guide.median()).folded()
+        network.classify.eval()
+
+        @torch.no_grad()
+        def log_likelihoods(embeddings: Tensor) -> Tensor:
+            logits, _ = network.read_out(embeddings.to(learner.device))
+            return self.scale * logits.log_softmax(1).cpu() + self.offsets
+
+        return log_likelihoods
 
     def at_unseen_site(
         self, learner: Learner, is_bayesian: bool, mix: Tensor | None = None

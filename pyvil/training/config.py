@@ -11,7 +11,7 @@ from pyvil.methods.base import METHODS, Method
 from pyvil.methods.continuing import Continue
 from pyvil.methods.moped import Bayesian
 from pyvil.settings import AFTERWARDS, RUNTIME, WHOLE_RUN, Settings
-from pyvil.training.recipes import COMMITTEE, OF_ONE_BACKBONE, PRESETS, recipe_for
+from pyvil.training.recipes import COMMITTEE, PRESETS, means_one_backbone, recipe_for
 
 DEFAULT_METHOD = "vil"
 
@@ -163,7 +163,8 @@ class Config:
 
         def has_default(config: Config) -> bool:
             is_frozen = not config.trains_backbone and config.settings.augment == "none"
-            named = {*config.asked(), *PRESETS.get(config.preset or "", {})} & {*OF_ONE_BACKBONE}
+            given = PRESETS.get(config.preset or "", {}) | config.asked()
+            named = "backbone" in given or means_one_backbone(given)
             return is_frozen and not named and config.settings.recipe != "from-scratch"
 
         usual = next(filter(has_default, earlier), None)

@@ -61,8 +61,6 @@ COMMITTEE: dict[str, Any] = {
     "backbone": "facebook/dinov2-small,timm/convnext_tiny.fb_in22k",
     "image_size": 168,
 }
-#: Any of these speaks of one backbone, and so the default is one.
-OF_ONE_BACKBONE = ("backbone", "backbone_options", "depths")
 
 #: Feature vectors this long are taken for embeddings, which a linear head suits.
 _WIDE = 64
@@ -147,10 +145,8 @@ def recipe_for(
     defaults = RECIPES[name] | {"recipe": name}
     chosen = {"finetune": "none", "augment": "none"} | defaults | values
     is_cached = (chosen["finetune"], chosen["augment"]) == ("none", "none")
-    is_refined = any(
-        n.endswith("refine_scope") and v not in ("none", None) for n, v in values.items()
-    )
-    if is_cached and not is_refined and not any(name in values for name in OF_ONE_BACKBONE):
+    is_usual = is_cached and "backbone" not in values and not means_one_backbone(values)
+    if is_usual or values.get("backbone") == COMMITTEE["backbone"]:
         defaults |= COMMITTEE
     # The other methods are baselines, which keep the form that their papers give them.
     uses_sites = is_cached and _first_method(values) in ("vil", "discriminant")
@@ -162,6 +158,13 @@ def recipe_for(
     if chosen.get("head") == "linear" and classes:
         defaults["feature_dim"] = classes
     return defaults
+
+
+def means_one_backbone(values: dict[str, Any]) -> bool:
+    """Whether they ask for what suits one network, so that the default is no committee."""
+    scopes = {value for name, value in values.items() if name.endswith("refine_scope")}
+    is_deep = str(values.get("depths", 1)) != "1"
+    return is_deep or bool(values.get("backbone_options") or scopes - {"none", None})
 
 
 def _suitable(values: dict[str, Any], width: int | None) -> str:

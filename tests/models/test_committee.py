@@ -113,3 +113,14 @@ def test_summaries_combine_to_the_pooled_run_and_not_with_other_depths(folders, 
     other = pyvil.summarize(data[site], backbone="{}:1,{}:1".format(*folders), image_size=SIZE)
     with pytest.raises(pyvil.PyvilError, match="different backbones"):
         pyvil.combine(summaries[0], other)
+
+
+@torch.no_grad()
+def test_folding_the_whitening_changes_neither_the_logits_nor_the_network():
+    model = pyvil.models.Classifier(None, 6, 3, linear=True, whiten=True, bayesian=())
+    model.whiten.matrix.normal_()
+    model.features.weight.normal_()
+    network, x = model.at({}), torch.randn(5, 6)
+    wanted, folded = network(x), network.folded()
+    assert len(folded.represent) == 1
+    torch.testing.assert_close([folded(x), network(x)], [wanted, wanted])
