@@ -70,12 +70,14 @@ class SitePriors:
     doubtful_clarity: float = 0.93
     #: Images of one class may as well be shifted ones of another. A site is known to have several
     #: classes once its logits vary by this share more than one class's do.
-    mixed_spread: float = 0.6
+    mixed_spread: float = 0.3
     #: Until then, this many labels half settle its mix.
     settling_labels: float = 3.0
     #: At an unlike site, the prior medians of the weights on the sources' opinion and on its own.
     source_trust: float = 0.3
     site_trust: float = 2.5
+    #: The latter grows with this power of the number of a committee's members.
+    member_power: float = 0.5
     #: The prior scale of their logarithms, and of the site's offsets to the logits.
     trust_spread: float = 0.5
     #: As evidence of a site's mix, its inferred labels are worth this many images.

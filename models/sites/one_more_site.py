@@ -107,6 +107,7 @@ def infer_site(
     level = levelling * classify(class_mean.mean(0, keepdim=True))[0]
 
     own_share = max(strength, share(len(truth), priors.shift_images), 1e-6)
+    own_share *= len(sources.members) ** priors.member_power
     usual = torch.tensor([1 - strength * (1 - priors.source_trust), own_share * priors.site_trust])
     trust, offset = usual, torch.zeros(len(class_mean))
     # Without labels, the offsets are as unsure as the mean of this many noisy logits.
