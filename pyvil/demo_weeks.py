@@ -18,7 +18,9 @@ _CROSSES, _AUDITED, _EXAMPLES = 60, 150, 10
 def write_weeks(run: Run, digits: pd.DataFrame, out: Path) -> None:
     """Deal the site's digits out over three weeks. In the last, some people write a cross."""
     rng = np.random.default_rng(0)
-    labelled = [(Image.open(path).copy(), label) for path, label in digits.to_numpy()]
+    labelled = [
+        (Image.open(path).copy(), label) for path, label in rng.permutation(digits.to_numpy())
+    ]
     crosses = [(_cross(rng), "cross") for _ in range(_CROSSES)]
     weeks = labelled[:260], labelled[260:420], labelled[420:] + crosses
     first, second, third = (

@@ -180,6 +180,7 @@ class _Tests(NamedTuple):
     p_spread: float
     spread: float | None
     p_new_class: float
+    #: Their paths.
     suspects: np.ndarray
 
     @classmethod
@@ -187,9 +188,8 @@ class _Tests(NamedTuple):
         window, nothing = Seen.independent(batches), (1.0, np.arange(0))
         scan = new_class_test(baseline, window) if scans else nothing
         both = without_clusters(baseline, window, scan[1] if scan[0] <= _SUGGESTIVE else nothing[1])
-        if scans and len(both[1]) < len(window):
-            scan = new_class_test(*both)
-        scan = scan[0] * 2 / TESTS, scan[1]
+        # Thinning would leave little of a class, so the scan's evidence is thinned instead.
+        scan = scan[0] ** (len(both[1]) / len(window)) * 2 / TESTS, window.paths[scan[1]]
         p_spread, spread = spread_test(*both)
         is_slight = 1 / _SAME_SPREAD < (spread or 1) < _SAME_SPREAD
         p_spread = 1.0 if is_slight else p_spread
@@ -213,7 +213,7 @@ class _Tests(NamedTuple):
         return IMAGES
 
     def _rest_has_shifted(self) -> bool:
-        rest = self.window.select(~np.isin(range(len(self.window)), self.suspects))
+        rest = self.window.select(~np.isin(self.window.paths, self.suspects))
         p_value, separation = shift_test(self.baseline, rest)
         return p_value <= _SUGGESTIVE and (separation or 0) >= 0.7
 
@@ -237,7 +237,7 @@ class _Watch:
         tests = [own := _Tests.of(self.baseline, [batch], scans=True)]
         change, suspects = self._fault(batch)
         if change == SAME and (change := own.change(level / TESTS)) == NEW_CLASS:
-            suspects = own.window.paths[own.suspects]
+            suspects = own.suspects
         if change == SAME:
             self.earlier.append(batch)
             for size in sorted({min(size, len(self.earlier)) for size in _WINDOWS} - {1}):

@@ -64,7 +64,8 @@ class Comparison:
             first.images["label"]
         )
         columns, known = [list(map(p.classes.index, shared)) for p in both], labels >= 0
-        nll = [proper_scores(p.exact_probs[:, c], labels)[0][known] for p, c in zip(both, columns)]
+        probs = [p.exact_probs[:, c] for p, c in zip(both, columns)]
+        nll = [proper_scores(p / p.sum(1, keepdims=True), labels)[0][known] for p in probs]
         scores = [p.rank_scores[:, c] for p, c in zip(both, columns)]
         found = {
             "accuracy": _of_means([p.correct.numpy() for p in both], groups, unseen=1),

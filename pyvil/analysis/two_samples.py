@@ -31,12 +31,12 @@ class Seen:
     probs: np.ndarray
     #: Names each image's patient, or else its picture.
     units: np.ndarray
-    #: Where known, each image's path.
+    #: Each image's path; by default, its unit.
     paths: Any = None
 
     def __post_init__(self) -> None:
         if self.paths is None:
-            object.__setattr__(self, "paths", np.full(len(self), "", dtype=object))
+            object.__setattr__(self, "paths", self.units)
 
     @staticmethod
     def independent(parts: Sequence["Seen"]) -> "Seen":
