@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pyvil.analysis.guarantees import share_interval
-from pyvil.analysis.verdict import FIRST_LABELS, Finding, more_labels
+from pyvil.analysis.verdict import FIRST_LABELS, Reason, more_labels
 
 
 def follow(rng, accuracy, least, per_patient, first=FIRST_LABELS):
@@ -24,7 +24,7 @@ def follow(rng, accuracy, least, per_patient, first=FIRST_LABELS):
         ends = share_interval(right.ravel(), np.arange(len(right)).repeat(per_patient))
         if not ends[0] < least <= ends[1]:
             return "ready" if ends[0] >= least else "not-ready", right.size
-        more = more_labels([Finding.doubt("", right.mean(), ends, least)], right.size)
+        more = more_labels([Reason.doubt("", right.mean(), ends, least)], right.size)
     return "unproven", right.size
 
 

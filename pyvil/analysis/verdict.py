@@ -30,7 +30,7 @@ _LEAST_GROWTH = 3
 _POWER = (1.96 + 0.84) / 1.96
 
 
-class Finding(NamedTuple):
+class Reason(NamedTuple):
     """One reason for a verdict."""
 
     sentence: str
@@ -41,7 +41,7 @@ class Finding(NamedTuple):
     is_hopeful: bool = True
 
     @classmethod
-    def doubt(cls, sentence: str, value: float, ends: Sequence[float], bar: float) -> "Finding":
+    def doubt(cls, sentence: str, value: float, ends: Sequence[float], bar: float) -> "Reason":
         """Of a share whose interval spans the bar. Intervals narrow as the root of the labels."""
         reach = value - ends[0] if value > bar else ends[1] - value
         growth = (_POWER * reach / max(abs(value - bar), 1e-6)) ** 2
@@ -155,7 +155,7 @@ class Verdict:
         if wanted.screens:
             findings += _on_screening(metrics["classes"][wanted.positive], wanted)
         if wanted.screens or sample.rule.decides:
-            findings.append(Finding(str(wanted.point), "ready"))
+            findings.append(Reason(str(wanted.point), "ready"))
         verdict = min((finding.verdict for finding in findings), key=VERDICTS.index)
         reasons = [finding.sentence for finding in findings]
         # What was asked for comes first.
@@ -199,7 +199,7 @@ class Verdict:
         return "\n".join([f"Verdict: {self.verdict}", *(f"- {reason}" for reason in self.reasons)])
 
 
-def more_labels(findings: list[Finding], labels: int) -> int | None:
+def more_labels(findings: list[Reason], labels: int) -> int | None:
     """``ready`` takes every doubt settled, and ``not-ready`` only one."""
     doubts = [finding for finding in findings if finding.verdict == "unproven"]
     against = [doubt.growth for doubt in doubts if not doubt.is_hopeful]
@@ -220,7 +220,7 @@ def _advice(more: int | None, labels: int, has_patients: bool) -> str:
     )
 
 
-def _on_accuracy(sample: Prediction, least: float) -> list[Finding]:
+def _on_accuracy(sample: Prediction, least: float) -> list[Reason]:
     correct, labels = sample.correct.numpy(), sample.images["label"].to_numpy()
     estimate, (low, high) = correct.mean(), sample.accuracy_interval()
     baseline, bar = majority_baseline(sample), f"the {100 * least:.4g}% required"
@@ -240,26 +240,26 @@ def _on_accuracy(sample: Prediction, least: float) -> list[Finding]:
         f"{guess} more: {baseline:.0%}.": high < baseline,
         f"It misses most {sample.unit} of {listing(missed)}.": bool(missed),
     }
-    findings = [Finding(reason, "not-ready") for reason, holds in faults.items() if holds]
+    findings = [Reason(reason, "not-ready") for reason, holds in faults.items() if holds]
     if low < least <= high:
-        findings.append(Finding.doubt(f"The interval spans {bar}.", estimate, (low, high), least))
+        findings.append(Reason.doubt(f"The interval spans {bar}.", estimate, (low, high), least))
     if estimate <= baseline <= high:
         sentence = f"{guess} {baseline:.0%}, which it does not beat."
-        findings.append(Finding.doubt(sentence, estimate, (low, high), baseline))
+        findings.append(Reason.doubt(sentence, estimate, (low, high), baseline))
     if doubted := [name for name in weak if name not in missed]:
         sentence, worst = f"It may miss most {sample.unit} of {listing(doubted)}.", weak[doubted[0]]
-        findings.append(Finding.doubt(sentence, correct[worst].mean(), recall(worst), _HALF))
+        findings.append(Reason.doubt(sentence, correct[worst].mean(), recall(worst), _HALF))
     if low >= least and not weak and rarer.any() and recall(rarer)[0] < _HALF:
         sentence = (
             f"That rests on '{commonest}': the {rarer.sum():,} other labels do not show that it "
             "finds most of the rest."
         )
-        findings.append(Finding.doubt(sentence, correct[rarer].mean(), recall(rarer), _HALF))
+        findings.append(Reason.doubt(sentence, correct[rarer].mean(), recall(rarer), _HALF))
     above = f"That is above {bar}, and above the {baseline:.0%} of the commonest class."
-    return findings or [Finding(above, "ready")]
+    return findings or [Reason(above, "ready")]
 
 
-def _on_screening(row: dict[str, Any], wanted: Requirements) -> list[Finding]:
+def _on_screening(row: dict[str, Any], wanted: Requirements) -> list[Reason]:
     findings = []
     for name, least in [
         ("sensitivity", wanted.min_sensitivity or _HALF),
@@ -268,15 +268,15 @@ def _on_screening(row: dict[str, Any], wanted: Requirements) -> list[Finding]:
         what, bar = f"Its {name} for '{wanted.positive}'", f"the {100 * least:.4g}% required"
         if row["intervals"][name] is None:
             why = "no label shows it" if row[name] is None else "all labels are of one patient"
-            findings.append(Finding(f"{what} is not defined: {why}.", "unproven"))
+            findings.append(Reason(f"{what} is not defined: {why}.", "unproven"))
             continue
         low, high = row["intervals"][name]
         found = f"{what} is {row[name]:.1%} (95% interval {low:.1%} to {high:.1%})"
         if low >= least:
-            findings.append(Finding(f"{found}, above {bar}.", "ready"))
+            findings.append(Reason(f"{found}, above {bar}.", "ready"))
         elif high < least:
-            findings.append(Finding(f"{found}, below {bar}.", "not-ready"))
+            findings.append(Reason(f"{found}, below {bar}.", "not-ready"))
         else:
             sentence = f"{found}, which spans {bar}."
-            findings.append(Finding.doubt(sentence, row[name], (low, high), least))
+            findings.append(Reason.doubt(sentence, row[name], (low, high), least))
     return findings

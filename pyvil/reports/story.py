@@ -48,7 +48,8 @@ def latest_audit(run: Run) -> str | None:
     """Each was of the run as it was before the step that recorded it."""
     for number, step in reversed(list(enumerate(run.record.chain.steps, 1))):
         if audit := step.found.get("audit"):
-            return f"This is of the run as it was before step {number}, {step.kind}. {PromiseAudit(**audit)}"
+            when = f"before step {number}, {step.kind}"
+            return f"This is of the run as it was {when}. {PromiseAudit(**audit)}"
     return None
 
 
