@@ -58,7 +58,6 @@ class Explanation:
         return "Explanation of {} images, by {} × {} places".format(*self.maps.shape)
 
 
-@torch.inference_mode(False)  # A map is a gradient.
 def _explain_one(
     command: Any, panel: Panel, inputs: Any, target: str | None = None, **options: Any
 ) -> Explanation:
@@ -68,6 +67,7 @@ def _explain_one(
 
 
 @for_panels(_explain_one)
+@torch.inference_mode(False)  # A map is a gradient.
 def explain(
     run: Run | str | Path,
     inputs: Any,

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pyvil.analysis.target import Target, target_for
+from pyvil.data.audit import find_unreadable
 from pyvil.data.indexing.index import Data
 from pyvil.data.pixel_batches import decode
 from pyvil.errors import PyvilError, is_out_of_memory
@@ -36,8 +37,10 @@ def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Lear
     text_tower(backbone, settings, target.classes)  # To fail, or download, before any work.
     is_frozen_on_cpu = learner.device.type == "cpu" and settings.finetune == "none" and not width
     if settings.precision == "auto" and is_frozen_on_cpu and cpu_has_bf16():
-        pixels = next(decode(sources.examples[:4], settings.image_size, 4))
-        if suits_bf16(backbone, torch.from_numpy(pixels)):
+        # `extract` comes here before it has looked for unreadable files.
+        first = find_unreadable(sources.select(range(min(len(sources), 12))), False)[0]
+        pixels = next(decode(first.examples[:4], settings.image_size, 4), None)
+        if pixels is not None and suits_bf16(backbone, torch.from_numpy(pixels)):
             backbone.spec["suits_bf16"] = True
     return learner
 

@@ -57,7 +57,8 @@ def test_labels_are_text_exactly_as_typed_and_paths_are_relative_to_the_file(rea
     ],
 )
 def test_spreadsheet_variants_read_like_the_clean_file(read, content):
-    pd.testing.assert_frame_equal(read(content), read(CLEAN))
+    # Each row rightly knows its own line in its own file.
+    pd.testing.assert_frame_equal(*(read(each).drop(columns="line") for each in (content, CLEAN)))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import csv
 import io
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import matplotlib.pyplot as plt
@@ -59,6 +60,10 @@ def test_each_plot_draws_on_the_axes_given_whatever_the_names(hostile, name):
     }.get(name)
     if re.search("heat|similar", name):
         arguments = (pyvil.explain(run, next(root.rglob("*.png"))),)
+    elif name == "suspects":
+        drift = pyvil.monitor(run, [root / "<script>a"], baseline=root / "_b$^$")
+        found = replace(drift.batches[0], name="_b$^$", suspects=[str(next(root.rglob("*.png")))])
+        arguments = (replace(drift, batches=[found]),)
     elif "drift" in name:
         arguments = (pyvil.monitor(run, [root / "<script>a"], baseline=root / "_b$^$"),)
     arguments = arguments or (

@@ -32,7 +32,9 @@ def merge_site(rows: Sequence[Row], classes: Sequence[str] | None, bags: str | N
 def merge_copies(rows: Iterable[Row], identity: Callable[[Row], str]) -> list[Row]:
     """A row for each ``identity``, in their order, with all that its copies say of it."""
     copies: dict[str, list[Row]] = {}
-    for row in sorted(rows, key=lambda row: (not row.label, not row.group, row.path, row.group)):
+    for row in sorted(
+        rows, key=lambda row: (not row.label, not row.group, row.path, row.group, row.line)
+    ):
         copies.setdefault(identity(row), []).append(row)
     if conflicts := list(filter(None, map(_conflict, copies.values()))):
         lines = listing([f"one image has two labels: {each}" for each in conflicts], 200, "\n")
