@@ -53,13 +53,13 @@ def taught(run, knowing, site, is_new, name, rng):
     return {key: 100 * each.predict(rest).metrics()["accuracy"] for key, each in runs.items()}
 
 
-def measure(data, trials, **settings):
+def measure(data, trials):
     holdout = data.table["domain"].mode()[0]
     site, rng = data[holdout].in_content_order(), np.random.default_rng(0)
-    knowing = pyvil.train(data, holdout=holdout, **settings)
+    knowing = pyvil.train(data, holdout=holdout)
     for name in site.classes:
         sources = data.select((data.table["label"] != name) & (data.table["domain"] != holdout))
-        run, is_new = pyvil.train(sources, **settings), (site.table["label"] == name).to_numpy()
+        run, is_new = pyvil.train(sources), (site.table["label"] == name).to_numpy()
         alarms = pd.DataFrame(noticed(run, site, is_new, rng, trials)).mean().to_dict()
         yield {"class": name} | alarms | taught(run, knowing, site, is_new, name, rng)
 
@@ -70,18 +70,14 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path)
     parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--sets", default=",".join(SETS))
-    parser.add_argument("--method", default="vil")
-    parser.add_argument("--backbone", default="facebook/dinov2-small")
-    parser.add_argument("--image-size", type=int, default=224)
     given = parser.parse_args()
-    settings = {name: vars(given)[name] for name in ("method", "backbone", "image_size")}
     given.results.mkdir(exist_ok=True)
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
     for name in given.sets.split(","):
         if not (file := given.results / f"{name}.csv").exists():
             with pyvil.quiet():
                 data = pyvil.load_data(given.suite / name)
-                rows = measure(data, given.trials, **settings)
+                rows = measure(data, given.trials)
                 pd.DataFrame(rows).assign(set=name).to_csv(file, index=False)
     rows = pd.concat(map(pd.read_csv, given.results.glob("*.csv")))
     table = rows.groupby("set").mean(numeric_only=True)

@@ -130,7 +130,8 @@ class Verdict:
         accuracy = forecast.range if forecast else dict.fromkeys(["low", "estimate", "high"], None)
         falls_short = forecast is not None and forecast.range["high"] < (wanted.min_accuracy or 0)
         if falls_short:
-            reasons.insert(0, f"The forecast does not reach {wanted.min_accuracy:.0%}.")
+            bar = f"{wanted.min_accuracy:.0%}, which `min_accuracy` sets"
+            reasons.insert(0, f"The forecast does not reach {bar}.")
         reasons.insert(0, str(forecast or "This run has no forecast from its sources."))
         verdict, more = ("not-ready", None) if falls_short else ("unproven", FIRST_LABELS)
         accuracy = {**accuracy, "basis": "sources"}

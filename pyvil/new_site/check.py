@@ -121,10 +121,14 @@ def without_labels(run: Run | Ensemble, wanted: Requirements) -> Verdict:
         if score := adaptation.score:
             findings.append(f"Cross-validation on {score['n']} gave {score['accuracy']:.1%}.")
         verdict = replace(verdict, verdict="unproven", more_labels=FIRST_LABELS)
-    if measured := _measured_by_calibration(run):
-        findings.append(measured)
-        advice = advice.replace("No labels", "No fresh labels")
-    return replace(verdict, reasons=[forecast, *findings, advice])
+    if not (measured := _measured_by_calibration(run)):
+        return replace(verdict, reasons=[forecast, *findings, advice])
+    advice = (
+        "Those labels set its thresholds, and cannot test them. It gives the same classes as the "
+        f"run that it was calibrated from. To audit it, label about {FIRST_LABELS} more at random."
+    )
+    reasons = [measured, advice] if adaptation else [measured, forecast, *findings, advice]
+    return replace(verdict, reasons=reasons)
 
 
 def _measured_by_calibration(run: Run) -> str | None:
