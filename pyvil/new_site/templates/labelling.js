@@ -95,7 +95,7 @@ function showOverview() {
     tile.classList.toggle("open", answer === null);
     tile.setAttribute("aria-current", place === state.at);
     tile.onclick = () => {
-      byId("overview").close();
+      byId("overview").close("moved");
       goTo(place);
     };
     return [tile];
@@ -165,7 +165,7 @@ byId("review").onclick = () => {
 byId("clear").onclick = () => {
   if (confirm(`Forget all ${answered()} answers, of which ${unsaved()} are unsaved, and start again?`)) {
     state = blank();
-    byId("overview").close();
+    byId("overview").close("moved");
     goTo(0);
   }
 };
@@ -177,7 +177,13 @@ for (const button of document.querySelectorAll(".example")) {
     byId("example").showModal();
   };
 }
-for (const dialog of document.querySelectorAll("dialog")) dialog.onclose = allowTimeToLook;
+for (const dialog of document.querySelectorAll("dialog")) {
+  // The event comes late. After a move, the new image's own time to look has begun already.
+  dialog.onclose = () => {
+    if (dialog.returnValue !== "moved") allowTimeToLook();
+    dialog.returnValue = "";
+  };
+}
 
 // A button that a click had left in focus would be pressed again by Space or Enter.
 document.querySelector("main").onmousedown = (event) => {
