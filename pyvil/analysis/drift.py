@@ -182,18 +182,29 @@ class _Tests(NamedTuple):
     p_new_class: float
     #: Their paths.
     suspects: np.ndarray
+    is_clustered: bool
 
     @classmethod
     def of(cls, baseline: Seen, batches: Sequence[Seen], scans: bool) -> "_Tests":
-        window, nothing = Seen.independent(batches), (1.0, np.arange(0))
-        scan = new_class_test(baseline, window) if scans else nothing
-        both = without_clusters(baseline, window, scan[1] if scan[0] <= _SUGGESTIVE else nothing[1])
-        # Thinning would leave little of a class, so the scan's evidence is thinned instead.
-        scan = scan[0] ** (len(both[1]) / len(window)) * 2 / TESTS, window.paths[scan[1]]
-        p_spread, spread = spread_test(*both)
+        window, none = Seen.independent(batches), np.arange(0)
+        p_scan, rows = new_class_test(baseline, window) if scans else (1.0, none)
+        old, new = without_clusters(baseline, window, rows if p_scan <= _SUGGESTIVE else none)
+        p_images, separation = shift_test(old, new)
+        p_spread, spread = spread_test(old, new)
         is_slight = 1 / _SAME_SPREAD < (spread or 1) < _SAME_SPREAD
-        p_spread = 1.0 if is_slight else p_spread
-        return cls(*both, *shift_test(*both), mix_test(*both), p_spread, spread, *scan)
+        return cls(
+            baseline=old,
+            window=new,
+            p_images=p_images,
+            separation=separation,
+            p_mix=mix_test(old, new),
+            p_spread=1.0 if is_slight else p_spread,
+            spread=spread,
+            # Thinning would leave little of a class, so the scan's evidence is thinned instead.
+            p_new_class=p_scan ** (len(new) / len(window)) * 2 / TESTS,
+            suspects=window.paths[rows],
+            is_clustered=len(old) + len(new) < len(baseline) + len(window),
+        )
 
     def change(self, level: float) -> str:
         """Each kind leaves a trace in the other tests, so the order matters."""
@@ -249,7 +260,6 @@ class _Watch:
             kind: min(1.0, TESTS * min(getattr(each, kind) for each in tests))
             for kind in ("p_images", "p_mix", "p_spread", "p_new_class")
         }
-        named = len(self.baseline) + len(Seen.independent([batch]))
         return BatchFinding(
             name,
             images=len(batch),
@@ -259,7 +269,7 @@ class _Watch:
             mix=_shares(batch, self.classes),
             level=level,
             spread=own.spread if change != SPREAD else min(tests, key=lambda t: t.p_spread).spread,
-            is_clustered=change == SAME and len(own.baseline) + len(own.window) < named,
+            is_clustered=change == SAME and own.is_clustered,
             suspects=list(suspects),
             **p_values,
         )

@@ -57,8 +57,7 @@ class Comparison:
         """
         if list(first.images["label"]) != list(second.images["label"]):
             raise PyvilError("the two predictions are not of the same images in the same order")
-        if not (shared := [name for name in first.classes if name in second.classes]):
-            check_same_classes(first.classes, second.classes)
+        shared = shared_classes(first.classes, second.classes)
         both, groups = (first, second), group_codes(first.groups)
         labels = first.target.without([n for n in first.classes if n not in shared]).encode(
             first.images["label"]
@@ -92,6 +91,13 @@ class Comparison:
 def check_margin(margin: float) -> None:
     if not 0 <= margin < 1:
         raise PyvilError(f"the margin is {margin}; it is a share of accuracy, such as 0.02")
+
+
+def shared_classes(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    """In the first's order. Runs that share none are refused."""
+    if not (shared := [name for name in first if name in second]):
+        check_same_classes(first, second)
+    return shared
 
 
 def check_same_classes(first: Sequence[str], second: Sequence[str]) -> None:

@@ -8,6 +8,7 @@ import scipy
 from pyvil.analysis.guarantees import one_per_group, share_interval
 from pyvil.analysis.novelty import NOVEL
 from pyvil.analysis.prediction import Prediction
+from pyvil.analysis.screening import OperatingPoint
 
 #: A random sample is taken for a chosen one less often than this.
 _CHANCE = 1e-3
@@ -40,7 +41,8 @@ class PromiseAudit:
         limit = sample.calibration.max_error
         if limit is None or not len(sample) or sample.referred.all():
             return None
-        answered = sample.select(~sample.referred)
+        # The promise concerns the answers that `predict` gives, whatever the rule.
+        answered = sample.select(~sample.referred).decided_by(OperatingPoint())
         is_wrong = ~answered.correct.numpy()
         low, high = share_interval(is_wrong, answered.groups)
         promise = "broken" if low > limit else "kept" if high <= limit else "undecided"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pyvil.analysis.paired import Comparison, check_same_classes
+from pyvil.analysis.paired import Comparison, shared_classes
 from pyvil.analysis.prediction import Prediction
 from pyvil.errors import PyvilError
 from pyvil.runs.ensembles import Ensemble, open_trained, shared_predictions
@@ -37,8 +37,7 @@ def compare(
     places = [(first, "the first run"), (second, "the second run")]
     names = [str(run) if isinstance(run, str | Path) else place for run, place in places]
     runs = [open_trained(run, device) for run in (first, second)]
-    if not set(runs[0].classes) & set(runs[1].classes):
-        check_same_classes(runs[0].classes, runs[1].classes)
+    shared_classes(runs[0].classes, runs[1].classes)  # To refuse before any work.
     both = Together([member for run in runs for member in run.members])
     if site:
         parts = _fresh(both, runs, site, domain, skip_unreadable)

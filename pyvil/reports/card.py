@@ -10,7 +10,6 @@ from pyvil import plots
 from pyvil.analysis.prediction import BAGS, Prediction
 from pyvil.analysis.referrals import PromiseAudit
 from pyvil.analysis.safeguards import describe_calibration
-from pyvil.analysis.screening import OperatingPoint
 from pyvil.analysis.verdict import VERDICTS, Requirements, Verdict
 from pyvil.data.indexing.merging import UNNAMED_SITE
 from pyvil.files import file_sha256
@@ -35,10 +34,6 @@ def newest(scored: Prediction) -> Prediction:
     return scored.select(is_new) if is_new.any() else scored
 
 
-def _audit(sample: Prediction) -> PromiseAudit | None:
-    return PromiseAudit.of(sample.decided_by(OperatingPoint()))
-
-
 @dataclass(frozen=True, eq=False)
 class Card:
     """What a reviewer asks of a run."""
@@ -60,7 +55,7 @@ class Card:
     def verdicts(self) -> dict[str, Verdict]:
         """For each site that tests it, the worst first; or else under ``""``, from its sources."""
         found = dict(self.checked) or {
-            name: Verdict.from_labels(part, self.wanted).with_audit(_audit(part))
+            name: Verdict.from_labels(part, self.wanted).with_audit(PromiseAudit.of(part))
             for name, part in self._by_site().items()
             if part.role == "held-out"
         }
@@ -79,9 +74,9 @@ class Card:
         """What each step was given, and what for."""
         return list(evidence(self.run))
 
-    def audits(self) -> list[str]:
+    def audits(self, verdicts: Mapping[str, Verdict]) -> list[str]:
         """Of this run, on the labels that test it here; or else the latest on record."""
-        own = [str(verdict.audit) for verdict in self.verdicts().values() if verdict.audit]
+        own = [str(verdict.audit) for verdict in verdicts.values() if verdict.audit]
         earlier = latest_audit(self.run)
         missing = "No audit has tested these promises on later images. `pyvil check` does that."
         return own or [*([earlier] if earlier else []), missing]

@@ -41,7 +41,7 @@ class Scored:
         return PromiseAudit.of(self.prediction.select(self.site.auditable))
 
     def of_domain(self, name: str) -> "Scored":
-        rows = (self.site.data.table["domain"] == name).to_numpy()
+        rows = (self.site.data.table["domain"] == name).to_numpy(copy=True)
         site, prediction = self.site.select(rows), self.prediction.select(rows)
         return Scored(site, prediction, self.embeddings[rows], self.is_fair[rows], site.reasons())
 
