@@ -21,6 +21,8 @@ class SitePriors:
     view_weight: float = 5.0
     #: Only so many images of a site get views, since they show what views do to any.
     most_viewed: int = 400
+    #: How much the directions in which the sources differ count.
+    between_weight: float = 1.0
     #: Each feature may also move by itself: more so with few images per feature, and unlike sites.
     ridge_per_feature: float = 0.35
     ridge_per_site_variance: float = 0.2
@@ -45,6 +47,8 @@ class SitePriors:
     #: in all, ``unseen_factor * (variance between sources + unseen_floor)`` times their noise.
     unseen_factor: float = 6.0
     unseen_floor: float = 0.1
+    #: The most that the scale of each of those offsets may be.
+    most_offset: float = 1e4
     #: A site whose shift has less variance than this is taken for one like the sources.
     alike: float = 0.09
     #: The share of the distance between classes that is left at a site unlike the sources.
@@ -93,5 +97,7 @@ class SitePriors:
     #: unseen site's levelling it keeps.
     leftover_doubt: float = 2.0
     leftover_levelling: float = 1.0
+    #: Whether, without labels, a run may be as sure as its answers are steady under views.
+    trusts_views: bool = True
     #: The prior scale of the logarithm of a temperature that is fitted to a site's labels.
     temperature_spread: float = 0.75

@@ -202,7 +202,7 @@ class SiteModel:
             ridge = ridge.clamp(priors.least_ridge, priors.most_ridge)
             moves = view_weight * views / s.views.clamp(min=1) + ridge * variances.diag()
             apart = offsets.T @ offsets / len(offsets) / max(variance, _LEAST_VARIANCE)
-            return len(self.members) * (moves + apart if between else moves)
+            return len(self.members) * (moves + between * priors.between_weight * apart)
 
         widths = list(self.members)
         parts = blocks(s.view_scatter, widths), s.variance.split(widths), offsets.split(widths, 1)

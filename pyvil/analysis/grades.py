@@ -35,6 +35,7 @@ class Grades(Target, name="grades"):
         "source_trust": 0.6,
         "inferred_labels": 3.0,
         "firmness": 1.0,
+        "trusts_views": False,  # Readers disagree on an image that every view grades alike.
     }
 
     @classmethod

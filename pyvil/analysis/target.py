@@ -43,6 +43,8 @@ class Target:
     flag: ClassVar[str | None] = None
     #: The titles of its own metrics, which then lead what is printed, the card and a sweep's table.
     figures: ClassVar[Mapping[str, str]] = {}
+    #: Whether a crop of an image still has its label, so that views can show how sites differ.
+    has_views: ClassVar[bool] = True
     #: Its own defaults for :class:`pyvil.models.SitePriors`.
     site_priors: ClassVar[Mapping[str, float]] = {}
 

@@ -65,12 +65,16 @@ class Finding(Target, name="finding"):
     An image in which it is unknown is unlabelled, and so never counts as ``no``.
     """
 
+    has_views = False
     # A finding is a small part of what an image shows. So the rest may move further at a new site,
-    # and a site's images cluster by other things than it.
+    # and a site's images cluster by other things than it. Sites differ in which findings they have,
+    # so to ignore how they differ is to ignore some of the finding.
     site_priors: ClassVar[Mapping[str, float]] = {
-        "least_ridge": 4.0,
-        "most_ridge": 4.0,
-        "source_trust": 0.6,
+        "between_weight": 0.0,
+        "ridge_per_feature": 3.0,
+        "most_ridge": 10.0,
+        "source_trust": 0.4,
+        "site_trust": 1.5,
         "inferred_labels": 3.0,
         "firmness": 1.0,
     }

@@ -17,11 +17,12 @@ from pyvil.analysis.novelty import Reference
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.patients import units
 from pyvil.methods.shifts import site_priors
+from pyvil.models.bag_search import rescaled
 from pyvil.models.sites import SiteModel, Summary
 from pyvil.runs.anonymity import without_paths
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.simulation import simulated_sources
-from pyvil.runs.sources import Sources
+from pyvil.runs.sources import Sources, head_logits
 from pyvil.training.config import Config
 from pyvil.training.summarising import site_summaries
 
@@ -52,6 +53,8 @@ def summarise(
         priors, members = site_priors(predictor.settings), learner.backbone.members
         model = SiteModel.fit(Summary.total(each), priors, members)
         predictor = _with_sources(predictor, config, model, embeddings[-1], labels[-1])
+    if learner.model.pooling is not None and predictor.settings.site_model:
+        predictor = _in_the_poolings_units(predictor, config, torch.cat(embeddings))
     assert predictor.sources is not None
     model = predictor.sources.model
     data = Data(pd.concat([part.table for part in parts]))
@@ -62,7 +65,7 @@ def summarise(
     forecast = _forecast(model, each, x, y, table)
     if forecast and config.trains_backbone:
         forecast = Forecast(forecast.accuracies, "fine-tuned")
-    elif forecast and learner.model.pooling and learner.model.pooling.sharpness:
+    elif forecast and learner.model.pooling and learner.model.pooling.attends:
         forecast = Forecast(forecast.accuracies, "pooled")
     doubts = _doubts(model, x, y, table, predictor.classes)
     return predictor, {"forecast": forecast and asdict(forecast), "doubts": doubts}
@@ -107,6 +110,22 @@ def _with_sources(
         learner = sources.at_unseen_site(learner, config.to_dict().get("guide") != "point")
     elif settings.balance_classes:
         learner = sources.with_class_rates(learner)
+    return replace(predictor, learner=learner, sources=sources)
+
+
+def _in_the_poolings_units(predictor: Predictor, config: Config, embeddings: Tensor) -> Predictor:
+    """Labels calibrate a head for bags of their own size, and the pooling's ratios for any."""
+    sources, learner = predictor.sources, predictor.learner.at_site(None)
+    pooling, standardize = learner.model.pooling, learner.model.standardize
+    assert sources is not None and pooling is not None
+    vectors = embeddings.to(learner.device) * standardize.std + standardize.mean
+    model = sources.model
+    wanted = (pooling.log_likelihoods(vectors).cpu() + model.mix.log()).softmax(1)
+    _, scale, offsets = rescaled(head_logits(learner, embeddings), wanted)
+    if pooling.worth:  # A bag then lies far out for being large, which is no cause for doubt.
+        model = replace(model, priors=replace(model.priors, distance_doubt=0.0))
+    sources = Sources(model, scale, offsets, sources.logit_noise)
+    learner = sources.at_unseen_site(learner, config.to_dict().get("guide") != "point")
     return replace(predictor, learner=learner, sources=sources)
 
 

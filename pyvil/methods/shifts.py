@@ -14,13 +14,22 @@ from pyvil.models.sites import SiteModel, SitePriors, Summary
 from pyvil.models.sites.blocks import blocks
 from pyvil.settings import Settings
 
+#: A bag's logits are already its log odds. Their spread goes by its size, and so is no yardstick;
+#: and only a few of its images show its class, so a site's bags cluster by other things.
+_FOR_BAGS = {"levelling": 0.0, "contrast": 1.0, "most_offset": 0.5}
+_FOR_BAGS |= {"source_trust": 0.7, "site_trust": 1.0, "firmness": 1.0}
+
 
 class _HasModel(Protocol):
     model: Classifier
 
 
 def site_priors(settings: Settings) -> SitePriors:
-    given = {**target_named(settings.target)[0].site_priors, **(settings.site_priors or {})}
+    given = {
+        **(_FOR_BAGS if settings.bags else {}),
+        **target_named(settings.target)[0].site_priors,
+        **(settings.site_priors or {}),
+    }
     known = [field.name for field in fields(SitePriors)]
     for name in given.keys() - set(known):
         raise unknown("prior of the model of sites,", name, known)

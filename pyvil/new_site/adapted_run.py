@@ -91,7 +91,8 @@ def for_site(run: Run, given: Given, wanted: Promises, seed: int) -> Run:
         sample = validated.select(data.table["drawn"][data.labelled] == "") or None
         calibration = _labelled_calibration(fit, posterior, validated, wanted, site)
     else:
-        memory = replace(memory, views=_views(predictor, memory, given))
+        views = _views(predictor, memory, given) if fit.priors.trusts_views else None
+        memory = replace(memory, views=views)
         calibration = fit.unlabelled_calibration(predictor, posterior, memory.views)
     predictor = replace(predictor, calibration=calibration, memory=memory.bounded())
 

@@ -97,9 +97,7 @@ class Card:
         lines = [f"It takes {given} and gives a probability for each of: {', '.join(run.classes)}."]
         if run.model.pooling is not None:
             how = (
-                "the few that show most decide"
-                if run.model.pooling.sharpness
-                else "all count alike"
+                "the few that show most decide" if run.model.pooling.attends else "all count alike"
             )
             lines.append(
                 f"It answers once for a bag of any number of those, in which {how}. Wherever this "

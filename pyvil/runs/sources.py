@@ -113,7 +113,7 @@ class Sources:
             centre=model.summary.centre,
             precision=priors.distance_doubt / model.summary.variance.sum(),
         )
-        spread = scale * self.logit_noise * variance**0.5
+        spread = (scale * self.logit_noise * variance**0.5).clamp(max=priors.most_offset)
         return learner.at_site(effect, spread.expand_as(self.offsets) if is_bayesian else None)
 
     def with_class_rates(self, learner: Learner) -> Learner:

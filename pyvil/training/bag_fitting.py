@@ -7,6 +7,8 @@ from pyvil.analysis.target import Target
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.patients import units
 from pyvil.methods.learner import Learner
+from pyvil.methods.shifts import site_priors
+from pyvil.models.bag_search import fit_pooling
 from pyvil.settings import Settings
 from pyvil.training.feed import image_features
 
@@ -14,7 +16,7 @@ from pyvil.training.feed import image_features
 _MOST_OF_A_BAG, _MOST_IMAGES, _MOST_BAGS = 2000, 60_000, 4000
 
 
-def fit_pooling(learner: Learner, train: Data, settings: Settings, target: Target) -> None:
+def fit_bags(learner: Learner, train: Data, settings: Settings, target: Target) -> None:
     if (pooling := learner.model.pooling) is None:
         return
     # In the order of their digests, the first bags and a bag's first images are a random sample.
@@ -27,4 +29,6 @@ def fit_pooling(learner: Learner, train: Data, settings: Settings, target: Targe
     train, images = train.select(kept), [image for place in kept for image in bags[place]]
     features = image_features(learner, images, settings).cpu().split(sizes[kept].tolist())
     codes = target.encode(train.table["label"]), train.codes("domain", train.domains), units(train)
-    pooling.fit(features, *(torch.tensor(each).long() for each in codes))
+    labels, sites, patients = (torch.tensor(each).long() for each in codes)
+    shape = len(target.classes), learner.backbone.members, bool(site_priors(settings).order)
+    pooling.load_state_dict(fit_pooling(features, labels, sites, patients, *shape).state_dict())

@@ -15,7 +15,7 @@ from pyvil.methods.continuing import Continue
 from pyvil.methods.learner import Learner, Task
 from pyvil.models.sites import Summary
 from pyvil.settings import AFTERWARDS, Settings
-from pyvil.training.bag_fitting import fit_pooling
+from pyvil.training.bag_fitting import fit_bags
 from pyvil.training.checkpoints import CHECKPOINT
 from pyvil.training.class_names import centre_on_names
 from pyvil.training.config import Config, Stage
@@ -43,7 +43,7 @@ def run_chain(
     precision = config.settings.precision
     if not config.done:
         set_precision(learner, precision, "extract")
-        fit_pooling(learner, split[0], config.settings, target)
+        fit_bags(learner, split[0], config.settings, target)
         centre_on_names(learner, config.settings, split[0], classes)
     for index, stage in enumerate(config.stages):
         names = stage.method.settings_type.model_fields.keys() - AFTERWARDS

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pyvil.analysis.target import TARGETS, Target
 from pyvil.errors import unknown
 
 # Invariance pays when it can reshape the backbone; over frozen features it mostly discards signal.
@@ -153,7 +154,8 @@ def recipe_for(
     defaults["site_model"] = uses_sites and name in ("linear", "hidden-layer")
     if _first_method(values) == "discriminant":
         defaults["precision"] = "fp32"  # A site's features are then the same on any processor.
-    if width or not uses_sites or values.get("bags"):
+    target = TARGETS.get(str(values.get("target")).partition(":")[0], Target)
+    if width or not uses_sites or values.get("bags") or not target.has_views:
         defaults["views"] = 0
     if chosen.get("head") == "linear" and classes:
         defaults["feature_dim"] = classes

@@ -9,19 +9,26 @@ from PIL import Image
 
 import pyvil
 from pyvil.cli import main
+from pyvil.models.bag_search import fit_pooling
 from pyvil.training import feed
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 QUICK = {"bags": "scan", "holdout": "c", "method": "discriminant"}
 
 
-def scans(site, sizes, everywhere=False):
-    """Two bags a patient. In the ill one, one image shows it clearly, or all do a little."""
+def images(rng, size, is_ill, everywhere):
+    """In an ill bag, one image shows it clearly, or all do a little."""
+    x = rng.normal(size=(size, 8))
+    x[: None if everywhere else 1, 0] += is_ill * (0.7 if everywhere else 4)
+    return x
+
+
+def scans(site, sizes, everywhere=False, shift=None):
+    """Two bags a patient, of which the second is ill."""
     rng, parts = np.random.default_rng(list(map(ord, site))), []
-    shift = 0.2 * rng.normal(size=8)
+    shift = 0.2 * rng.normal(size=8) if shift is None else shift
     for number, size in enumerate(sizes):
-        x, shows = shift + rng.normal(size=(size, 8)), np.arange(size) < number % 2
-        x[:, 0] += 0.7 * (number % 2) if everywhere else 4 * shows
+        x, shows = shift + images(rng, size, number % 2, everywhere), np.arange(size) < number % 2
         cells = {"label": ["clear", "ill"][number % 2], "domain": site, "shows": shows.astype(str)}
         names = {"group": f"{site}-p{number // 2}", "scan": f"{site}-{number}"}
         parts.append(pd.DataFrame({"x": list(x)} | cells | names))
@@ -48,25 +55,39 @@ def test_a_bag_is_one_row_whose_evidence_is_the_image_that_shows_it(run, table, 
     assert "c-1" not in (tmp_path / "run" / "predictions.json").read_text()
 
 
-def test_the_data_choose_between_one_image_and_all(run):
-    table = pd.concat([scans(site, [12] * 60, everywhere=True) for site in "abc"])
-    assert pyvil.train(table, **QUICK).model.pooling.sharpness <= 1 < run.model.pooling.sharpness
+@pytest.mark.parametrize("sizes", [[5] * 100, [100] * 70, [5, 5, 5, 5, 100, 100] * 10], ids=len)
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_bags_of_5_and_of_500_are_calibrated_whatever_it_was_trained_on(sizes, everywhere):
+    shift = 0.15 * (-1) ** np.arange(8)  # The sources lie on either side of the usual site.
+    table = pd.concat([scans("a", sizes, everywhere, shift), scans("b", sizes, everywhere, -shift)])
+    run = pyvil.train(table, "discriminant", bags="scan")
+    assert run.model.pooling.attends != everywhere
+    rng, labels = np.random.default_rng(0), np.arange(1000) % 2
+    for size in (5, 500):  # Each bag is of a site of its own, since one site may be off either way.
+        bags = (images(rng, size, y, everywhere) + 0.2 * rng.normal(size=8) for y in labels)
+        vectors = torch.stack([run.model.pooling(torch.tensor(bag).float()) for bag in bags])
+        probs = run.predictor.read_out(run.model.standardize(vectors)).log_probs.exp()
+        found = pyvil.Prediction.from_probabilities(probs, labels).metrics()
+        assert probs[:, 1].mean() == pytest.approx(0.5, abs=0.06)
+        assert found["ece"] < 0.06 and found["auroc"] > 0.75
 
 
-def test_far_larger_bags_are_still_told_apart_and_pieces_change_nothing(run, monkeypatch):
+def test_large_bags_are_told_apart_and_pieces_change_nothing(run, monkeypatch):
     site = scans("d", [500] * 24)
     whole = run.predict(site).to_frame()
-    assert whole["p_ill"][::2].mean() < 0.25 and whole["p_ill"][1::2].mean() > 0.4
+    assert whole["p_ill"][::2].mean() < 0.25 and whole["p_ill"][1::2].mean() > 0.6
     monkeypatch.setattr(feed, "_POOLED_AT_ONCE", 333)
     pd.testing.assert_frame_equal(run.predict(site).to_frame(), whole, atol=1e-4)
 
 
-def test_the_pooled_score_is_the_log_mean_exp(run):
-    pooling, x = run.model.pooling, torch.randn(30, 8)
-    score = lambda x: pooling.sharpness * pooling.scores(x)[:, 1]  # noqa: E731
-    torch.testing.assert_close(
-        score(pooling(x)[None])[0], score(x).exp().mean().log(), atol=1e-4, rtol=0
-    )
+def test_the_pooled_score_of_each_class_is_the_log_mean_exp():
+    rng, labels = np.random.default_rng(0), torch.arange(90) % 3
+    bags = torch.tensor(rng.normal(size=(90, 5, 8))).float()
+    bags[:, 0, :3] += 4 * torch.eye(3)[labels] * (labels > 0)[:, None]
+    pooling = fit_pooling(list(bags), labels, 0 * labels, torch.arange(90), 3)
+    x = bags[:6].flatten(0, 1)
+    expected = pooling.scores(x).exp().mean(0).log()[1:]
+    torch.testing.assert_close(pooling.scores(pooling(x)[None])[0, 1:], expected, atol=1e-3, rtol=0)
 
 
 def test_evidence_is_counted_in_patients_and_a_used_bag_is_known(run, table):
