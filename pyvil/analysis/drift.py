@@ -95,10 +95,14 @@ class Drift:
 
     @classmethod
     def of(
-        cls, baseline: Seen, batches: Sequence[tuple[str, Seen]], classes: Sequence[str]
+        cls,
+        baseline: Seen,
+        batches: Sequence[tuple[str, Seen]],
+        classes: Sequence[str],
+        false_alarms: float = FALSE_ALARMS,
     ) -> "Drift":
         """From named batches, the earliest first."""
-        watch = _Watch(baseline, classes)
+        watch = _Watch(baseline, classes, false_alarms)
         findings = [watch.judge(name, batch) for name, batch in batches]
         return cls(findings, _shares(watch.baseline, classes), len(watch.baseline))
 
@@ -232,7 +236,8 @@ class _Tests(NamedTuple):
 class _Watch:
     """Judges batches in turn."""
 
-    def __init__(self, baseline: Seen, classes: Sequence[str]) -> None:
+    def __init__(self, baseline: Seen, classes: Sequence[str], false_alarms: float) -> None:
+        self.false_alarms = false_alarms
         self.baseline, self.classes, self.count = Seen.independent([baseline]), classes, 0
         self.most_of_a_patient = max(_MOST_OF_A_PATIENT, 3 * max(Counter(baseline.units).values()))
         # With each patient's other images, which show how close two frames may rightly lie.
@@ -244,7 +249,7 @@ class _Watch:
     def judge(self, name: str, batch: Seen) -> BatchFinding:
         self.count += 1
         step = self.count + _HORIZON
-        level = FALSE_ALARMS * _HORIZON / (step * (step - 1))
+        level = self.false_alarms * _HORIZON / (step * (step - 1))
         tests = [own := _Tests.of(self.baseline, [batch], scans=True)]
         change, suspects = self._fault(batch)
         if change == SAME and (change := own.change(level / TESTS)) == NEW_CLASS:

@@ -27,6 +27,8 @@ class Grades(Target, name="grades"):
 
     flag = "the classes are grades, in this order, such as none,mild,severe"
     figures: ClassVar[Mapping[str, str]] = {"kappa": "Kappa", "mae": "Mean error in grades"}
+    # Two readers seldom give 90% of images the same grade. This is "substantial" agreement.
+    required: ClassVar[Mapping[str, Any]] = {"min_kappa": 0.6}
     # Along the one line of the grades, a site's shift and its mix are hard to tell apart, and no
     # grade is a cluster of its own. So a site's inferred labels count for less than with classes.
     site_priors: ClassVar[Mapping[str, float]] = {
@@ -88,8 +90,10 @@ class Grades(Target, name="grades"):
         totals = _terms(self.decide(probs), labels).groupby(group_codes(groups)).sum()
         if (count := len(totals)) < 2:  # One patient shows nothing of another.
             return dict.fromkeys(self.figures)
-        rng, values = np.random.default_rng(0), totals.to_numpy()
-        drawn = [values[rng.integers(count, size=count)].sum(0) for _ in range(_RESAMPLES)]
+        # A few labels may hold no gross error. Two more groups make one each, by half the scale.
+        unmet = _terms(*np.eye(2) * (len(self.classes) // 2)) * totals["n"].mean()
+        rng, values = np.random.default_rng(0), np.concatenate([totals, unmet])
+        drawn = [values[rng.integers(count + 2, size=count)].sum(0) for _ in range(_RESAMPLES)]
         ends = _agreement(pd.DataFrame(drawn, columns=totals.columns)).quantile(_TAILS)
         return {name: None if each.isna().any() else each.tolist() for name, each in ends.items()}
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy
 
 from pyvil.analysis.metrics import group_codes, proper_scores
@@ -43,6 +44,8 @@ class Comparison:
     #: ``first`` or ``second``; ``None`` if the labels cannot tell, or if the measures disagree.
     better: str | None
     sentence: str
+    #: For panels, that of each finding. The measures above are their means.
+    findings: dict[str, "Comparison"] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(
@@ -75,9 +78,29 @@ class Comparison:
         better, sentence = _judge(found, names, count)
         return cls(len(labels), count, **found, better=better, sentence=sentence)
 
+    @classmethod
+    def of_findings(cls, each: dict[str, "Comparison"], names: Sequence[str]) -> "Comparison":
+        """The intervals are as wide as if the findings always erred together."""
+        groups, found = min(part.groups for part in each.values()), {}
+        for key in MEASURES:
+            table = pd.DataFrame([getattr(part, key) for part in each.values()], dtype=float)
+            table = table.dropna(subset="difference").mean(skipna=False)
+            error, both = table["standard_error"], table[["first", "second"]].to_numpy()
+            found[key] = _difference(both, None if np.isnan(error) else error**2, groups - 1)
+            found[key] = dict.fromkeys(_KEYS) if np.isnan(both).any() else found[key]
+        better, sentence = _judge(found, names, groups)
+        sentence += "".join(f"\n- {name}: {part}" for name, part in each.items())
+        most = max(each.values(), key=lambda part: part.n)
+        return cls(most.n, most.groups, **found, better=better, sentence=sentence, findings=each)
+
     def is_no_worse(self, margin: float) -> bool:
-        """Whether the labels show that the second loses less accuracy than this, such as 0.02."""
+        """Whether the labels show that the second loses less accuracy than this, such as 0.02.
+
+        That must hold for every finding.
+        """
         check_margin(margin)
+        if self.findings:
+            return all(each.is_no_worse(margin) for each in self.findings.values())
         return (low := self.accuracy["low"]) is not None and low > -margin
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """The predictions, metrics and verdicts of several findings, side by side."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from pyvil.analysis.drift import ALARMS, SAME, TOO_FEW, Drift
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.verdict import VERDICTS, Verdict
 from pyvil.data.indexing.index import Problem, natural_order
@@ -77,34 +79,56 @@ class PanelPrediction:
 
     def metrics(self, intervals: bool = False, **point: Any) -> dict[str, Any]:
         """``classes`` and ``findings`` have each one's figures, and the rest are their means."""
-        parts = {name: part.select(part.images["label"] != "") for name, part in self.each.items()}
-        if not (parts := {name: part for name, part in parts.items() if len(part)}):
-            raise PyvilError("these images have no labels of any finding")
-        own = options_by_finding(self.classes, point)
-        found = {name: part.metrics(intervals, **own[name]) for name, part in parts.items()}
-        return _joined_metrics(found) | {"n": len(PanelPrediction(parts))}
+        own, labelled = options_by_finding(self.classes, point), self._labelled()
+        found = {name: part.metrics(intervals, **own[name]) for name, part in labelled.each.items()}
+        return _joined_metrics(found) | {"n": len(labelled)}
 
     def evaluate(
         self, intervals: bool = True, *, by: str | Sequence[str] = (), **point: Any
     ) -> dict[str, Any]:
-        """Each domain's role and metrics, and the name of the least accurate domain."""
-        if by:
-            self.by_group()
-        domains = {}
-        for name, part in ((name, self[name]) for name in self.domains):
-            role = next(iter(part.each.values())).role
-            domains[name] = {"role": role} | part.metrics(intervals, **point)
+        """As :meth:`Prediction.evaluate`."""
+        domains, own = {}, options_by_finding(self.classes, point)
+        for name in self.domains:
+            labelled = self[name]._labelled().each
+            found = {n: part.metrics(intervals, **own[n]) for n, part in labelled.items()}
+            domains[name] = {"role": next(iter(labelled.values())).role} | _joined_metrics(found)
+            domains[name]["n"] = len(PanelPrediction(labelled))
+            if by:
+                each = {n: part.subgroup_metrics(by, **own[n]) for n, part in labelled.items()}
+                domains[name]["subgroups"] = _joined_subgroups(each)
         worst = min(domains, key=lambda name: domains[name]["accuracy"])
         return {"domains": domains, "worst_domain": worst}
 
-    def by_group(self, *args: Any) -> NoReturn:
-        """Refused: results by patient or by subgroup are those of one finding."""
-        raise PyvilError(
-            "results by patient or by column are those of one finding: use its own run, which is "
-            f"the folder RUN/{self.classes[0]} or run.questions['{self.classes[0]}']"
-        )
+    def grouped_by(self, column: str) -> "PanelPrediction":
+        """With another column as the groups."""
+        return PanelPrediction({name: part.grouped_by(column) for name, part in self.each.items()})
 
-    grouped_by = to_group_frame = metrics_by_group = by_group
+    def by_group(self) -> "PanelPrediction":
+        """As :meth:`Prediction.by_group`, for each finding."""
+        return PanelPrediction({name: part.by_group() for name, part in self.each.items()})
+
+    def metrics_by_group(self) -> pd.DataFrame:
+        """A row per domain and group, with the means over the findings."""
+        tables = pd.concat(part.metrics_by_group() for part in self._labelled().each.values())
+        groups = tables.groupby(["domain", "group"])
+        return groups.mean(numeric_only=True).assign(n=groups["n"].max())
+
+    def to_group_frame(self) -> pd.DataFrame:
+        """The table of ``predict --by-group``. It counts the images that have each finding."""
+        frames = {name: part.to_group_frame() for name, part in self.each.items()}
+        first = next(iter(frames.values()))
+        own = [c for c in first if re.fullmatch(f"(p|count|share)_{YES}(_low|_high)?", c)]
+        calls = pd.DataFrame({name: frame["prediction"] == YES for name, frame in frames.items()})
+        columns = dict(first.filter(["group", "images"]).items()) | {"prediction": _listed(calls)}
+        for name, frame in frames.items():
+            columns |= {column.replace(YES, name): frame[column] for column in own}
+        return pd.DataFrame(columns | dict(first.filter(["domain"]).items()))
+
+    def _labelled(self) -> "PanelPrediction":
+        parts = {name: part.select(part.images["label"] != "") for name, part in self.each.items()}
+        if not (parts := {name: part for name, part in parts.items() if len(part)}):
+            raise PyvilError("these images have no labels of any finding")
+        return PanelPrediction(parts)
 
     def _tensor(self, columns: str | list[str]) -> Tensor:
         return torch.tensor(self.to_frame()[columns].to_numpy(np.float32))
@@ -140,14 +164,9 @@ def joined_frames(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
         found = {name: frame[column] for name, frame in frames.items() if column in frame}
         return pd.DataFrame(found).reindex(shared.index)
 
-    def listed(marks: pd.DataFrame) -> list[str]:
-        return [
-            json.dumps(list(marks.columns[row]), ensure_ascii=False) for row in marks.to_numpy(bool)
-        ]
-
     columns = {
         shared.columns[0]: shared.iloc[:, 0],
-        "prediction": listed(across("prediction") == YES),
+        "prediction": _listed(across("prediction") == YES),
         "confidence": across("confidence").prod(axis=1),
         **{name: across(name).sum(axis=1) for name in ("entropy", "mutual_information")},
         **dict(across(f"p_{YES}").add_prefix("p_").items()),
@@ -156,7 +175,9 @@ def joined_frames(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
         columns["novelty"] = across("novelty").max(axis=1)
     if "refer" in stacked:  # A finding that makes no promise is never ruled out.
         sets = across("prediction_set").reindex(columns=list(frames))
-        columns["prediction_set"] = listed(sets.map(lambda cell: YES in str(cell) or pd.isna(cell)))
+        columns["prediction_set"] = _listed(
+            sets.map(lambda cell: YES in str(cell) or pd.isna(cell))
+        )
         columns["refer"] = across("refer").eq(True).any(axis=1)
     for column in _OWN_COLUMNS:
         columns |= dict(across(column).add_prefix(f"{column}_").items())
@@ -179,10 +200,34 @@ def joined_verdict(verdicts: Mapping[str, Verdict]) -> Verdict:
         reasons=reasons,
         classes=rows or None,
         recall={name: (each.recall or {}).get(YES) for name, each in verdicts.items()},
+        subgroups=_joined_subgroups({name: each.subgroups for name, each in verdicts.items()}),
         weak_spots=[spot for name in order for spot in verdicts[name].weak_spots],
         auroc=_mean([row["auroc"] for row in rows.values()]),
         auprc=_mean([row["auprc"] for row in rows.values()]),
     )
+
+
+def joined_drift(drifts: Mapping[str, Drift]) -> Drift:
+    """Each batch as the finding that it troubles most sees it. Its mix is each finding's rate."""
+    order, batches = [*ALARMS, SAME, TOO_FEW], []
+    for each in zip(*(drift.batches for drift in drifts.values())):
+        worst = min(each, key=lambda batch: order.index(batch.change))
+        batches.append(replace(worst, mix={n: own.mix[YES] for n, own in zip(drifts, each)}))
+    rates = {name: drift.baseline_mix[YES] for name, drift in drifts.items()}
+    return Drift(batches, rates, min(drift.baseline_images for drift in drifts.values()))
+
+
+def _listed(marks: pd.DataFrame) -> list[str]:
+    return [json.dumps(list(marks.columns[r]), ensure_ascii=False) for r in marks.to_numpy(bool)]
+
+
+def _joined_subgroups(found: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    cells: dict[str, dict[str, Any]] = {}
+    for name, columns in found.items():
+        for column, values in columns.items():
+            for value, metrics in values.items():
+                cells.setdefault(column, {}).setdefault(value, {})[name] = metrics
+    return {c: {v: _joined_metrics(each) for v, each in own.items()} for c, own in cells.items()}
 
 
 def _joined_metrics(found: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -196,6 +241,7 @@ def _joined_metrics(found: dict[str, dict[str, Any]]) -> dict[str, Any]:
             n: [m["intervals"][n] for m in each if m["intervals"][n]] for n in ("accuracy", "auroc")
         }
         joined["intervals"] = {n: np.mean(e, 0).tolist() if e else None for n, e in ends.items()}
+    joined["n"] = max(metrics["n"] for metrics in each)
     return joined | {"positive": None, "threshold": None, "classes": rows, "findings": found}
 
 

@@ -34,7 +34,7 @@ class Target:
     | The Pyro likelihood | :meth:`likelihood`, and any ``site_priors`` that agree with it |
     | The decision | :meth:`decide`, :meth:`screened` |
     | Prediction sets | :meth:`set_scores`, :meth:`completed` |
-    | Metrics | :meth:`metrics`, :meth:`intervals`, ``figures`` |
+    | Metrics | :meth:`metrics`, :meth:`intervals`, ``figures``, ``required`` |
     | The columns of ``predict`` | :meth:`columns` |
     """
 
@@ -43,6 +43,8 @@ class Target:
     flag: ClassVar[str | None] = None
     #: The titles of its own metrics, which then lead what is printed, the card and a sweep's table.
     figures: ClassVar[Mapping[str, str]] = {}
+    #: What :func:`pyvil.check` asks of it by default.
+    required: ClassVar[Mapping[str, Any]] = {"min_accuracy": 0.9}
     #: Whether a crop of an image still has its label, so that views can show how sites differ.
     has_views: ClassVar[bool] = True
     #: Its own defaults for :class:`pyvil.models.SitePriors`.
@@ -182,13 +184,16 @@ def only_target(asked: Sequence[str]) -> str:
     return asked[0] if asked else Target.name
 
 
-def keywords_for(setting: str, refuser: str | None = None) -> dict[str, Any]:
-    """See :meth:`Target.keywords`. A ``refuser`` names what takes only one question at a time."""
+def keywords_for(setting: str) -> dict[str, Any]:
+    """See :meth:`Target.keywords`."""
     kind, argument = target_named(setting)
-    if refuser and (questions := kind(kind.classes_for([], argument), argument).questions()):
-        example = next(iter(questions.values()))
-        raise PyvilError(f"{refuser} takes one question at a time: ask with --target {example}")
     return kind.keywords(argument)
+
+
+def questions_of(setting: str) -> Mapping[str, str]:
+    """See :meth:`Target.questions`."""
+    kind, argument = target_named(setting)
+    return kind(kind.classes_for([], argument), argument).questions()
 
 
 def target_for(setting: str, sources: Data) -> Target:

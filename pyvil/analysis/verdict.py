@@ -13,13 +13,12 @@ from pyvil.analysis.guarantees import check_share, one_per_group, share_interval
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.referrals import PromiseAudit
 from pyvil.analysis.safeguards import majority_baseline
-from pyvil.analysis.screening import OperatingPoint
+from pyvil.analysis.screening import SHARES, OperatingPoint
 from pyvil.analysis.target import Target
 from pyvil.analysis.weak_spots import WeakSpot
 from pyvil.errors import PyvilError, listing
 
 VERDICTS = ("not-ready", "unproven", "ready")
-_USUAL_ACCURACY = 0.9
 #: What a class's recall must surely pass, and a sensitivity or specificity that is not asked for.
 _HALF = 0.5
 
@@ -50,13 +49,14 @@ class Reason(NamedTuple):
 
 @dataclass(frozen=True)
 class Requirements:
-    """What counts as ready: an accuracy, a sensitivity and specificity for one class, or both."""
+    """What counts as ready: any of an accuracy, a kappa, and one class's screening figures."""
 
     min_accuracy: float | None = None
     min_sensitivity: float | None = None
     min_specificity: float | None = None
     positive: str | None = None
     threshold: float | None = None
+    min_kappa: float | None = None
 
     @property
     def screens(self) -> bool:
@@ -69,8 +69,8 @@ class Requirements:
         return OperatingPoint(self.positive, self.threshold)
 
     def settled(self, target: Target, calibration: Calibration, by_group: bool) -> "Requirements":
-        """Checked, and completed by the usual accuracy and by the flag that the run has."""
-        for name in ("min_accuracy", "min_sensitivity", "min_specificity"):
+        """Checked, and completed by the target's usual bar and by the flag that the run has."""
+        for name in ("min_accuracy", "min_sensitivity", "min_specificity", "min_kappa"):
             if (value := getattr(self, name)) is not None:
                 check_share(name, value, 0.9)
         if by_group:  # A threshold that was set on images says nothing of their mean.
@@ -81,8 +81,10 @@ class Requirements:
                 "a sensitivity and a specificity are those of one class: name it with `positive`, "
                 f"from {listing(target.classes)}"
             )
-        accuracy = self.min_accuracy or (None if self.screens else _USUAL_ACCURACY)
-        return replace(self, min_accuracy=accuracy, **vars(point))
+        if self.min_kappa and "kappa" not in target.figures:
+            raise PyvilError("`min_kappa` is for a run that was trained with `grades`")
+        usual = {} if self.min_accuracy or self.min_kappa or self.screens else target.required
+        return replace(self, **usual, **vars(point))
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Verdict:
     min_specificity: float | None = None
     positive: str | None = None
     threshold: float | None = None
+    min_kappa: float | None = None
+    kappa: float | None = None
     auroc: float | None = None
     auprc: float | None = None
     #: Each class against the rest, as in :meth:`Prediction.metrics`.
@@ -125,6 +129,7 @@ class Verdict:
         """Never ``ready``: only a site's own labels show that. A number is an accuracy."""
         wanted = wanted if isinstance(wanted, Requirements) else Requirements(wanted)
         what = "sensitivity and specificity" if wanted.screens else "accuracy"
+        what = "kappa" if wanted.min_kappa else what
         advice = f"Label about {FIRST_LABELS} images, drawn at random."
         reasons = [f"No labels of the site show its {what}. {advice}"]
         accuracy = forecast.range if forecast else dict.fromkeys(["low", "estimate", "high"], None)
@@ -153,6 +158,8 @@ class Verdict:
         findings = []
         if wanted.min_accuracy is not None:
             findings += _on_accuracy(sample, wanted.min_accuracy)
+        if wanted.min_kappa is not None:
+            findings.append(_on_figure("Its kappa", metrics, "kappa", wanted.min_kappa))
         if wanted.screens:
             findings += _on_screening(metrics["classes"][wanted.positive], wanted)
         if wanted.screens or sample.rule.decides:
@@ -179,7 +186,7 @@ class Verdict:
             labels=len(sample),
             more_labels=more,
             **vars(wanted),
-            **{name: metrics[name] for name in ("auroc", "auprc", "classes")},
+            **{name: metrics.get(name) for name in ("kappa", "auroc", "auprc", "classes")},
         )
 
     def with_audit(self, audit: PromiseAudit | None) -> "Verdict":
@@ -261,23 +268,23 @@ def _on_accuracy(sample: Prediction, least: float) -> list[Reason]:
 
 
 def _on_screening(row: dict[str, Any], wanted: Requirements) -> list[Reason]:
-    findings = []
-    for name, least in [
-        ("sensitivity", wanted.min_sensitivity or _HALF),
-        ("specificity", wanted.min_specificity or _HALF),
-    ]:
-        what, bar = f"Its {name} for '{wanted.positive}'", f"the {100 * least:.4g}% required"
-        if row["intervals"][name] is None:
-            why = "no label shows it" if row[name] is None else "all labels are of one patient"
-            findings.append(Reason(f"{what} is not defined: {why}.", "unproven"))
-            continue
-        low, high = row["intervals"][name]
-        found = f"{what} is {row[name]:.1%} (95% interval {low:.1%} to {high:.1%})"
-        if low >= least:
-            findings.append(Reason(f"{found}, above {bar}.", "ready"))
-        elif high < least:
-            findings.append(Reason(f"{found}, below {bar}.", "not-ready"))
-        else:
-            sentence = f"{found}, which spans {bar}."
-            findings.append(Reason.doubt(sentence, row[name], (low, high), least))
-    return findings
+    bars = {"sensitivity": wanted.min_sensitivity, "specificity": wanted.min_specificity}
+    return [
+        _on_figure(f"Its {name} for '{wanted.positive}'", row, name, least or _HALF)
+        for name, least in bars.items()
+    ]
+
+
+def _on_figure(what: str, metrics: dict[str, Any], name: str, least: float) -> Reason:
+    value, ends, is_share = metrics[name], metrics["intervals"][name], name in SHARES
+    if value is None or ends is None:
+        why = "no label shows it" if value is None else "all labels are of one patient"
+        return Reason(f"{what} is not defined: {why}.", "unproven")
+    shown, low, high = (format(x, ".1%" if is_share else ".2f") for x in (value, *ends))
+    found = f"{what} is {shown} (95% interval {low} to {high})"
+    bar = f"the {100 * least:.4g}% required" if is_share else f"the {least:.4g} required"
+    if ends[0] >= least:
+        return Reason(f"{found}, above {bar}.", "ready")
+    if ends[1] < least:
+        return Reason(f"{found}, below {bar}.", "not-ready")
+    return Reason.doubt(f"{found}, which spans {bar}.", value, ends, least)

@@ -214,9 +214,10 @@ def add_by_group(parser: Parser, text: str = "score each patient once, not each 
 
 def add_requirements(parser: Parser) -> None:
     for name, text in [
-        ("accuracy", "what counts as ready (default: 0.9, unless one of the next two is given)"),
+        ("accuracy", "what counts as ready (default: 0.9, unless another is given)"),
         ("sensitivity", "the same, for the positive class"),
         ("specificity", "the same; of these two, one that is left out is 0.5"),
+        ("kappa", "for grades, in place of the accuracy (default: 0.6)"),
     ]:
         parser.add_argument(f"--min-{name}", metavar="X", type=float, help=text)
     add_operating_point(parser)

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyvil
 from pyvil.cli.common import Action, Parser, add_bags, add_columns, add_fields, add_out, add_targets
-from pyvil.cli.printing import print_table
+from pyvil.cli.printing import in_turn, print_table
 from pyvil.errors import PyvilError
 from pyvil.progress import say
 from pyvil.settings import FEATURE_SETTINGS, Settings
@@ -116,10 +116,11 @@ def _add_skip_small_classes(parser: Parser) -> None:
     )
 
 
-def _show(run: "pyvil.Run") -> None:
-    counts = run.provenance.counts
-    rows = [[name, *(own[name] for own in counts.values())] for name in run.classes]
-    print_table([["class", *counts], *rows])
-    if run.forecast:
-        print(f"\nForecast for a new site. {run.forecast}")
+def _show(run: "pyvil.Run | pyvil.Panel") -> None:
+    for each in in_turn(run):
+        counts = each.provenance.counts
+        rows = [[name, *(own[name] for own in counts.values())] for name in each.classes]
+        print_table([["class", *counts], *rows])
+        if each.forecast:
+            print(f"\nForecast for a new site. {each.forecast}")
     say(f"Saved in {run.path}")

@@ -57,8 +57,7 @@ def print_metrics(domains: dict[str, _Metrics], by_class: bool = False) -> None:
     """A run of two classes, or with a positive one, leads with that class's screening figures."""
     domains = dict(sorted(domains.items(), key=lambda item: item[1]["role"] != "held-out"))
     point, lead = _point_of(next(iter(domains.values())))
-    if "findings" in next(iter(domains.values())):  # All the rest are their means.
-        lead, by_class = None, True
+    by_class |= "findings" in next(iter(domains.values()))  # All the rest are their means.
     if lead is not None:
         print_classes(
             ["domain", "class"], {(n, lead): m["classes"][lead] for n, m in domains.items()}
@@ -153,4 +152,4 @@ def write_png(path: str | Path, ax: Any) -> None:
 
 def _point_of(metrics: _Metrics) -> tuple[OperatingPoint, str | None]:
     point = OperatingPoint(metrics["positive"], metrics["threshold"])
-    return point, point.leading_class(list(metrics["classes"]))
+    return point, None if "findings" in metrics else point.leading_class(list(metrics["classes"]))

@@ -102,7 +102,7 @@ def predict(parser: Parser, argv: list[str]) -> Action:
         if by_group or by_folder:
             grouped = prediction.grouped_by("folder") if by_folder else prediction
             _write_csv(grouped.to_group_frame(), out)
-            if run.calibration.errors is None:
+            if any(each.calibration.errors is None for each in run.questions.values()):
                 say(
                     "No labels show the run's errors at this site, so the shares have wide "
                     "intervals. `pyvil calibrate` with a random sample of labels narrows them."

@@ -18,7 +18,7 @@ from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.safeguards import warn_of_lost_safeguards
 from pyvil.analysis.target import Target, target_named
 from pyvil.consortium.summarize import backbone_identity, header_for
-from pyvil.consortium.summary_file import SiteSummary
+from pyvil.consortium.summary_file import PanelSummary, SiteSummary, load_summary
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.index import check_spelling, natural_order
 from pyvil.data.indexing.labels import near_class
@@ -31,23 +31,24 @@ from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models.sites import Summary
 from pyvil.runs.chain import Chain, Step
 from pyvil.runs.ledger import TRAINING, Entry
+from pyvil.runs.panel import Panel, is_panel, make_panel
 from pyvil.runs.predictor import Predictor
 from pyvil.runs.record import Provenance, Record
 from pyvil.runs.run import Run
 from pyvil.runs.simulation import simulated_forecast
-from pyvil.runs.storage import as_run, folder_for, store
+from pyvil.runs.storage import as_run, folder_for, open_panel, store
 from pyvil.training.config import Config
 from pyvil.training.networks import build_learner
 
 
 def combine(
-    *parts: SiteSummary | Run | str | os.PathLike[str],
+    *parts: Any,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     backbone: str | nn.Module | None = None,
     distinct_classes: bool = False,
     device: str = "auto",
-) -> Run:
+) -> Any:
     """A run from summaries, or a run grown by further sites or classes, without any image.
 
     It predicts what ``train(method="discriminant")`` would on all the images, in whatever order
@@ -55,6 +56,7 @@ def combine(
     images, and so gives nearly that.
 
     :param parts: summaries or their files, and runs over a frozen backbone or their folders.
+        Those of findings give a :class:`Panel`.
     :param backbone: where the summaries' backbone is here, if their name for it does not say.
     :param distinct_classes: names that look like slips for each other are different classes.
 
@@ -67,6 +69,9 @@ def combine(
     if not parts:
         raise PyvilError("there is nothing to combine: pass the files of `pyvil summarize`")
     opened = [_open(part, device) for part in parts]
+    if any(isinstance(part, Panel | PanelSummary) for part in opened):
+        options = {"backbone": backbone, "overwrite": overwrite, "device": device}
+        return _combine_each(opened, out, options)
     runs = [part for part in opened if isinstance(part, Run)]
     folder = None if out is None else folder_for(out, overwrite, *runs)
     summaries = [_of_run(part) if isinstance(part, Run) else part for part in opened]
@@ -87,6 +92,9 @@ def combine(
     reading = Reading.from_dict(summaries[0].header.reading)
     predictor = with_closed_form(Predictor(learner, target, config.settings, reading=reading))
     assert predictor.sources is not None
+    if learner.model.pooling is not None:  # For a bag's evidence. It still takes the plain mean.
+        weight = predictor.sources.model.discriminant()[0].to(learner.device)
+        learner.model.pooling.weight.copy_(weight / learner.model.standardize.std)
     prints = {
         site: fingerprint(classes, row.tolist(), tensor_digest({"means": means}))
         for site, row, means in zip(total.sites, total.counts, total.means)
@@ -110,12 +118,26 @@ def _used(parts: Sequence[SiteSummary | Run]) -> tuple[Entry, ...]:
     return *earlier, Entry(TRAINING, summarised=sites, filters=filters)
 
 
-def _open(part: Any, device: str) -> SiteSummary | Run:
-    if isinstance(part, SiteSummary):
+def _combine_each(parts: list[Any], out: Any, options: dict[str, Any]) -> Panel:
+    """Each finding, from the parts that have it."""
+    if not all(isinstance(part, Panel | PanelSummary) for part in parts):
+        raise PyvilError("only some of these are of findings. Summarize with the same settings.")
+
+    def make(name: str, folder: Path | None) -> Run:
+        own = [part.questions[name] for part in parts if name in part.questions]
+        return combine(*own, out=folder, **options)
+
+    fullest_first = sorted(parts, key=lambda part: -len(part.questions))
+    names = dict.fromkeys(name for part in fullest_first for name in part.questions)
+    return make_panel(list(names), make, out, options["overwrite"])
+
+
+def _open(part: Any, device: str) -> Any:
+    if isinstance(part, SiteSummary | PanelSummary):
         return part
     if isinstance(part, str | os.PathLike) and not Path(part).is_dir():
-        return SiteSummary.load(part)
-    return as_run(part, device)
+        return load_summary(part)
+    return open_panel(part, device) if is_panel(part) else as_run(part, device)
 
 
 def _of_run(run: Run) -> SiteSummary:
@@ -123,7 +145,7 @@ def _of_run(run: Run) -> SiteSummary:
     name, predictor, standardize = str(run.path or "a run"), run.predictor, run.model.standardize
     if predictor.sources is None:
         raise PyvilError(f"{name} keeps no summary of its sources. Summarize those.")
-    if run.model.pooling is not None:
+    if (pooling := run.model.pooling) is not None and (pooling.attends or pooling.worth):
         raise PyvilError(f"{name} pools bags in its own way, so no further site's summary fits it")
     if run.record.config.trains_backbone or standardize.read is not None:
         raise PyvilError(
@@ -155,6 +177,7 @@ def _check_alike(first: SiteSummary, second: SiteSummary) -> None:
             "numbers of features": part.statistics.means.shape[-1],
             "readings of the images": reading.describe(),
             "targets": _target_of(part),
+            "units": "bags" if reading.bags else "images",
             "features": reading.columns or "unnamed ones",
         }
 
@@ -258,6 +281,7 @@ def _config(parts: Sequence[SiteSummary], classes: int, device: str) -> Config:
     first, width = parts[0].header.settings, parts[0].statistics.means.shape[-1]
     options = {"method": "discriminant", "backbone": first["backbone"], "device": device}
     options |= {"target": first["target"]} if "target" in first else {}
+    options |= {"bags": bags} if (bags := parts[0].header.reading.get("bags")) else {}
     if first["backbone"] is None:
         return Config.resolve(options, width, classes)
     options |= {n: first.get(n, 0) for n in ("backbone_options", "depths", "image_size", "seed")}

@@ -2,15 +2,17 @@
 
 import os
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from torch import nn
 
 from pyvil.analysis.metrics import group_codes
-from pyvil.analysis.target import Target, keywords_for
-from pyvil.consortium.summary_file import SHARED_SETTINGS, SiteSummary, SummaryHeader
+from pyvil.analysis.target import Target, keywords_for, questions_of
+from pyvil.consortium.summary_file import SHARED_SETTINGS, PanelSummary, SiteSummary, SummaryHeader
 from pyvil.data.audit import prepare
 from pyvil.data.fitted_reading import Reading
 from pyvil.data.indexing.columns import take_columns
@@ -22,6 +24,7 @@ from pyvil.files import check_output, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models.backbones.committee import seats
 from pyvil.models.sites import Summary
+from pyvil.runs.panel import about
 from pyvil.runs.picture_filter import filter_of
 from pyvil.settings import FEATURE_SETTINGS, Settings
 from pyvil.training.networks import new_learner, set_precision
@@ -30,6 +33,8 @@ from pyvil.training.summarising import site_summaries
 
 #: A mean of fewer distinct images, or of fewer patients, is nearly one of them.
 LEAST_IMAGES, LEAST_PATIENTS = 5, 3
+#: The most that one image may weigh in any mean that follows from those of several findings.
+_MOST_LEVERAGE = 0.45
 _VAGUE_NAMES = ("data", "dataset", "images", "labels", "manifest", "site", "train")
 #: Entries of a backbone's spec that say what it computes from its weights.
 _RULES = ("kind", "mean", "std", "bgr", "pooling", "registers", "depths")
@@ -43,8 +48,11 @@ def summarize(
     skip_small_classes: bool = False,
     config: str | Path | None = None,
     **settings: Any,
-) -> SiteSummary:
+) -> Any:
     """What a site shares in place of its images, for :func:`pyvil.combine`.
+
+    It gives a :class:`SiteSummary`, or for ``findings`` one of each. A bag counts as the plain mean
+    of its images, since no site alone can learn which of them decide at all the others.
 
     :param data: a folder ``<class>/<image>``, a table with ``path`` and ``label``, or anything that
         :func:`load_data` takes.
@@ -58,19 +66,47 @@ def summarize(
     """
     columns = take_columns(settings)
     options = gather_options(config, settings, preset=settings.pop("preset", None))
-    if options.get("bags"):
-        raise PyvilError(
-            "bags cannot be summarised: how to pool their images is learnt from all the sites' "
-            "images together. Use `pyvil train`."
-        )
-    refuse_other_settings(options, (*FEATURE_SETTINGS, "target"), "a summary")
-    columns |= keywords_for(options.get("target", Target.name), "a summary")
+    refuse_other_settings(options, (*FEATURE_SETTINGS, "target", "bags"), "a summary")
+    target = options.get("target", Target.name)
     if out is not None:
         check_output(out, [data] if isinstance(data, str | os.PathLike) else [])
-    data = load_own_data(data, site, **columns)
+    data = load_own_data(data, site, **columns, **keywords_for(target))
+    if questions := questions_of(target):
+        summary: Any = _of_findings(data, questions, options, skip_small_classes)
+    else:
+        summary = _summary(data, options, skip_small_classes)[0]
+    if out is not None:
+        summary.save(out)
+    return summary
+
+
+def _of_findings(
+    data: Data, questions: Mapping[str, str], options: dict[str, Any], skip_small: bool
+) -> PanelSummary:
+    parts, cells = {}, []
+    for name, setting in questions.items():
+        if of_finding(data, name).labelled.any():
+            own = load_data(data, **keywords_for(setting))
+            with about(name):
+                parts[name], used = _summary(own, options | {"target": setting}, skip_small)
+            cells.append(pd.crosstab(used.pictures, [used.table["domain"], used.table["label"]]))
+    if not parts:
+        raise PyvilError(f"no image has a label of {listing(list(questions))}")
+    # The means of two sets of images that differ in one give that one away.
+    members = pd.concat(cells, axis=1).fillna(0).to_numpy(float)
+    if (members * np.linalg.pinv(members).T).sum(1).max() > _MOST_LEVERAGE:
+        raise PyvilError(
+            "two findings are marked alike in all but one or two images, whose features would "
+            "follow from their summaries. Leave those images out, or one of the findings."
+        )
+    return PanelSummary(parts)
+
+
+def _summary(data: Data, options: dict[str, Any], skip_small: bool) -> tuple[SiteSummary, Data]:
+    """With the images that it is of."""
     chain = resolve(options | {"method": "discriminant"}, data)
     refuse_ignored([chain])
-    data, reading = read_own_data(data, chain.settings, skip_small_classes)
+    data, reading = read_own_data(data, chain.settings, skip_small)
     module = options["backbone"] if isinstance(options.get("backbone"), nn.Module) else None
     learner = new_learner(chain, module, data)
     set_precision(learner, chain.settings.precision, "extract")
@@ -79,10 +115,7 @@ def summarize(
     precision = {"precision": "bf16" if learner.backbone.autocast else "fp32"}
     header = header.model_copy(update=marks | {"settings": header.settings | precision})
     each = site_summaries(learner, data, chain.settings, data.classes)
-    summary = SiteSummary(header, Summary.total(each), is_numbered=data.is_numbered)
-    if out is not None:
-        summary.save(out)
-    return summary
+    return SiteSummary(header, Summary.total(each), is_numbered=data.is_numbered), data
 
 
 def load_own_data(source: Any, site: str | None, **columns: Any) -> Data:
@@ -95,8 +128,9 @@ def load_own_data(source: Any, site: str | None, **columns: Any) -> Data:
         if "domain" not in str(error) or not (is_table(source) or isinstance(source, tuple)):
             raise
         if names := columns.pop("findings", None):
-            finding = columns.pop("finding")
-            found = of_finding(load_findings(source, names, **columns), finding)
+            finding = columns.pop("finding", None)
+            found = load_findings(source, names, **columns)
+            found = of_finding(found, finding) if finding else found
             data = load_site(found.select(found.labelled))
         else:
             data = load_site(source, **columns)
@@ -122,7 +156,9 @@ def read_own_data(data: Data, settings: Settings, skip_small: bool) -> tuple[Dat
     """The images that may be summarised, and how they are read."""
     if data.left_out:
         warn(f"{len(data.left_out)} images are in no class folder, and are left out")
-    options = settings.model_dump(include={"intensity", "bands", "frame", "skip_unreadable"})
+    options = settings.model_dump(
+        include={"intensity", "bands", "frame", "bags", "skip_unreadable"}
+    )
     data, reading = prepare(data, **options)
     if reading.intensity and reading.windows:
         raise PyvilError(

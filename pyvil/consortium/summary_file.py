@@ -20,7 +20,7 @@ from pyvil.methods.learner import tensor_digest
 from pyvil.models.sites import Summary
 from pyvil.runs.picture_filter import in_filter
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, _PANEL = 1, "pyvil_findings"
 MOST_BYTES, _MOST_HEADER_BYTES = 2**28, 2**20
 #: The settings that shape the features, and so must be the same at every site.
 SHARED_SETTINGS = ("backbone", "backbone_options", "depths", "image_size")
@@ -82,11 +82,7 @@ class SiteSummary:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "SiteSummary":
         """Read and check a file."""
-        if not Path(path).is_file():
-            raise PyvilError(f"{path} does not exist")
-        if Path(path).stat().st_size > MOST_BYTES:
-            raise PyvilError(f"{path} is over the limit of 256 MiB for a summary")
-        return cls.from_bytes(Path(path).read_bytes(), str(path))
+        return cls.from_bytes(_content(path), str(path))
 
     @classmethod
     def from_bytes(cls, content: bytes, name: str) -> "SiteSummary":
@@ -132,6 +128,49 @@ class SiteSummary:
             "whoever has one of your images can test whether it was among these.",
         ]
         return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PanelSummary:
+    """The summary of each finding that a site marks. Its file holds theirs, a tensor of bytes each."""
+
+    questions: dict[str, SiteSummary]
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write it as safetensors."""
+        parts = {
+            str(number): torch.frombuffer(bytearray(part.to_bytes()), dtype=torch.uint8)
+            for number, part in enumerate(self.questions.values())
+        }
+        if len(content := safetensors.save(parts, {_PANEL: "1"})) > MOST_BYTES:
+            raise PyvilError("that is over the limit of 256 MiB for a summary: ask fewer findings")
+        write_output(path, content)
+        return Path(path)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{name}:\n{part}" for name, part in self.questions.items())
+
+
+def load_summary(path: str | os.PathLike[str]) -> SiteSummary | PanelSummary:
+    """Read and check a file of either kind."""
+    content = _content(path)
+    if _PANEL.encode() not in content[8 : 8 + int.from_bytes(content[:8], "little")]:
+        return SiteSummary.from_bytes(content, str(path))
+    try:
+        stored = sorted(safetensors.load(content).items(), key=lambda item: item[0].zfill(9))
+        parts = [SiteSummary.from_bytes(each.numpy().tobytes(), str(path)) for _, each in stored]
+        names = [str(part.header.settings["target"]).partition(":")[2] for part in parts]
+    except (KeyError, SafetensorError, TypeError) as error:
+        raise PyvilError(f"cannot use the summary {path}: {error}. Ask for it again.") from error
+    return PanelSummary({each.partition(",")[0]: part for each, part in zip(names, parts)})
+
+
+def _content(path: str | os.PathLike[str]) -> bytes:
+    if not Path(path).is_file():
+        raise PyvilError(f"{path} does not exist")
+    if Path(path).stat().st_size > MOST_BYTES:
+        raise PyvilError(f"{path} is over the limit of 256 MiB for a summary")
+    return Path(path).read_bytes()
 
 
 def _stored_header(content: bytes) -> dict[str, Any]:

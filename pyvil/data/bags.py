@@ -13,6 +13,7 @@ from pyvil.data.decoding.rendering import Rendering
 from pyvil.data.examples import Example, ImageFile
 from pyvil.data.indexing.columns import folded
 from pyvil.data.indexing.index import Data, Row
+from pyvil.data.indexing.label_files import IMAGE_COLUMN
 from pyvil.errors import PyvilError
 
 #: What the images of a bag must agree on, and what a message calls it.
@@ -129,7 +130,10 @@ def _names(images: Data, column: str) -> list[str]:
     if wanted in ("group", folded((images.origin or {}).get("group_column"))):
         if images.table["group"].any():
             return list(images.table["group"])
-    elif wanted != "folder" and any(row.line and wanted not in c for row, c in zip(rows, cells)):
+    elif wanted != "folder" and any(
+        row.line and c.keys().isdisjoint([wanted, folded(IMAGE_COLUMN)])
+        for row, c in zip(rows, cells)
+    ):
         raise PyvilError(f"the table has no column '{column}', which says each image's bag")
     return [each.get(wanted) or _folder(row) for row, each in zip(rows, cells)]
 

@@ -23,14 +23,16 @@ from pyvil.data.indexing.index import (
     check_spelling,
 )
 from pyvil.data.indexing.merging import UNNAMED_SITE
+from pyvil.data.indexing.yes_no_labels import NO, YES
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import fingerprint
 from pyvil.new_site.adapted_run import Given, for_mix, for_site, refuse_promises
-from pyvil.new_site.class_mix import read_mix
+from pyvil.new_site.class_mix import read_mix, read_rates
 from pyvil.new_site.missing_sources import with_sources
 from pyvil.progress import say
 from pyvil.runs.chain import Step
 from pyvil.runs.each_finding import derive_each, for_panels
+from pyvil.runs.panel import Panel
 from pyvil.runs.run import Run
 from pyvil.runs.scoring import score_site
 from pyvil.runs.site import Site
@@ -38,7 +40,15 @@ from pyvil.runs.site_memory import SiteMemory
 from pyvil.runs.storage import already_made, as_run, folder_for, store
 
 
-@for_panels(derive_each)
+def _adapt_each(
+    command: Any, panel: Panel, *site: Any, class_mix: Any = None, **options: Any
+) -> Panel:
+    rates = {} if class_mix is None else read_rates(class_mix, panel.classes)
+    own = {name: {"class_mix": {NO: 1 - rate, YES: rate}} for name, rate in rates.items()}
+    return derive_each(command, panel, *site, each_own=own, **options)
+
+
+@for_panels(_adapt_each)
 def adapt(
     run: Run | str | Path,
     *site: Any,
@@ -64,7 +74,7 @@ def adapt(
 
     :param site: what :func:`pyvil.load_site` takes: folders, CSV files, tables or arrays.
     :param class_mix: each class's share or count at the site, as a dict or as ``"a=3,b=1"``.
-        It may come alone, without images.
+        For findings it is the rate of any of them. It may come alone, without images.
     :param new_class: one or more classes that the run lacks, to teach it from the site's labels.
     :param afresh: forget what the run has from any site.
     :param new_patients: as for :func:`pyvil.check`.

@@ -22,6 +22,7 @@ def check(
     min_accuracy: float | None = None,
     min_sensitivity: float | None = None,
     min_specificity: float | None = None,
+    min_kappa: float | None = None,
     positive: str | None = None,
     threshold: float | None = None,
     by: str | Sequence[str] = (),
@@ -40,8 +41,9 @@ def check(
     Pictures and patients that the run has used are not scored, nor labels that follow its picks or
     its referrals. Labels of the images that it answers give the ``audit`` of its promise.
 
-    :param min_accuracy: 0.9, unless a sensitivity or a specificity is asked for in its place.
-    :param positive: the class that those concern; by default, the one that the run flags.
+    :param min_accuracy: 0.9, unless another bar is given in its place.
+    :param min_kappa: for grades, 0.6 takes the place of that accuracy.
+    :param positive: the class that is screened for; by default, the one that the run flags.
     :param threshold: the probability from which an image is called that class. By default it is
         the run's flag, and without one the top class.
     :param by: columns of the table, such as a scanner, whose values get metrics of their own.
@@ -54,7 +56,9 @@ def check(
     ('sources', 'site-labels')
     """
     run = open_trained(run, device)
-    wanted = Requirements(min_accuracy, min_sensitivity, min_specificity, positive, threshold)
+    wanted = Requirements(
+        min_accuracy, min_sensitivity, min_specificity, positive, threshold, min_kappa
+    )
     wanted = wanted.settled(run.target, run.calibration, by_group)
     if not site and domain is None and labels is None:
         return without_labels(run, wanted)

@@ -6,12 +6,32 @@ from typing import Any
 from pyvil.analysis.paired import Comparison, shared_classes
 from pyvil.analysis.prediction import Prediction
 from pyvil.errors import PyvilError
-from pyvil.runs.ensembles import Ensemble, open_trained, shared_predictions
+from pyvil.runs.each_finding import for_panels
+from pyvil.runs.ensembles import Ensemble, open_any, open_trained, shared_predictions
 from pyvil.runs.members import Together
+from pyvil.runs.panel import has_labels
 from pyvil.runs.run import Run
 from pyvil.runs.scoring import score_site
 
+_ORDINALS = ("the first run", "the second run")
 
+
+def _compare_each(command: Any, first: Any, second: Any, *site: Any, **options: Any) -> Comparison:
+    """Over the findings that both have, and that have labels there."""
+    panels = [open_any(each, options.get("device", "auto")) for each in (first, second)]
+    if not (shared := [name for name in panels[0].questions if name in panels[1].questions]):
+        raise PyvilError("the runs have no finding in common")
+    files, found = panels[0].read(list(site)), {}
+    for name in shared:
+        one, other = (panel.questions[name] for panel in panels)
+        if has_labels(one, one.target.read(files), options.get("domain")) and (site or one.holdout):
+            found[name] = command(one, other, *files, **options)
+    if not found:
+        raise PyvilError("there is nothing to compare on: pass a site with labels of a finding")
+    return Comparison.of_findings(found, _ORDINALS)
+
+
+@for_panels(_compare_each)
 def compare(
     first: Run | Ensemble | str | Path,
     second: Run | Ensemble | str | Path,
@@ -34,7 +54,7 @@ def compare(
     >>> pyvil.compare(*runs).n
     60
     """
-    places = [(first, "the first run"), (second, "the second run")]
+    places = zip([first, second], _ORDINALS)
     names = [str(run) if isinstance(run, str | Path) else place for run, place in places]
     runs = [open_trained(run, device) for run in (first, second)]
     shared_classes(runs[0].classes, runs[1].classes)  # To refuse before any work.

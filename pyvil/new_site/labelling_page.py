@@ -1,15 +1,21 @@
 """One HTML file on which someone labels a site's images, offline."""
 
+import math
 import string
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
 import jinja2
 import numpy as np
 import pandas as pd
+from PIL import Image, ImageOps
 
 from pyvil.data.audit import find_unreadable
-from pyvil.data.indexing.index import Data
+from pyvil.data.bags import evidence_of
+from pyvil.data.examples import Example
+from pyvil.data.indexing.index import Data, natural_order
 from pyvil.data.indexing.label_files import (
     CANNOT_TELL,
     IMAGE_COLUMN,
@@ -18,7 +24,6 @@ from pyvil.data.indexing.label_files import (
     RUN_COLUMN,
     as_cell,
 )
-from pyvil.data.loading import load_data
 from pyvil.data.thumbnails import data_uri
 from pyvil.errors import PyvilError, listing, warn
 from pyvil.files import fingerprint, spreadsheet_text
@@ -35,32 +40,45 @@ _CANDIDATES, _CANDIDATES_IN_ALL = 12, 240
 _KEYS = "123456789abcdefghijklmnopqrtvwxy"
 
 
-def labelling_page(run: Run, chosen: Data, data: Any = None) -> str:
-    """It holds no prediction, no folder's name and no patient's id, and shows no file's name."""
-    table = chosen.table
+def labelling_page(runs: Mapping[str, Run], chosen: Data, site: Data, data: Any = None) -> str:
+    """It holds no prediction, no folder's name and no patient's id, and shows no file's name.
+
+    Each image is asked the question of each run in turn, and a bag is shown as one sheet.
+    """
+    run, table = next(iter(runs.values())), chosen.table
     # Each kind is spread evenly, so that whoever stops early has labelled some of both.
     kinds = table.groupby("drawn")["drawn"]
     shown = chosen.select(((kinds.cumcount() + 0.5) / kinds.transform("size")).argsort())
-    examples = _examples(run, data)
     salt = run.provenance.salt
     patients = [name and as_cell(Pseudonyms.new(salt).of(name)) for name in own_ids(shown.table)]
-    rows = [
-        {"cells": [spreadsheet_text(name), row.drawn, as_cell(row.example.digest), patient]}
-        for row, name, patient in zip(shown.rows, _names(shown, run.classes), patients)
+    # The saved file names a bag by an image that no other has, such as a blank one may.
+    homes = Counter(part.digest for example in site.examples for part in example.parts)
+    digests = [
+        min((part.digest for part in e.parts), key=homes.__getitem__) for e in shown.examples
     ]
+    names = _names(shown, [name for name in runs if name] or run.classes)
+    rows = [
+        {"cells": [spreadsheet_text(name), drawn, as_cell(digest), patient]}
+        for name, drawn, digest, patient in zip(names, shown.table["drawn"], digests, patients)
+    ]
+    own = ["drawn", NOTE_COLUMN, IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN]
     content = {
-        "id": fingerprint(rows, run.classes)[:10],
-        "header": ["path", "label", "drawn", NOTE_COLUMN, IMAGE_COLUMN, PATIENT_COLUMN, RUN_COLUMN],
+        "id": fingerprint(rows, run.classes, *filter(None, runs))[:10],
+        "header": ["path", *(spreadsheet_text(name or "label") for name in runs), *own],
+        "questions": list(runs),
         "cannot_tell": CANNOT_TELL,
-        "run": as_cell(run.record.family),
+        "run": " ".join(as_cell(each.record.family) for each in runs.values()),
         "labels": list(map(spreadsheet_text, run.classes)),
         "images": [row | {"uri": uri} for row, uri in zip(rows, _pictures(shown))],
     }
     keys, unsure = _keys(run.classes)
-    classes = [(name, key, examples.get(name, [])) for name, key in zip(run.classes, keys)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
-    template = environment.get_template("labelling.html")
-    return template.render(content=content, classes=classes, unsure_key=unsure)
+    return environment.get_template("labelling.html").render(
+        content=content,
+        classes=list(zip(run.classes, keys)),
+        examples=[_examples(each, data) for each in runs.values()],
+        unsure_key=unsure,
+    )
 
 
 def _keys(classes: list[str]) -> tuple[list[str], str]:
@@ -87,7 +105,7 @@ def _pictures(data: Data) -> list[str]:
     for side in _SIDES:
         uris, size = [], 0
         for example in data.examples:
-            uris.append(data_uri(example.content(), side))
+            uris.append(_picture(example, side))
             if (size := size + len(uris[-1])) > _MAIL_BYTES and side != _SIDES[-1]:
                 break
         else:
@@ -95,10 +113,24 @@ def _pictures(data: Data) -> list[str]:
     return uris
 
 
+def _picture(example: Example, side: int) -> str:
+    """A bag's images lie side by side, in the order of their names."""
+    if len(example.parts) == 1:
+        return data_uri(example.content(), side)
+    parts = dict(zip(example.part_names, example.parts))
+    across = math.ceil(len(parts) ** 0.5)
+    cell = min(side, _SIDES[0] * 2 // across, max(example.content().size))
+    sheet = Image.new("RGB", (across * cell, math.ceil(len(parts) / across) * cell))
+    for place, name in enumerate(natural_order(parts)):
+        tile = ImageOps.pad(parts[name].content(), (cell - 2, cell - 2))
+        sheet.paste(tile, (place % across * cell + 1, place // across * cell + 1))
+    return data_uri(sheet, max(sheet.size))
+
+
 def _examples(run: Run, data: Any) -> dict[str, list[str]]:
     """For each class, source images that clearly show it, from the sources in turn."""
     try:
-        data = run.provenance.reload() if data is None else load_data(data)
+        data = run.predictor.reading.apply(run.own_data(data))
     except PyvilError:
         if data is not None:
             raise
@@ -108,17 +140,19 @@ def _examples(run: Run, data: Any) -> dict[str, list[str]]:
     table = data.table[is_source & data.table["label"].isin(run.classes)]
     most = int(np.clip(_CANDIDATES_IN_ALL // len(run.classes), 1, _CANDIDATES))
     candidates = _in_turn(table.sample(frac=1, random_state=0), most)
-    readable = find_unreadable(run.predictor.reading.apply(Data(candidates)))[0]
+    readable = find_unreadable(Data(candidates))[0]
     if lacking := [name for name in run.classes if name not in readable.classes]:
         warn(f"the data has no source image of {listing(lacking)} to show as an example")
     if not len(readable):
         return {}
-    log_probs = run.infer(readable).log_probs.numpy()
-    own = log_probs[np.arange(len(readable)), readable.codes("label", run.classes)]
+    said = run.prediction_of(readable, run.infer(readable))
+    own = said.raw_log_probs[np.arange(len(readable)), said.labels].numpy()
+    readable = evidence_of(readable, said.images.get("evidence_digest"))
     clearest = _in_turn(readable.table.iloc[np.argsort(-own, kind="stable")], _EXAMPLES)
     return {
         name: [data_uri(example.content(), _EXAMPLE_SIDE) for example in rows["example"]]
-        for name, rows in clearest.groupby("label")
+        for name in run.classes
+        if len(rows := clearest[clearest["label"] == name])
     }
 
 

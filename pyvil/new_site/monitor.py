@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyvil.analysis.drift import Drift, Seen
+from pyvil.analysis.drift import FALSE_ALARMS, Drift, Seen
+from pyvil.analysis.guarantees import check_share
 from pyvil.analysis.novelty import SITE
+from pyvil.analysis.panel_prediction import joined_drift
 from pyvil.data.audit import require_readable
 from pyvil.data.loading import load_site
 from pyvil.errors import PyvilError, warn
+from pyvil.runs.each_finding import for_panels
 from pyvil.runs.image_log import is_log, read_log
+from pyvil.runs.panel import Panel
 from pyvil.runs.run import Run
 from pyvil.runs.storage import as_run
 
@@ -22,10 +26,22 @@ from pyvil.runs.storage import as_run
 _LEAST, _FEW = 20, 60
 
 
+def _monitor_each(
+    command: Any, panel: Panel, *batches: Any, false_alarms: float = FALSE_ALARMS, **options: Any
+) -> Drift:
+    """The findings share the chance of a false alarm."""
+    options["false_alarms"] = false_alarms / len(panel.classes)
+    return joined_drift(
+        {n: command(run, *batches, **options) for n, run in panel.questions.items()}
+    )
+
+
+@for_panels(_monitor_each)
 def monitor(
     run: Run | str | Path,
     *batches: Any,
     baseline: Any = None,
+    false_alarms: float = FALSE_ALARMS,
     skip_unreadable: bool = False,
     device: str = "auto",
 ) -> Drift:
@@ -38,12 +54,14 @@ def monitor(
     :param batches: each is a site's files, as for :func:`pyvil.adapt`, or a day's file of
         the ``log`` of :func:`pyvil.serve`. Labels are not used.
     :param baseline: images to compare with instead, which a run that knows no site needs.
+    :param false_alarms: that chance.
 
     >>> run = pyvil.adapt(pyvil.train(data, "erm", "d", steps=20), data["d"].with_labels(""))
     >>> pyvil.monitor(run, data["a"]).batches[0].change
     'images'
     """
     run = as_run(run, device)
+    check_share("false_alarms", false_alarms, FALSE_ALARMS)
     if not batches:
         raise PyvilError("there is no batch to look at: pass folders of images, the earliest first")
     before = kept_site(run) if baseline is None else _read(run, baseline, skip_unreadable)
@@ -59,7 +77,7 @@ def monitor(
         for number, batch in enumerate(batches, 1)
     ]
     seen = [_read(run, batch, skip_unreadable) for batch in batches]
-    return Drift.of(before, list(zip(names, seen)), run.classes)
+    return Drift.of(before, list(zip(names, seen)), run.classes, false_alarms)
 
 
 def kept_site(run: Run) -> Seen:

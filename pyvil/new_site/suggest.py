@@ -17,16 +17,16 @@ from pyvil.data.indexing.label_files import is_undecidable
 from pyvil.errors import PyvilError, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.new_site.labelling_page import MOST_IMAGES, labelling_page
-from pyvil.runs.each_finding import for_panels, suggest_once
+from pyvil.progress import say
+from pyvil.runs.panel import Panel, has_labels
 from pyvil.runs.run import Run
 from pyvil.runs.scoring import score_site
 from pyvil.runs.site import Site
-from pyvil.runs.storage import as_run
+from pyvil.runs.storage import as_runs
 
 
-@for_panels(suggest_once)
 def suggest(
-    run: Run | str | Path,
+    run: Run | Panel | str | Path,
     *site: Any,
     images: int = 30,
     referred: bool = False,
@@ -59,14 +59,17 @@ def suggest(
         raise PyvilError(f"images is {images}; ask for at least 1")
     if random < 0:
         raise PyvilError(f"random is {random}; it is a number of images")
-    run = as_run(run, device)
-    if referred and run.calibration.referral_threshold is None:
+    runs = as_runs(run, device)
+    # The images that stand for a site are the same for every question.
+    run = max(runs.values(), key=lambda each: has_labels(each, [], domain))
+    referring = [
+        r for r in runs.values() if referred and r.calibration.referral_threshold is not None
+    ]
+    if referred and not referring:
         raise PyvilError("this run refers no image: calibrate it, or adapt it with labels")
     is_page = out is not None and Path(out).suffix.lower() in (".html", ".htm")
     if is_page and run.predictor.takes_vectors:
         raise PyvilError("a page shows images, and this run takes feature vectors. Write a CSV.")
-    if is_page and run.predictor.reading.bags:
-        raise PyvilError("a page shows single images, and this run takes bags. Write a CSV.")
     if is_page and images + random > MOST_IMAGES:
         raise PyvilError(f"a page holds at most {MOST_IMAGES:,} images. Ask for fewer.")
     if out is not None:
@@ -75,11 +78,11 @@ def suggest(
     opened = run.open_site(
         site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
     )
-    chosen = _choose(run, opened, images, referred, random, seed)
-    chosen = unbundled(chosen, bags := run.predictor.reading.bags or "")
+    whole = _choose(run, opened, images, referring, random, seed)
+    chosen = unbundled(whole, bags := run.predictor.reading.bags or "")
     if is_page and len(chosen) > MOST_IMAGES:
         raise PyvilError(
-            f"with those referred there are {len(chosen):,} images, and a page holds at most "
+            f"that makes {len(chosen):,} images, and a page holds at most "
             f"{MOST_IMAGES:,}. Write a CSV, or pass a part of the site at a time."
         )
     # Absolute, because the paths in a CSV are read as relative to wherever it is put.
@@ -92,13 +95,17 @@ def suggest(
         table["group"] = chosen.table["group"]
     if bags and bags not in table:
         table[bags] = [dict(others)[bags] for others in chosen.table["others"]]
+    if any(runs) and not is_page:
+        say(f"Label each with the findings that it has, as in {'|'.join([*runs][:2])}, or none.")
     if out is not None:
-        text = labelling_page(run, chosen, data) if is_page else to_csv(table)
+        text = labelling_page(runs, whole, opened.data, data) if is_page else to_csv(table)
         write_output(out, text.encode(errors="surrogateescape"))
     return table
 
 
-def _choose(run: Run, site: Site, images: int, referred: bool, random: int, seed: int) -> Data:
+def _choose(
+    run: Run, site: Site, images: int, referring: list[Run], random: int, seed: int
+) -> Data:
     """The picks, the referred images, and then the random sample."""
     scored = score_site([run], site)[0]
     site = scored.site
@@ -119,9 +126,8 @@ def _choose(run: Run, site: Site, images: int, referred: bool, random: int, seed
     if len(sample) < random:
         warn(f"the site has only {len(sample)} images for the random sample, not {random}")
     is_open = ~is_done & ~np.isin(range(len(site)), [*picks, *sample])
-    doubted = (
-        np.flatnonzero(is_open & scored.prediction.referred.numpy()) if referred else picks[:0]
-    )
+    each = [scored if r is run else score_site([r], site)[0] for r in referring]
+    doubted = np.flatnonzero(is_open & np.any([e.prediction.referred.numpy() for e in each], 0))
     parts = {PICKED: picks, REFERRED: doubted, _kind_of_sample(run, site, random): sample}
     if not len(rows := np.concatenate(list(parts.values()))):
         raise PyvilError("there is nothing to label: the run refers none of the unlabelled images")

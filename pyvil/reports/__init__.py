@@ -31,7 +31,7 @@ def report(
     :param data: for a run's pictures and columns; by default its own, if that is where it was.
     :param card: ``intended_use``, in your words; ``site``, the labelled images that test the run,
         in place of the domains that it held out; and ``min_accuracy``, ``min_sensitivity``,
-        ``min_specificity``, ``positive``, ``threshold``, ``by``, ``by_group`` and
+        ``min_specificity``, ``min_kappa``, ``positive``, ``threshold``, ``by``, ``by_group`` and
         ``skip_unreadable``, as for :func:`pyvil.check`.
     """
     if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from pyvil.analysis.panel_prediction import joined_verdict, options_by_finding
 from pyvil.analysis.safeguards import Promises
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError, warn
-from pyvil.progress import say
 from pyvil.runs.panel import Panel, has_labels, is_panel, make_panel
 from pyvil.runs.run import Run
 from pyvil.runs.storage import open_panel
@@ -40,12 +39,14 @@ def derive_each(
     panel: Panel,
     *site: Any,
     needs_labels: bool = False,
+    each_own: Mapping[str, Mapping[str, Any]] = {},
     **options: Any,
 ) -> Panel:
-    """A panel of the command's new runs. One to which a site has nothing to say stays as it is."""
+    """A panel of the command's new runs. One to which a site has nothing to say stays as it is.
+
+    :param each_own: further options of some findings.
+    """
     out, overwrite = options.pop("out", None), options.get("overwrite", False)
-    if options.get("class_mix") is not None:
-        raise panel.refusal()
     if out is not None and panel.path and Path(out).resolve() == panel.path.resolve():
         raise PyvilError("the new run needs a folder other than that of the run it starts from")
     calls = calls_for(panel, site, options)
@@ -56,15 +57,17 @@ def derive_each(
 
     def make(name: str, folder: Path | None) -> Run:
         run, own, asked = calls[name]
+        stays = bool(each_own) and not (has_site or options.get("domain"))
         if labelled and name not in labelled:
             warn(f"the site has no label of '{name}', so nothing is promised of it there")
-            if needs_labels or not has_site:
-                run = copy.deepcopy(run)
-                if folder:
-                    run.save(folder, overwrite)
-                return run
+            stays = needs_labels or not has_site
             asked = {key: value for key, value in asked.items() if key not in vars(Promises())}
-        return command(run, *own, **asked, out=folder)
+        if stays and (name not in each_own or options.get("domain")):
+            run = copy.deepcopy(run)
+            if folder:
+                run.save(folder, overwrite)
+            return run
+        return command(run, *own, **asked, **each_own.get(name, {}), out=folder)
 
     return make_panel(panel.classes, make, out, overwrite)
 
@@ -76,21 +79,8 @@ def calibrate_each(
     return derive_each(command, panel, *site, data, needs_labels=True, **options)
 
 
-def suggest_once(command: Callable[..., Any], panel: Panel, *site: Any, **options: Any) -> Any:
-    """The images that stand for a site are the same for every finding."""
-    if options.get("referred") or str(options.get("out")).lower().endswith((".html", ".htm")):
-        raise panel.refusal()
-    calls = calls_for(panel, site, options).values()
-    known = (call for call in calls if has_labels(call[0], [], options.get("domain")))
-    run, own, asked = next(known, next(iter(calls)))
-    say(f"Label each with the findings that it has, as in {'|'.join(panel.classes[:2])}, or none.")
-    return command(run, *own, **asked)
-
-
 def judge_each(command: Callable[..., Any], panel: Panel, *site: Any, **options: Any) -> Any:
     """The verdict of the finding that fares worst."""
-    if options.get("by"):
-        raise panel.refusal()
     calls, domain, verdicts = calls_for(panel, site, options), options.get("domain"), {}
     known = [name for name, (run, _, _) in calls.items() if has_labels(run, [], domain)]
     for name, (run, own, asked) in calls.items():

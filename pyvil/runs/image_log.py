@@ -26,11 +26,13 @@ _SUFFIX = ".jsonl"
 
 
 class ImageLog:
-    """A folder with a file for each day, in UTC."""
+    """A folder with a file for each day, in UTC. The findings of a panel share it."""
+
+    _lock = Lock()
 
     def __init__(self, folder: str | os.PathLike[str], predictor: Predictor) -> None:
         self.folder, self._weights = Path(folder).absolute(), predictor.learner.digest()
-        self._pseudonyms, self._lock = Pseudonyms.new(self._weights), Lock()
+        self._pseudonyms, self._target = Pseudonyms.new(self._weights), predictor.settings.target
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
@@ -46,6 +48,7 @@ class ImageLog:
             {
                 "time": now.isoformat(timespec="seconds"),
                 "weights": self._weights,
+                "target": self._target,
                 "unit": self._pseudonyms.of(unit),
                 "embedding": base64.b64encode(embedding.numpy().astype("<f4").tobytes()).decode(),
             }
@@ -65,11 +68,12 @@ def read_log(
     """Each image's embedding, its unit, and words by which to find its request."""
     found, weights, damaged = [], predictor.learner.digest(), 0
     width, others = len(predictor.learner.model.standardize.mean), 0
+    target = predictor.settings.target
     for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
         try:
             entry = json.loads(line)
             if entry["weights"] != weights:
-                others += 1
+                others += entry.get("target", target) == target
                 continue
             embedding = np.frombuffer(base64.b64decode(entry["embedding"]), "<f4").reshape(width)
             found.append((embedding, entry["unit"], f"{path} line {number}, at {entry['time']}"))

@@ -68,6 +68,12 @@ class Members(ABC):
             self.reader.reading.bags,
         )
 
+    def own_data(self, data: Any = None) -> Data:
+        """What it was trained on: from where that was, or from where it is now."""
+        if data is None:
+            return self.members[0].record.provenance.reload()
+        return load_data(data, **self.target.keywords(self.target.argument))
+
     def site_of(self, data: Data, skip_unreadable: bool = False, is_one: bool = False) -> Site:
         """The readable images of ``data``, each once, with how any of them has been used."""
         self._name_foreign_labels(data)
@@ -104,8 +110,7 @@ class Members(ABC):
         if not 0 <= seed < 2**32:
             raise PyvilError(f"seed is {seed}; it must be from 0 to 2**32 - 1")
         if domain is not None:
-            origin = self.members[0].record.provenance
-            whole = (origin.reload() if data is None else load_data(data))[domain]
+            whole = self.own_data(data)[domain]
             if whole.domains[0] in self.sources:
                 raise PyvilError(f"'{domain}' is a source domain, which the run was trained on")
             whole = require_readable(self.reader.read(whole), self._skips(skip_unreadable))
@@ -127,7 +132,8 @@ class Members(ABC):
     def _name_foreign_labels(self, data: Data) -> None:
         """Labels from a page of another run hold for this one, if it offered the same classes."""
         own = {as_cell(member.record.family) for member in self.members}
-        foreign = data.select([maker not in ("", *own) for maker in cells_of(data, RUN_COLUMN)])
+        makers = [cell.split() for cell in cells_of(data, RUN_COLUMN)]
+        foreign = data.select([bool(each) and own.isdisjoint(each) for each in makers])
         if strange := [name for name in foreign.classes if name not in self.classes]:
             raise PyvilError(
                 f"the label file is from a page of another run, with the classes {listing(strange)}"

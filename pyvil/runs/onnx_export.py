@@ -17,9 +17,11 @@ from pyvil.analysis.calibration import prediction_sets, referrals, temper
 from pyvil.errors import PyvilError, require, warn
 from pyvil.files import check_output, write_output
 from pyvil.models import Backbone
+from pyvil.runs.panel import Panel, share_features
+from pyvil.runs.panel_graph import PanelGraph
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import preprocessing
-from pyvil.runs.storage import as_run
+from pyvil.runs.storage import as_runs
 from pyvil.training.inference import average_draws, count_draws
 from pyvil.training.isolation import isolated
 
@@ -30,7 +32,7 @@ _PROTOBUF_LIMIT = 2**31
 
 
 def export(
-    run: Run | str | Path,
+    run: Run | Panel | str | Path,
     out: str | os.PathLike[str],
     draws: int | None = None,
     safeguards: bool | None = None,
@@ -39,23 +41,30 @@ def export(
 
     The input ``pixels`` is float32 ``[batch, 3, size, size]`` in [0, 1]; normalising is part of
     the model. The metadata holds ``classes``, and what is left to the caller: ``preprocessing``,
-    and the thresholds of ``calibration``.
+    and the thresholds of ``calibration``. A panel's columns are its findings, as in ``predict``.
 
     :param safeguards: whether to add the outputs ``prediction_set``, ``refer``, ``novelty`` and
         ``embedding``; by default, if the run has prediction sets and referrals.
     """
     require("onnx", "exporting", "onnx", "onnxscript")
-    run = as_run(run, "cpu")
+    runs = as_runs(run, "cpu")
+    run, has_sets = (
+        next(iter(runs.values())),
+        [r.calibration.set_threshold is not None for r in runs.values()],
+    )
     check_output(out, run.provenance.files())
-    if safeguards is None:
-        safeguards = run.calibration.set_threshold is not None
-    if safeguards and run.calibration.set_threshold is None:
+    safeguards = any(has_sets) if safeguards is None else safeguards
+    if safeguards and not any(has_sets):
         raise PyvilError(
             "this run has no prediction sets or referral threshold to export: "
             "calibrate it, or adapt it with labels"
         )
-    draws = count_draws(run.predictor.learner, run.config["draws"] if draws is None else draws)
-    _check_size(run, draws)
+    counts = [
+        count_draws(r.predictor.learner, r.config["draws"] if draws is None else draws)
+        for r in runs.values()
+    ]
+    is_shared = any(runs) and share_features(runs.values())
+    _check_size(run, counts[0], 1 if is_shared else len(runs))
     if run.predictor.learner.backbone.autocast:
         warn(
             "the export is fp32, and this run predicts in bf16, so their probabilities differ. "
@@ -64,8 +73,11 @@ def export(
     vectors, size = run.predictor.takes_vectors, run.config["image_size"]
     example = torch.zeros((2, len(run.model.standardize.mean)) if vectors else (2, 3, size, size))
     with isolated(), _quiet_exporter():
+        graphs = [
+            _Graph(r, n, safeguards and own) for r, n, own in zip(runs.values(), counts, has_sets)
+        ]
         program = torch.onnx.export(
-            _Graph(run, draws, safeguards).eval(),
+            (PanelGraph(graphs, is_shared) if any(runs) else graphs[0]).eval(),
             (example,),
             input_names=["features" if vectors else "pixels"],
             output_names=OUTPUTS + SAFEGUARDS if safeguards else OUTPUTS,
@@ -78,7 +90,10 @@ def export(
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of this machine.
-    facts = {"classes": run.classes, "draws": draws} | _callers_part(run, safeguards)
+    facts = {"classes": run.classes, "draws": counts[0]} | _callers_part(run, safeguards)
+    if any(runs):
+        each = {name: _callers_part(r, safeguards)["calibration"] for name, r in runs.items()}
+        facts |= {"classes": list(runs), "calibration": each}
     for key, value in facts.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     write_output(out, model.SerializeToString())
@@ -99,9 +114,9 @@ def _callers_part(run: Run, safeguards: bool) -> dict[str, Any]:
     return {"preprocessing": steps, "calibration": thresholds}
 
 
-def _check_size(run: Run, draws: int) -> None:
+def _check_size(run: Run, draws: int, backbones: int) -> None:
     """Before any weight is drawn."""
-    points = sum(tensor.nbytes for tensor in run.model.state_dict().values())
+    points = backbones * sum(tensor.nbytes for tensor in run.model.state_dict().values())
     drawn = sum(tensor.nbytes for tensor in run.guide.gaussian().loc.values())
     copies = draws + 1 if run.predictor.learner.has_bayesian_backbone else 1
     if (size := points * copies + drawn * max(draws, 1)) > 0.9 * _PROTOBUF_LIMIT:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,12 +63,9 @@ class Panel:
 
     def predict(self, inputs: Any, *, draws: int | None = None, seed: int = 0) -> PanelPrediction:
         """As :meth:`Run.predict`. A backbone that the runs share sees each image once."""
-        is_indexed, runs = (
-            isinstance(inputs, Data),
-            [run.current() for run in self.questions.values()],
-        )
-        inputs = self.read(inputs)
-        if len(set(map(_features, runs))) > 1 or _features(runs[0]) is None:
+        runs = [run.current() for run in self.questions.values()]
+        is_indexed, inputs = isinstance(inputs, Data), self.read(inputs)
+        if not share_features(runs):
             each = [run.predict(inputs, draws=draws, seed=seed) for run in runs]
             return PanelPrediction(dict(zip(self.questions, each)))
         data, skipped = runs[0].readable(runs[0].reader.read(inputs), is_indexed)
@@ -120,7 +118,7 @@ class Panel:
         return Path(path)
 
     def refusal(self) -> PyvilError:
-        """For what takes one run."""
+        """For what takes one run, such as an ensemble."""
         name = self.classes[0]
         where = self.questions[name].path or f"run.questions['{name}']"
         return PyvilError(
@@ -147,13 +145,20 @@ def make_panel(
     is_there = root is not None and _check_folder(root, folders, overwrite)
     for name in names:
         say(f"Finding: {name}")
-        try:
+        with about(name):
             runs[name] = make(name, root and root / folders[name])
-        except PyvilError as error:
-            raise PyvilError(f"for '{name}', {error}") from error
         if root and (overwrite or not is_there):
             write_json(root / PANEL_MANIFEST, content | {"finished": len(runs) == len(names)})
     return Panel(runs, root)
+
+
+@contextmanager
+def about(finding: str) -> Iterator[None]:
+    """An error says which finding it concerns."""
+    try:
+        yield
+    except PyvilError as error:
+        raise PyvilError(f"for '{finding}', {error}") from error
 
 
 def is_panel(source: Any) -> bool:
@@ -195,6 +200,12 @@ def _check_folder(root: Path, folders: dict[str, str], overwrite: bool) -> bool:
     if root.is_file() or {file.name for file in root.glob("[!.]*")} - set(folders.values()):
         raise PyvilError(f"{root} holds something other than findings. Use another folder.")
     return False
+
+
+def share_features(runs: Iterable[Run]) -> bool:
+    """Whether one pass through a backbone serves them all."""
+    found = set(map(_features, runs))
+    return len(found) == 1 and None not in found
 
 
 def _features(run: Run) -> tuple[Any, ...] | None:

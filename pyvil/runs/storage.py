@@ -75,6 +75,12 @@ def as_run(run: Any, device: str = "auto") -> Run:
     return run.current() if isinstance(run, Run) else load(run, device=device)
 
 
+def as_runs(run: Any, device: str = "auto") -> dict[str, Run]:
+    """A panel's by their findings, or one run under no name."""
+    questions = open_panel(run, device).questions if is_panel(run) else {"": run}
+    return {name: as_run(each, device) for name, each in questions.items()}
+
+
 def folder_for(out: str | os.PathLike[str], overwrite: bool, *parents: Run) -> RunFolder:
     if any(run.path and Path(out).resolve() == run.path.resolve() for run in parents):
         raise PyvilError("the new run needs a folder other than that of the run it starts from")

@@ -122,10 +122,7 @@ class PanelScorer:
     """The same for several findings, whose runs score each request in turn."""
 
     def __init__(self, panel: Panel, log: Path | None = None) -> None:
-        self.each = {
-            name: Scorer(run, log and log / (run.path.name if run.path else str(number)))
-            for number, (name, run) in enumerate(panel.questions.items(), 1)
-        }
+        self.each = {name: Scorer(run, log) for name, run in panel.questions.items()}
 
     def score(self, uploads: Sequence[tuple[str, IO[bytes]]], group: str = "") -> list[Answer]:
         found = []

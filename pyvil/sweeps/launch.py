@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from pyvil.analysis.target import Target, keywords_for
+from pyvil.analysis.target import Target, keywords_for, questions_of
 from pyvil.data.audit import prepare
 from pyvil.data.indexing.columns import take_columns
 from pyvil.data.indexing.index import Data
@@ -60,7 +60,7 @@ def sweep(
         resources = Resources(**{n: options.pop(n) for n in Resources.model_fields if n in options})
     except ValidationError as error:
         raise explain(error) from None
-    columns |= keywords_for(options.get("target", Target.name), "a sweep")
+    columns |= keywords_for(options.get("target", Target.name))
     data, layout = load_data(data, **columns), Layout(Path(out).absolute())
     # An interrupted sweep resumes even under overwrite, since its command is simply repeated.
     old, afresh = _stored(layout, overwrite), overwrite and not layout.unfinished.exists()
@@ -82,7 +82,11 @@ def sweep(
     reading = settings[0].model_dump(include={"intensity", "bands", "frame", "bags"})
     skip = all(each.skip_unreadable for each in settings)
     readable, _ = prepare(data, skip_unreadable=skip, **reading)
-    planned = Sweep(layout.root, jobs, design.selection, readable.fingerprints())
+    prints = readable.fingerprints()
+    for question, setting in questions_of(options.get("target", Target.name)).items():
+        own, _ = prepare(load_data(data, **keywords_for(setting)), skip_unreadable=skip, **reading)
+        prints |= {f"{question}/{name}": each for name, each in own.fingerprints().items()}
+    planned = Sweep(layout.root, jobs, design.selection, prints)
     if (content := _other_content(planned, old)) and not overwrite:
         raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
     afresh |= bool(content)
@@ -153,7 +157,7 @@ def _write_manifest(
 ) -> None:
     specs = {spec.name: spec for spec in runs}
     configs = defaultdict(list, {name: list(each) for name, each in earlier.items()})
-    for job in {(job.variant, job.trial): job for job in planned.jobs}.values():
+    for job in {(job.variant, job.trial, job.question): job for job in planned.jobs}.values():
         config = specs[job.run].config
         if all(config.differences(known, ["seed"]) for known in configs[job.variant]):
             configs[job.variant].append(config)

@@ -5,15 +5,17 @@ import math
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from pyvil.analysis.target import Target, keywords_for, questions_of, target_for
 from pyvil.data.benchmarks.catalogue import protocol_holdouts
 from pyvil.data.indexing.index import Data
-from pyvil.errors import PyvilError, explain, listing
+from pyvil.data.loading import load_data
+from pyvil.errors import PyvilError, explain, listing, warn
 from pyvil.files import fingerprint
 from pyvil.fitting.partition import check_sources
 from pyvil.methods.search import Around, Choice, LogUniform, Space
@@ -58,6 +60,8 @@ class Job:
     swept: dict[str, Any]
     #: For leave-one-domain-out selection, the source that this run also holds out.
     validates_on: str | None = None
+    #: The finding that this run answers, if the sweep asks several.
+    question: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,11 +78,46 @@ def plan(
 ) -> tuple[Design, list[Job], list[RunSpec]]:
     """``earlier`` has each variant's trials as first planned, whose defaults are kept."""
     design, shared = _split_options(options)
+    holdouts = [sorted(map(data.domain_named, as_names(each))) for each in design.holdouts]
+    holdouts = holdouts or protocol_holdouts(data)
+    if not (questions := questions_of(shared.get("target", Target.name))):
+        return design, *_plan(data, design, shared, holdouts, earlier)
+    target_for(shared["target"], data)  # To refuse a finding that is never present.
+    jobs, runs = [], []
+    for question, setting in questions.items():
+        own = load_data(data, **keywords_for(setting))
+        if usable := _holdouts_for(question, own.domains, data.domains, holdouts, design):
+            found = _plan(own, design, shared | {"target": setting}, usable, earlier)
+            jobs += [replace(job, question=question) for job in found[0]]
+            runs += found[1]
+    if not jobs:
+        raise PyvilError("no finding has labels at a held-out domain and at enough of its sources")
+    return design, jobs, runs
+
+
+def _holdouts_for(
+    question: str, own: list[str], every: list[str], holdouts: list[list[str]], design: Design
+) -> list[list[str]]:
+    """Those at which it can be scored, and learnt by any method. So all compare on the same."""
+    usable, least = [], 2 + (design.selection in LEAVING_OUT)
+    for holdout in (each for each in holdouts if set(each) & set(own)):
+        if len(set(own) - set(holdout)) >= min(least, len(every) - len(holdout)):
+            usable.append(holdout)
+        else:
+            warn(f"too few sources have labels of '{question}', so {listing(holdout)} goes without")
+    return usable
+
+
+def _plan(
+    data: Data,
+    design: Design,
+    shared: dict[str, Any],
+    holdouts: list[list[str]],
+    earlier: Mapping[str, Sequence[Config]],
+) -> tuple[list[Job], list[RunSpec]]:
     variants = {method: {"method": method} for method in design.methods} | design.variants
     if not variants:
         raise PyvilError("name the methods to compare, such as --methods erm,vil")
-    holdouts = [sorted(map(data.domain_named, as_names(each))) for each in design.holdouts]
-    holdouts = holdouts or protocol_holdouts(data)
     points = math.prod(map(len, design.grid.values()))
     if (
         count := len(variants) * design.trials * points * design.seeds * len(holdouts)
@@ -102,7 +141,7 @@ def plan(
             for seed, holdout in itertools.product(range(design.seeds), holdouts):
                 sources = [domain for domain in data.domains if domain not in holdout]
                 for extra in [None, *sources] if design.selection in LEAVING_OUT else [None]:
-                    held = sorted([*holdout, extra] if extra else holdout)
+                    held = sorted(each for each in data.domains if each in [*holdout, extra])
                     remaining = [domain for domain in sources if domain != extra]
                     check_sources(remaining, config)
                     spec = _run_spec(config.with_seed(seed), held, weights, edited)
@@ -112,7 +151,7 @@ def plan(
     declared = {key for config in configs for stage in config.stages for key in stage.keys}
     if unused := sorted((flatten(design.grid) | flatten(design.search)).keys() - declared):
         raise PyvilError(f"no method of this sweep has the setting {listing(unused)}")
-    return design, jobs, list(runs.values())
+    return jobs, list(runs.values())
 
 
 def _split_options(options: Mapping[str, Any]) -> tuple[Design, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """A sweep's results, read from the predictions that its runs saved."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from pyvil.analysis.calibration import Calibration
 from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.screening import AREAS, SHARES, OperatingPoint
 from pyvil.analysis.target import all_figures
+from pyvil.data.indexing.yes_no_labels import YES
 from pyvil.errors import PyvilError, listing, unknown, warn
 from pyvil.files import read_json, to_csv
 from pyvil.runs.formats import check_version
@@ -56,7 +57,7 @@ class Sweep:
     path: Path
     jobs: list[Job]
     selection: str
-    #: A fingerprint of each domain.
+    #: A fingerprint of each domain, and of each ``finding/domain``.
     data: dict[str, str]
 
     @property
@@ -103,7 +104,8 @@ class Sweep:
             raise unknown("baseline", baseline, variants)
         selection = selection or self.selection
         chosen = select(scores, selection)
-        domains = list({domain for job in self.jobs for domain in job.holdout})
+        shown = [job for job in self.jobs if positive in (None, job.question) or not job.question]
+        domains = list({domain for job in shown for domain in job.holdout})
         parts = [tables.summarize(chosen, variants, domains, name, baseline) for name in metrics]
         return Selected(pd.concat(parts, ignore_index=True), selection, flags, point)
 
@@ -127,7 +129,7 @@ class Sweep:
         :param metrics: by default accuracy, NLL and ECE. With two classes or ``positive``, AUROC,
             sensitivity and specificity come first.
         :param positive: the class whose screening metrics are shown. Without it, more than two
-            classes are averaged.
+            classes are averaged. So are findings, unless it names one.
         :param threshold: the probability from which an image is called that class.
         """
         if format not in ("md", "latex", "csv"):
@@ -147,26 +149,37 @@ class Sweep:
 
     def _read(self, asked: OperatingPoint) -> tuple[pd.DataFrame, list[str], OperatingPoint]:
         metrics, missing, foreign = {}, {}, []
-        failures = self.failures
-        for name, folder in self.runs.items():
+        failures, jobs = self.failures, self.jobs
+        if findings := list(dict.fromkeys(job.question for job in jobs if job.question)):
+            if asked.positive not in (None, *findings):
+                raise unknown("finding", str(asked.positive), findings)
+            jobs = [job for job in jobs if asked.positive in (None, job.question)]
+        for name, question in {job.run: job.question for job in jobs}.items():
             try:
-                stored = read_files(folder, weights=False)
+                stored = read_files(Layout(self.path).run(name), weights=False)
             except PyvilError as error:
                 missing[name] = failures.get(name, error)
                 continue
             predictions = saved_predictions(stored)
             assert predictions is not None
-            point = OperatingPoint(asked.leading_class(predictions.classes), asked.threshold)
+            positive = YES if question else asked.leading_class(predictions.classes)
+            point = OperatingPoint(positive, asked.threshold)
             point = point.settled(predictions.target, Calibration())
             metrics[name] = _by_domain(predictions, point)
-            if stored.manifest["data"]["fingerprints"] != self.data:
+            prefix = question and f"{question}/"
+            own = {n.removeprefix(prefix): x for n, x in self.data.items() if n.startswith(prefix)}
+            if stored.manifest["data"]["fingerprints"] != own:
                 foreign.append(name)
         if not metrics:
             causes = listing(list(missing.values()), 3, "; ")
             raise PyvilError(f"{self.path} has no whole, finished run: {causes}")
+        # A mean that lacks one finding would be easier or harder than the others.
+        lacking = {_cell(job) for job in jobs if job.run not in metrics}
         rows = [
-            row for job in self.jobs if job.run in metrics for row in _rows(job, metrics[job.run])
+            r for job in jobs if _cell(job) not in lacking for r in _rows(job, metrics[job.run])
         ]
+        if not rows:
+            raise PyvilError(f"{self.path} has no finished runs of all its findings")
         faults = [
             (list(missing), "are missing, failed or damaged"),
             (foreign, "were made from other data"),
@@ -177,7 +190,9 @@ class Sweep:
             for runs, what in faults
             if runs
         ]
-        return pd.DataFrame(rows), flags, point
+        if findings:
+            point = replace(point, positive=asked.positive or "each finding")
+        return _over_findings(pd.DataFrame(rows)) if findings else pd.DataFrame(rows), flags, point
 
     def __repr__(self) -> str:
         finished = sum(map(Layout(self.path).is_finished, self.runs))
@@ -204,6 +219,18 @@ def _by_domain(predictions: Prediction, point: OperatingPoint) -> pd.DataFrame:
         classes = pd.DataFrame(row["classes"], dtype=float).loc[[*AREAS, *SHARES]]
         row |= dict(classes.mean(axis=1) if point.positive is None else classes[point.positive])
     return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def _cell(job: Job) -> tuple[Any, ...]:
+    return job.variant, job.trial, job.seed, *job.holdout, job.validates_on
+
+
+def _over_findings(scores: pd.DataFrame) -> pd.DataFrame:
+    """The metrics are their means, and ``run`` names the first's."""
+    keys = ["variant", "trial", "seed", "holdout", "validates_on", "domain"]
+    measured = {*tables.metrics(), "val_accuracy", "val_nll"}
+    how = {name: "mean" if name in measured else "first" for name in scores if name not in keys}
+    return scores.groupby(keys, sort=False, as_index=False).agg(how)
 
 
 def _row_name(job: Job, by: str | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from pyvil.analysis.target import keywords_for
 from pyvil.data.indexing.index import Data
 from pyvil.data.loading import load_data
 from pyvil.errors import PyvilError
@@ -60,6 +61,7 @@ class Worker:
         try:
             if any(stage.code != stage.method.code for stage in spec.config.stages):
                 raise PyvilError("the plugin was edited after the sweep began")
+            data = load_data(data, **keywords_for(spec.config.settings.target))
             partition = Partition.of(data, spec.holdout, spec.config)
             folder = RunFolder(self.layout.run(spec.name), overwrite=True)
             produce(first_step(partition, spec.config), partition, None, folder, self.layout.stages)

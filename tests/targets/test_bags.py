@@ -9,6 +9,7 @@ from PIL import Image
 
 import pyvil
 from pyvil.cli import main
+from pyvil.methods.shifts import _FOR_BAGS
 from pyvil.models.bag_search import fit_pooling
 from pyvil.training import feed
 
@@ -108,6 +109,27 @@ def test_the_export_takes_a_batch_for_one_bag(run, tmp_path):
         np.testing.assert_allclose(
             session.run(None, {"features": bag})[0], run.predict(bag).probs, atol=1e-4
         )
+
+
+def test_summaries_of_bags_take_their_plain_means(run):
+    sites = [scans(name, [12] * 40, everywhere=True) for name in "abd"]
+    first = pyvil.combine(pyvil.summarize(sites[0], bags="scan"))
+    combined = pyvil.combine(first, pyvil.summarize(sites[1], bags="scan"))
+    means = [
+        s.groupby("scan", sort=False)
+        .agg({"x": lambda x: [np.mean([*x], 0)], "label": "first", "domain": "first"})
+        .explode("x")
+        for s in sites
+    ]
+    expected = pyvil.train(pd.concat(means[:2]), "discriminant", site_priors=_FOR_BAGS).predict(
+        means[2]
+    )
+    found = combined.predict(sites[2])
+    np.testing.assert_allclose(found.probs, expected.probs, atol=5e-3)
+    places = found.to_frame().query("prediction == 'ill'")["evidence"].str.extract(r"(\d+)")[0]
+    assert np.stack(sites[2]["x"][places.astype(int)])[:, 0].mean() > 1.5
+    with pytest.raises(pyvil.PyvilError, match="its own way"):
+        pyvil.combine(run, pyvil.summarize(sites[2], bags="scan"))
 
 
 def test_faults_are_named_by_their_line(tmp_path, capsys):

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -78,21 +79,87 @@ def test_each_finding_is_adapted_promised_and_judged(panel, tmp_path):
     assert snapshot(tmp_path / "run") == files
 
 
-def test_what_takes_one_finding_says_so_before_any_work(panel, table, tmp_path):
-    for command in [
-        lambda: pyvil.export(panel, tmp_path / "m.onnx"),
-        lambda: pyvil.compare(panel, panel),
-        lambda: pyvil.monitor(panel, table),
-        lambda: pyvil.sweep(table, tmp_path / "sweep", findings=NAMES),
-        lambda: pyvil.summarize(table, findings=NAMES),
-    ]:
-        with pytest.raises(pyvil.PyvilError, match="at a time"):
-            command()
-    with pytest.raises(pyvil.PyvilError, match="'water' marked as present"):
-        pyvil.train(table.assign(water=0), findings=NAMES, out=tmp_path / "run")
+def test_a_finding_that_is_never_present_is_refused_before_any_work(table, tmp_path):
+    for command in (pyvil.train, partial(pyvil.sweep, methods="erm")):
+        with pytest.raises(pyvil.PyvilError, match="'water' marked as present"):
+            command(table.assign(water=0), findings=NAMES, out=tmp_path / "run")
     assert not list(tmp_path.iterdir())
-    parts = [pyvil.summarize(tiles(name), target="finding:road") for name in "ab"]
-    assert pyvil.combine(*parts).evaluate(tiles("d"))["domains"]["d"]["auroc"] > 0.9
+
+
+def test_two_panels_are_compared_finding_by_finding(panel, table, tmp_path):
+    muddled = table.assign(
+        water=1 - table["water"].where(table["domain"] == "a", 1 - table["water"])
+    )
+    worse, site = pyvil.train(muddled, "discriminant", "c", findings=NAMES), tiles("d")
+    found = pyvil.compare(panel, worse, site)
+    alone = [pyvil.compare(panel.questions[n], worse.questions[n], site) for n in NAMES]
+    assert list(found.findings.values()) == alone and [c.better for c in alone][1] == "first"
+    assert found.auroc["difference"] == pytest.approx(
+        np.mean([c.auroc["difference"] for c in alone])
+    )
+    assert found.accuracy["low"] > -0.6 and not found.is_no_worse(0.6)
+    assert main(["compare", str(panel.path), str(worse.save(tmp_path / "worse"))]) == 0
+
+
+def test_the_monitor_watches_each_findings_rate(panel):
+    site = tiles("d", 900)
+    local, later = pyvil.adapt(panel, site[:300].drop(columns=NAMES)), site[450:]
+    drift = pyvil.monitor(local, site[300:450], later[later["water"] > 0])
+    assert drift.batches[0].change == "none" and drift.alarm
+    assert drift.batches[1].mix["water"] > 0.8 > 0.45 > drift.baseline_mix["water"]
+
+
+def test_results_by_column_and_by_patient(panel, capsys, tmp_path):
+    site = tiles("d", 60).sort_values(NAMES).assign(camera=["old", "new"] * 30)
+    site["group"] = [f"{r}{w}-{n // 3}" for n, (r, w) in enumerate(site[NAMES].to_numpy())]
+    found = panel.evaluate(site, by="camera")["domains"]["d"]["subgroups"]["camera"]
+    alone = panel.evaluate(site[site["camera"] == "old"])["domains"]["d"]
+    assert found["old"]["classes"] == alone["classes"]
+    assert pyvil.check(panel, site, by="camera").subgroups["camera"]["old"]["n"] == 30
+    assert panel.evaluate(site, by_group=True)["domains"]["d"]["n"] == site["group"].nunique()
+    prediction = panel.predict(site)
+    expected = prediction.to_frame().groupby("group")["p_water"].mean()
+    patients = prediction.to_group_frame().set_index("group")
+    np.testing.assert_allclose(patients["p_water"][expected.index], expected, atol=1e-5)
+
+
+def test_a_stated_rate_moves_its_finding_alone(panel):
+    x, local = np.stack(tiles("d")["x"]), pyvil.adapt(panel, class_mix="water=2%")
+    before, after = (each.predict(x).probs for each in (panel, local))
+    assert after[:, 0].equal(before[:, 0]) and (after[:, 1] < before[:, 1]).all()
+    with pytest.raises(pyvil.PyvilError, match="0.3 or 30%"):
+        pyvil.adapt(panel, class_mix="water=2")
+
+
+def test_summaries_of_findings_combine_as_their_images_train(table, tmp_path):
+    files = [tmp_path / f"{name}.safetensors" for name in "ab"]
+    for file in files:
+        pyvil.summarize(table[table["domain"] == file.stem], file, findings=NAMES)
+    assert main(["combine", *map(str, files), "--out", str(tmp_path / "run")]) == 0
+    grown = pyvil.combine(tmp_path / "run", pyvil.summarize(table[200:], findings=NAMES))
+    whole, x = pyvil.train(table, "discriminant", findings=NAMES), np.stack(tiles("d")["x"])
+    np.testing.assert_allclose(grown.predict(x).probs, whole.predict(x).probs, atol=5e-3)
+    with pytest.raises(pyvil.PyvilError, match="one or two images"):
+        pyvil.summarize(table[:100].assign(water=table["water"][1:100]), findings=NAMES)
+
+
+def test_a_sweep_averages_the_findings_that_a_domain_has(table, tmp_path):
+    data = pd.concat([table, tiles("d")], ignore_index=True)
+    options = {"findings": NAMES, "methods": "discriminant", "seeds": 1, "holdouts": ["a", "b"]}
+    sweep = pyvil.sweep(data, tmp_path, **options, workers=1)
+    areas = {
+        (job.question, domain): pyvil.load(sweep.runs[job.run])
+        .predictions[domain]
+        .metrics()["auroc"]
+        for job in sweep.jobs
+        for domain in job.holdout
+    }
+    assert set(areas) == {("road", "a"), ("road", "b"), ("water", "a")}
+    expected = [(areas["road", "a"] + areas["water", "a"]) / 2, areas["road", "b"]]
+    assert sweep.scores()["auroc"].tolist() == pytest.approx(expected)
+    water = pyvil.load_sweep(tmp_path).summary(["auroc"], positive="water")
+    assert water.statistics["mean"].tolist() == pytest.approx([areas["water", "a"]] * 3)
+    assert not water.flags and pyvil.sweep(data, tmp_path, **options).jobs == sweep.jobs
 
 
 def test_images_go_from_a_table_to_the_service(tmp_path, capsys):

@@ -77,6 +77,17 @@ def test_the_promises_hold_at_a_cut(run, tmp_path):
     assert verdict.verdict == "ready" and "'moderate or worse'" in verdict.reasons[0]
 
 
+def test_check_judges_grades_by_kappa(run):
+    site = graded("d", 300, 8)
+    verdict = pyvil.check(run, site)
+    assert verdict.verdict == "ready" and verdict.accuracy["high"] < 0.9
+    assert f"kappa is {verdict.kappa:.2f}" in verdict.reasons[0]
+    assert pyvil.check(run, site, min_kappa=0.95).verdict == "not-ready"
+    assert pyvil.check(run, site, min_accuracy=0.9).verdict == "not-ready"
+    few = site[:6].assign(label=run.predict(site[:6]).predicted)
+    assert pyvil.check(run, few).verdict == "unproven"
+
+
 def test_labels_teach_where_a_site_cuts_the_grades(run):
     site = graded("d", 400, 6, cuts=(0, 1, 2))
     taught = pyvil.adapt(run, site[:80])

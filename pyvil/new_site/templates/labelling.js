@@ -1,6 +1,12 @@
 const byId = (id) => document.getElementById(id);
 const page = JSON.parse(byId("content").textContent);
-const total = page.images.length;
+// Each image is asked each question in turn, and a place is one such asking.
+const asked = page.questions.length;
+const total = page.images.length * asked;
+const imageAt = (place) => page.images[Math.floor(place / asked)];
+const questionAt = (place) => page.questions[place % asked];
+const numberOf = (place) => Math.floor(place / asked) + 1;
+const nameOf = (place) => [numberOf(place), questionAt(place)].filter(Boolean).join(", ");
 const storageKey = `pyvil-labels-${page.id}`;
 const viewer = new Viewer(byId("viewer"));
 const answerButtons = [...byId("answers").children];
@@ -8,7 +14,7 @@ const CANNOT_TELL = -1;
 // Nobody judges an image sooner. An answer within this time is a double tap, or a slip.
 const LOOK_MS = 400;
 
-// `at` is the image on show, or `total` at the end. `history` has what each answer replaced, and
+// `at` is the place on show, or `total` at the end. `history` has what each answer replaced, and
 // `saved` the answers in the last file. `person` tells that file from those of other people.
 const blank = () => ({
   at: 0,
@@ -54,18 +60,21 @@ function allowTimeToLook() {
 }
 
 function showImage() {
-  const image = page.images[state.at];
+  const image = imageAt(state.at);
   byId("viewer").hidden = byId("zoom-in").disabled = byId("zoom-out").disabled = !image;
   byId("finished").hidden = Boolean(image);
   setSeen(false);
-  if (image) viewer.show(image.uri, allowTimeToLook);
+  if (image && asked > 1 && viewer.image?.complete && viewer.image.src === image.uri) allowTimeToLook();
+  else if (image) viewer.show(image.uri, allowTimeToLook);
+  if (questionAt(state.at)) byId("question").textContent = image ? `Does it show ${questionAt(state.at)}?` : "";
+  document.querySelectorAll(".examples").forEach((own, index) => (own.hidden = index !== state.at % asked));
   showAnswers();
 }
 
 function showAnswers() {
   const [last] = state.history.at(-1) ?? [];
-  byId("caption").textContent = state.at < total ? `Image ${state.at + 1} of ${total}` : "";
-  byId("last").textContent = last === undefined ? "" : `Image ${last + 1} was: ${wording(state.answers[last])}`;
+  byId("caption").textContent = state.at < total ? `Image ${numberOf(state.at)} of ${page.images.length}` : "";
+  byId("last").textContent = last === undefined ? "" : `Image ${nameOf(last)} was: ${wording(state.answers[last])}`;
   byId("bar").value = answered();
   byId("count").textContent = `${answered()} of ${total} answered`;
   for (const button of answerButtons) {
@@ -90,8 +99,8 @@ function showOverview() {
   const tiles = state.answers.flatMap((answer, place) => {
     if (wanted !== "all" && wanted !== String(answer)) return [];
     const tile = document.createElement("button");
-    const picture = Object.assign(new Image(), { loading: "lazy", alt: "", src: page.images[place].uri });
-    tile.append(picture, `${place + 1}: ${wording(answer)}`);
+    const picture = Object.assign(new Image(), { loading: "lazy", alt: "", src: imageAt(place).uri });
+    tile.append(picture, `${nameOf(place)}: ${wording(answer)}`);
     tile.classList.toggle("open", answer === null);
     tile.setAttribute("aria-current", place === state.at);
     tile.onclick = () => {
@@ -125,10 +134,10 @@ function undo() {
 }
 
 function save() {
-  const rows = page.images.map(({ cells: [name, drawn, image, patient] }, place) => {
-    const answer = state.answers[place];
-    const note = answer === CANNOT_TELL ? page.cannot_tell : "";
-    return [name, page.labels[answer] ?? "", drawn, note, image, patient, page.run];
+  const rows = page.images.map(({ cells: [name, drawn, image, patient] }, index) => {
+    const answers = state.answers.slice(index * asked, (index + 1) * asked);
+    const note = answers.every((answer) => answer === CANNOT_TELL) ? page.cannot_tell : "";
+    return [name, ...answers.map((answer) => page.labels[answer] ?? ""), drawn, note, image, patient, page.run];
   });
   const quoted = (cell) => (/[",;\r\n]/.test(cell) ? `"${cell.replaceAll('"', '""')}"` : cell);
   const lines = [page.header, ...rows].map((row) => `${row.map(quoted).join(",")}\n`);
