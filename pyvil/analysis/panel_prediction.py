@@ -64,6 +64,22 @@ class PanelPrediction:
         return self._tensor("mutual_information")
 
     @property
+    def novelty(self) -> Tensor:
+        """The highest that any finding's run gives."""
+        return self._tensor("novelty")
+
+    @property
+    def sets(self) -> Tensor:
+        """``[images, findings]``: whether each is not ruled out."""
+        cells = map(json.loads, self.to_frame()["prediction_set"])
+        return torch.tensor([[name in cell for name in self.each] for cell in cells])
+
+    @property
+    def referred(self) -> Tensor:
+        """Whether any finding sends an image to a person."""
+        return self._tensor("refer") > 0
+
+    @property
     def predicted(self) -> list[list[str]]:
         """For each image, the findings that are more likely there than not."""
         return list(map(json.loads, self.to_frame()["prediction"]))

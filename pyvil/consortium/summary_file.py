@@ -132,7 +132,7 @@ class SiteSummary:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PanelSummary:
-    """The summary of each finding that a site marks. Its file holds theirs, a tensor of bytes each."""
+    """The summary of each finding that a site marks. Its file holds theirs, each as a tensor."""
 
     questions: dict[str, SiteSummary]
 

@@ -84,10 +84,10 @@ def plan(
         return design, *_plan(data, design, shared, holdouts, earlier)
     target_for(shared["target"], data)  # To refuse a finding that is never present.
     jobs, runs = [], []
-    for question, setting in questions.items():
-        own = load_data(data, **keywords_for(setting))
+    for question, target in questions.items():
+        own = load_data(data, **keywords_for(target))
         if usable := _holdouts_for(question, own.domains, data.domains, holdouts, design):
-            found = _plan(own, design, shared | {"target": setting}, usable, earlier)
+            found = _plan(own, design, shared | {"target": target}, usable, earlier)
             jobs += [replace(job, question=question) for job in found[0]]
             runs += found[1]
     if not jobs:

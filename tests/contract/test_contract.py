@@ -17,7 +17,7 @@ from helpers import snapshot
 from PIL import Image
 
 import pyvil
-from pyvil.runs.ensembles import open_trained
+from pyvil.runs.ensembles import open_any
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyvil.PyvilWarning")
 LENGTH = 4
@@ -37,13 +37,21 @@ def as_site(table):
 
 
 def answers(run, table):
-    return run.predict(inputs(table)).to_frame()
+    return run.predict(table[["x", "scan"]] if "scan" in table else inputs(table)).to_frame()
+
+
+def members(run):
+    return [member for each in run.questions.values() for member in each.members]
+
+
+def calibrations(run):
+    return [each.calibration for each in run.questions.values()]
 
 
 def priors(run):
-    learners = [member.predictor.learner for member in run.members]
+    learners = [member.predictor.learner for member in members(run)]
     own = [sorted(learner.priors) for learner in learners]
-    bayesian = [member.posterior() for member in run.members if member.guide.gaussian().scale]
+    bayesian = [member.posterior() for member in members(run) if member.guide.gaussian().scale]
     return own, [{n: p.stddev.tolist() for n, p in each.priors.items()} for each in bayesian]
 
 
@@ -65,7 +73,7 @@ class Journey:
         """Whether the step could be taken. One that cannot must say so with a ``PyvilError``."""
         before = self.run
         self.earlier.append(
-            (before, answers(before, self.probe), copy.deepcopy(before.calibration))
+            (before, answers(before, self.probe), copy.deepcopy(calibrations(before)))
         )
         try:
             getattr(self, name)()
@@ -85,13 +93,14 @@ class Journey:
         for other in set(self.folder.glob("step*")) - {out}:
             with pytest.raises(pyvil.PyvilError, match="holds"):
                 copy.copy(made).save(other)
-        for parent, child in zip(self.run.members, made.members):
+        for parent, child in zip(members(self.run), members(made)):
             assert list(child.lineage["step"][:-1]) == list(parent.lineage["step"])
             assert not storage(parent) & storage(child)
         self.run = made
 
     def refine(self):
-        known = self.world.data[self.run.sources + self.run.holdout]
+        first = members(self.run)[0]
+        known = self.world.data[first.sources + first.holdout]
         self.derive(pyvil.refine, known, steps=1)
         self.spent = self.test[:0]  # Nothing that a site gave is left in it.
 
@@ -105,54 +114,58 @@ class Journey:
         self.spent = pd.concat([self.spent, site])
 
     def mix(self):
-        shares = dict(zip(self.run.classes, self.rng.uniform(1, 3, 9)))
+        shares = dict(zip(self.run.classes, self.rng.uniform(0.2, 0.6, 9)))
         self.derive(pyvil.adapt, class_mix=shares, data=self.world.data)
 
     def calibrate(self):
         site = self.new_site(15)
         shuffled = pyvil.calibrate(self.run, as_site(site.sample(frac=1, random_state=self.rng)))
         self.derive(pyvil.calibrate, as_site(site))
-        assert shuffled.calibration == self.run.calibration
+        assert calibrations(shuffled) == calibrations(self.run)
         self.spent = pd.concat([self.spent, site])
 
     def reload(self):
-        self.run = open_trained(copy.copy(self.run).save(self.folder / f"copy{len(self.earlier)}"))
+        self.run = open_any(copy.copy(self.run).save(self.folder / f"copy{len(self.earlier)}"))
 
     def tamper(self):
         """A user trains the model further, in place."""
         changed = copy.deepcopy(self.run)
-        member = changed.members[0]
-        for weight in [*member.model.classifier.parameters(), *member.guide.parameters()]:
-            weight.data.mul_(1.01)
+        for member in (each.members[0] for each in changed.questions.values()):
+            for weight in [*member.model.classifier.parameters(), *member.guide.parameters()]:
+                weight.data.mul_(1.01)
         assert "refer" not in answers(changed, self.probe)
-        self.run = open_trained(changed.save(self.folder / f"changed{len(self.earlier)}"))
-        assert self.run.calibration.guarantee == "none"
+        self.run = open_any(changed.save(self.folder / f"changed{len(self.earlier)}"))
+        assert all(each.guarantee == "none" for each in calibrations(self.run))
 
     def check_loading(self):
-        loaded = open_trained(copy.copy(self.run).save(self.folder / f"saved{len(self.earlier)}"))
+        loaded = open_any(copy.copy(self.run).save(self.folder / f"saved{len(self.earlier)}"))
         pd.testing.assert_frame_equal(answers(loaded, self.probe), answers(self.run, self.probe))
-        assert (loaded.calibration, priors(loaded)) == (self.run.calibration, priors(self.run))
-        for now, then in zip(loaded.members, self.run.members):
+        assert (calibrations(loaded), priors(loaded)) == (calibrations(self.run), priors(self.run))
+        for now, then in zip(members(loaded), members(self.run)):
             pd.testing.assert_frame_equal(now.lineage, then.lineage)
             assert (now.adaptation, now.forecast) == (then.adaptation, then.forecast)
 
     def check_earlier_runs(self):
         for run, said, calibration in self.earlier:
             pd.testing.assert_frame_equal(answers(run, self.probe), said)
-            assert run.calibration == calibration
+            assert calibrations(run) == calibration
 
     def check_scoring(self):
         """Neither the pictures that were used count, nor new ones of their patients."""
         again = self.world.site(self.rng, list(self.spent["group"].unique()))
-        nameless = self.spent.assign(group=[f"alias {n}" for n in range(len(self.spent))])
+        places = np.arange(len(self.spent)) // self.world.size
+        nameless = self.spent.assign(group=[f"alias {n}" for n in places])
         offered = pd.concat([self.test, again, nameless], ignore_index=True)
         verdict = pyvil.check(self.run, as_site(offered))
         shuffled = offered.sample(frac=1, random_state=self.rng).assign(domain="site")
         (scores,) = self.run.evaluate(as_site(shuffled))["domains"].values()
-        assert verdict.labels == scores["n"] == len(self.test)
+        assert verdict.labels == scores["n"] == len(self.test) // self.world.size
         low, estimate, high = (verdict.accuracy[name] for name in ("low", "estimate", "high"))
-        assert [low, high] == scores["intervals"]["accuracy"]
-        assert (estimate, verdict.classes) == (scores["accuracy"], scores["classes"])
+        each = scores.get("findings", {"": scores}).values()  # The verdict is that of one of them.
+        assert (estimate, [low, high]) in [
+            (m["accuracy"], m["intervals"]["accuracy"]) for m in each
+        ]
+        assert verdict.classes == scores["classes"]
 
 
 def storage(run):
@@ -192,7 +205,7 @@ def shipped(tmp_path_factory):
     return journey
 
 
-@pytest.mark.parametrize("kind", ["combined", "format 3", "Bayesian backbone"])
+@pytest.mark.parametrize("kind", ["combined", "format 3", "Bayesian backbone", "findings"])
 def test_the_export_answers_as_predict_does(shipped, kind, tmp_path):
     import onnxruntime
 

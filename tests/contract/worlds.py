@@ -21,11 +21,13 @@ class World:
     #: What it was trained on.
     data: pyvil.Data
     is_images: bool = False
+    #: How many rows a bag has, if an example is one.
+    size: int = 1
 
     def site(self, rng, patients):
         """Two new examples of each of these patients, as a table."""
-        labels = np.arange(len(patients)).repeat(2) % len(self.run.classes)
-        names = np.array(self.run.classes)[labels]
+        labels = np.arange(len(patients)).repeat(2 * self.size) % len(self.data.classes)
+        names = np.array(self.data.classes)[labels]
         if self.is_images:
             inputs = [np.asarray(picture(label, 3, rng)) for label in labels]
         else:
@@ -34,7 +36,18 @@ class World:
             inputs = (
                 means.loc[names].to_numpy() + 0.4 + rng.normal(size=(len(labels), len(known[0])))
             )
-        return pd.DataFrame({"x": list(inputs), "label": names, "group": np.repeat(patients, 2)})
+        table = pd.DataFrame({"x": list(inputs), "label": names})
+        table["group"] = np.repeat(patients, 2 * self.size)
+        scans = rng.integers(10**9, size=2 * len(patients)).repeat(self.size).astype(str)
+        return table.assign(scan=scans) if self.size > 1 else table
+
+
+def _in_bags(data):
+    """Each example is now a bag of two, with a noisy copy of itself."""
+    x = np.stack([example.content() for example in data.examples])
+    cells = data.table[["label", "domain", "group"]].assign(scan=[f"s{n}" for n in range(len(x))])
+    noisy = x + np.random.default_rng(0).normal(size=x.shape)
+    return pyvil.load_data(pd.concat([cells.assign(x=list(each)) for each in (x, noisy)]))
 
 
 def _pictures():
@@ -72,7 +85,8 @@ KINDS = {
     "images": lambda data: pyvil.train(data, "vil", **TINY | QUICK),
     "Bayesian backbone": lambda data: pyvil.train(data, "ptg", **TINY | QUICK, refine_steps=1),
     "grades": lambda data: _train(data, grades=data.classes),
-    "one finding": lambda data: _train(data, target="finding:road"),
+    "findings": lambda data: _train(data, findings="road,water"),
+    "bags": lambda data: _train(data, bags="scan"),
 }
 
 
@@ -80,7 +94,9 @@ KINDS = {
 def world(kind):
     is_images = kind in ("images", "Bayesian backbone")
     data = _pictures() if is_images else (store_v1 if kind == "format 1" else store_v2).data()
-    if kind == "one finding":
-        data = data.with_labels(np.where(data.table["label"] == data.classes[0], "yes", "no"))
+    if kind == "findings":
+        lists = dict(zip(data.classes, ["none", "road", "road|water"]))
+        data = data.with_labels(data.table["label"].map(lists).to_numpy())
+    data = _in_bags(data) if kind == "bags" else data
     with pyvil.quiet():
-        return World(KINDS[kind](data), data, is_images)
+        return World(KINDS[kind](data), data, is_images, 2 if kind == "bags" else 1)

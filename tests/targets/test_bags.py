@@ -169,12 +169,14 @@ def test_bags_of_images_go_the_whole_way(tmp_path):
     assert pyvil.adapt(run, site.assign(label=""), asked).adaptation.labels == 2
 
     uploads = [("image", (path, Path(path).read_bytes())) for path in site["path"][:2]]
-    client = TestClient(pyvil.create_app(run), base_url="http://localhost")
+    client = TestClient(pyvil.create_app(run, log=tmp_path / "log"), base_url="http://localhost")
     answer = client.post("/predict", files=uploads).json()
     described = client.get("/openapi.json").json()["components"]["schemas"]["Row"]["required"]
     assert described == [name for name in answer if name != "warnings"]
     assert answer["p_ill"] == pytest.approx(saved["p_ill"]["s20"], abs=1e-4)
     assert answer["evidence"] == saved["evidence"]["s20"]
+    drift = pyvil.monitor(run, *(tmp_path / "log").iterdir(), site, baseline=table)
+    assert [batch.images for batch in drift.batches] == [1, 8]
     shown = pyvil.explain(run, site[:2], similar=0).data.examples
     assert [example.path for example in shown] == [answer["evidence"]]
 

@@ -1,4 +1,5 @@
 import json
+import warnings
 from functools import partial
 
 import numpy as np
@@ -127,7 +128,7 @@ def test_a_stated_rate_moves_its_finding_alone(panel):
     x, local = np.stack(tiles("d")["x"]), pyvil.adapt(panel, class_mix="water=2%")
     before, after = (each.predict(x).probs for each in (panel, local))
     assert after[:, 0].equal(before[:, 0]) and (after[:, 1] < before[:, 1]).all()
-    with pytest.raises(pyvil.PyvilError, match="0.3 or 30%"):
+    with pytest.raises(pyvil.PyvilError, match="or 30%"):
         pyvil.adapt(panel, class_mix="water=2")
 
 
@@ -176,12 +177,16 @@ def test_images_go_from_a_table_to_the_service(tmp_path, capsys):
     assert (audit["images"], audit["counts"]["s0"]) == (24, {"road": 8, "water": 4})
     options = TINY | {"finetune": "none", "steps": 2, "validations": 1}
     panel = pyvil.train(path, "erm", findings=NAMES, **options)
-    client = TestClient(pyvil.create_app(panel), base_url="http://localhost")
+    client = TestClient(pyvil.create_app(panel, log=tmp_path / "log"), base_url="http://localhost")
     answer = client.post("/predict", files={"image": (tmp_path / "0-2.png").read_bytes()}).json()
     row = panel.predict(path).to_frame().iloc[2]
     assert answer["prediction"] == json.loads(row["prediction"])
     assert answer["p_water"] == pytest.approx(row["p_water"], abs=1e-4)
     assert client.get("/run").json()["classes"] == NAMES
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        (batch,) = pyvil.monitor(panel, *(tmp_path / "log").iterdir(), baseline=path).batches
+    assert batch.images == 1 and not any("left out" in str(each.message) for each in said)
 
     path.write_text("path,domain,road,water\n0-0.png,a,1,\n0-1.png,a,-1,0")
     assert main(["data", str(path), "--findings", "road,water"]) == 2

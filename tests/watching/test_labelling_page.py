@@ -347,3 +347,46 @@ def test_keys_go_by_position_unless_they_are_latin(forty, open_page):
         assert page.inner_text("#last").endswith(f"class {number}")
     page.dispatch_event("body", "keydown", {"key": "г", "code": "KeyU"})
     assert count(page) == 3
+
+
+def test_each_finding_is_asked_in_turn_and_can_stay_unknown(lab, browser, tmp_path):
+    files = sorted((lab / "site").iterdir())
+    kinds = np.array([CLASSES.index(truth(file.name)) for file in files])
+    table = pd.DataFrame({"path": files, "domain": "a", "road": kinds > 0, "<b>": kinds > 1})
+    options = TINY | {"finetune": "none", "steps": 2, "validations": 1}
+    panel = pyvil.train(table[:50], "erm", findings=["road", "<b>"], **options)
+    pyvil.suggest(panel, files[50:], images=3, data=table[:50], out=tmp_path / "page.html")
+    page = visit(browser, tmp_path / "page.html")
+    answer(page, "2")
+    assert page.inner_text("h1") == "Does it show <b>?" and "Image 1 of 3" in page.inner_text(
+        "#caption"
+    )
+    answer(page, "11022")
+    saved = save(page, tmp_path)
+    assert pd.read_csv(saved).fillna("")[["road", "<b>"]].sum(axis=1).tolist() == [
+        "yesno",
+        "no",
+        "yesyes",
+    ]
+    with pytest.warns(pyvil.PyvilWarning) as said:
+        local = pyvil.adapt(panel, files[50:], saved)
+    assert [run.adaptation.picked for run in local.questions.values()] == [3, 2]
+    assert not any("another run" in str(each.message) for each in said)
+
+
+def test_a_bag_is_one_sheet_with_one_answer(lab, browser, tmp_path):
+    rng = np.random.default_rng(0)
+    for site, scan, place in np.ndindex(2, 8, 3):
+        (folder := tmp_path / "ab"[site] / f"scan{scan}").mkdir(parents=True, exist_ok=True)
+        image = picture(scan % 2, site, rng) if place else Image.new("RGB", (16, 16))
+        image.save(folder / f"{place}.png")
+    files = sorted(tmp_path.glob("a/*/*"))
+    table = pd.DataFrame({"path": files, "domain": "a", "scan": [f.parent.name for f in files]})
+    table["label"] = (["clear"] * 3 + ["ill"] * 3) * 4
+    run = pyvil.train(table, "erm", bags="scan", **TINY | {"finetune": "none", "steps": 2})
+    pyvil.suggest(run, tmp_path / "b", images=4, data=table, out=tmp_path / "page.html")
+    page = visit(browser, tmp_path / "page.html")
+    assert len(pixels(page.get_attribute("#image", "src"))) == 2 * 16
+    answer(page, "1212")
+    local = pyvil.adapt(run, tmp_path / "b", save(page, tmp_path))
+    assert (local.adaptation.images, local.adaptation.picked) == (8, 4)
