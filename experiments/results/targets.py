@@ -28,7 +28,8 @@ ASKED = {
     "land_cover": {"findings": FINDINGS},
     "glioma": {"bags": "bag"},
 }
-SETTINGS = {"backbone": "facebook/dinov2-small", "precision": "fp32"}
+#: So that adapting reads the features that training cached.
+SETTINGS = {"precision": "bf16"}
 RESULTS = Path(__file__).with_suffix(".csv")
 
 
@@ -84,6 +85,10 @@ def measure(name, path):
             row |= {step: score(found), f"{step} nll": found.metrics()["nll"]}
         rest, unadapted = adapted["30 labels"].predictions[site], run.predictions[site]
         row["default, same images"] = np.mean(list(map(score, same_images(unadapted, rest))))
+        losses = [each.metrics()["nll"] for each in same_images(unadapted, rest)]
+        row["default nll, same images"] = np.mean(losses)
+        for finding, own in unadapted.metrics().get("findings", {}).items():
+            row[finding] = own["auroc"]
         if "shows" in table:
             bags = run.predictions[site].to_frame().query("label == 'tumour'")
             shows = dict(zip(table["path"].map(lambda each: Path(each).name), table["shows"]))

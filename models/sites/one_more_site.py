@@ -126,6 +126,8 @@ def infer_site(
             found = fit_laplace(trust_model, *known, usual, priors.trust_spread)
             trust, (offset, known_scale) = found["log_trust"][0].exp(), found["offset"]
             offset_scale = offset_scale.minimum(known_scale)
+            # A few labels can move all the cuts between grades together, but not each by itself.
+            offset = in_order(offset[:, None], torch.ones_like(offset), priors.order)[:, 0]
         firmness = 1 + strength * (priors.firmness - 1)
         update = (firmness * (opinions @ trust + offset) + site_mix.log()).softmax(1)
         beliefs = (beliefs + update) / 2

@@ -37,6 +37,8 @@ class Grades(Target, name="grades"):
         "source_trust": 0.6,
         "inferred_labels": 3.0,
         "firmness": 1.0,
+        "trust_spread": 0.35,
+        "temperature_spread": 0.3,
         "trusts_views": False,  # Readers disagree on an image that every view grades alike.
     }
 

@@ -17,7 +17,7 @@ from pyvil.settings import Settings
 #: A bag's logits are already its log odds. Their spread goes by its size, and so is no yardstick;
 #: and only a few of its images show its class, so a site's bags cluster by other things.
 _FOR_BAGS = {"levelling": 0.0, "contrast": 1.0, "most_offset": 0.5}
-_FOR_BAGS |= {"source_trust": 0.7, "site_trust": 1.0, "firmness": 1.0}
+_FOR_BAGS |= {"source_trust": 0.7, "site_trust": 1.0, "firmness": 1.0, "temperature_spread": 0.3}
 
 
 class _HasModel(Protocol):

@@ -56,7 +56,14 @@ def test_a_bag_is_one_row_whose_evidence_is_the_image_that_shows_it(run, table, 
     assert "c-1" not in (tmp_path / "run" / "predictions.json").read_text()
 
 
-@pytest.mark.parametrize("sizes", [[5] * 100, [100] * 70, [5, 5, 5, 5, 100, 100] * 10], ids=len)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param([5] * 100, id="small"),
+        pytest.param([100] * 70, id="large", marks=pytest.mark.slow),
+        pytest.param([5, 5, 5, 5, 100, 100] * 10, id="mixed", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_bags_of_5_and_of_500_are_calibrated_whatever_it_was_trained_on(sizes, everywhere):
     shift = 0.15 * (-1) ** np.arange(8)  # The sources lie on either side of the usual site.

@@ -144,6 +144,7 @@ def test_summaries_of_findings_combine_as_their_images_train(table, tmp_path):
         pyvil.summarize(table[:100].assign(water=table["water"][1:100]), findings=NAMES)
 
 
+@pytest.mark.slow
 def test_a_sweep_averages_the_findings_that_a_domain_has(table, tmp_path):
     data = pd.concat([table, tiles("d")], ignore_index=True)
     options = {"findings": NAMES, "methods": "discriminant", "seeds": 1, "holdouts": ["a", "b"]}
