@@ -76,7 +76,7 @@ class Comparison:
         }
         count = int(groups.max()) + 1
         better, sentence = _judge(found, names, count)
-        return cls(len(labels), count, **found, better=better, sentence=sentence)
+        return cls(len(labels), count, **found, better=better, sentence=sentence, findings={})
 
     @classmethod
     def of_findings(cls, each: dict[str, "Comparison"], names: Sequence[str]) -> "Comparison":

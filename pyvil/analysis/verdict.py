@@ -186,7 +186,8 @@ class Verdict:
             labels=len(sample),
             more_labels=more,
             **vars(wanted),
-            **{name: metrics.get(name) for name in ("kappa", "auroc", "auprc", "classes")},
+            kappa=metrics.get("kappa"),
+            **{name: metrics[name] for name in ("auroc", "auprc", "classes")},
         )
 
     def with_audit(self, audit: PromiseAudit | None) -> "Verdict":

@@ -84,8 +84,8 @@ def sweep(
     readable, _ = prepare(data, skip_unreadable=skip, **reading)
     prints = readable.fingerprints()
     for question, setting in questions_of(options.get("target", Target.name)).items():
-        own, _ = prepare(load_data(data, **keywords_for(setting)), skip_unreadable=skip, **reading)
-        prints |= {f"{question}/{name}": each for name, each in own.fingerprints().items()}
+        part, _ = prepare(load_data(data, **keywords_for(setting)), skip_unreadable=skip, **reading)
+        prints |= {f"{question}/{name}": each for name, each in part.fingerprints().items()}
     planned = Sweep(layout.root, jobs, design.selection, prints)
     if (content := _other_content(planned, old)) and not overwrite:
         raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
