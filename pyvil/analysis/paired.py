@@ -89,6 +89,9 @@ class Comparison:
             found[key] = _difference(both, None if np.isnan(error) else error**2, groups - 1)
             found[key] = dict.fromkeys(_KEYS) if np.isnan(both).any() else found[key]
         better, sentence = _judge(found, names, groups)
+        if better is None and len(sides := {part.better for part in each.values()}) == 1:
+            better = sides.pop()
+            sentence = f"The {better} run is better for every finding." if better else sentence
         sentence += "".join(f"\n- {name}: {part}" for name, part in each.items())
         most = max(each.values(), key=lambda part: part.n)
         return cls(most.n, most.groups, **found, better=better, sentence=sentence, findings=each)

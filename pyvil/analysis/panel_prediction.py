@@ -134,8 +134,9 @@ class PanelPrediction:
         frames = {name: part.to_group_frame() for name, part in self.each.items()}
         first = next(iter(frames.values()))
         own = [c for c in first if re.fullmatch(f"(p|count|share)_{YES}(_low|_high)?", c)]
-        calls = pd.DataFrame({name: frame["prediction"] == YES for name, frame in frames.items()})
-        columns = dict(first.filter(["group", "images"]).items()) | {"prediction": _listed(calls)}
+        calls = pd.DataFrame({name: frame["prediction"] for name, frame in frames.items()})
+        lists = pd.Series(_listed(calls == YES)).mask(calls.isna().any(axis=1))
+        columns = dict(first.filter(["group", "images"]).items()) | {"prediction": lists}
         for name, frame in frames.items():
             columns |= {column.replace(YES, name): frame[column] for column in own}
         return pd.DataFrame(columns | dict(first.filter(["domain"]).items()))

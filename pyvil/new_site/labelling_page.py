@@ -120,7 +120,7 @@ def _picture(example: Example, side: int) -> str:
     parts = dict(zip(example.part_names, example.parts))
     across = math.ceil(len(parts) ** 0.5)
     cell = min(side, _SIDES[0] * 2 // across, max(example.content().size))
-    sheet = Image.new("RGB", (across * cell, math.ceil(len(parts) / across) * cell))
+    sheet = Image.new("RGB", (across * cell, math.ceil(len(parts) / across) * cell), "grey")
     for place, name in enumerate(natural_order(parts)):
         tile = ImageOps.pad(parts[name].content(), (cell - 2, cell - 2))
         sheet.paste(tile, (place % across * cell + 1, place // across * cell + 1))

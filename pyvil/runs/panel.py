@@ -70,7 +70,7 @@ class Panel:
             return PanelPrediction(dict(zip(self.questions, each)))
         data, skipped = runs[0].readable(runs[0].reader.read(inputs), is_indexed)
         data = data if is_indexed else group_by_patient(data, for_scoring=True, expect_one=True)
-        first, found = runs[0].model.standardize, {}
+        first, found, alarm = runs[0].model.standardize, {}, None
         features = (
             runs[0].infer(data, is_indexed, 0).embedding.to(first.std) * first.std + first.mean
         )
@@ -81,7 +81,11 @@ class Panel:
             prediction = run.prediction_of(run.target.read(data), outputs)
             found[name] = replace(prediction, skipped=skipped)
             reference = run.reader.reference
-            if reference and (alarm := reference.alarm(outputs.embedding, prediction.answers)):
+            if (
+                reference
+                and not alarm
+                and (alarm := reference.alarm(outputs.embedding, prediction.answers))
+            ):
                 warn(alarm)
             if run.calibration.refers_everything:
                 warn(f"every image is referred to a person for '{name}'")
