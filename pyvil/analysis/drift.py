@@ -15,12 +15,13 @@ import pandas as pd
 from pyvil.analysis.two_samples import (
     MOST_IMAGES,
     Seen,
+    design_effect,
     mix_test,
     new_class_test,
     repeated_frames,
+    shift_size,
     shift_test,
     spread_test,
-    without_clusters,
 )
 from pyvil.errors import listing
 
@@ -33,6 +34,10 @@ TESTS = 2 * 3 * len(_WINDOWS)
 _PLAIN_SHIFT = 0.85
 #: Once there is a change, a test that reaches this helps to name it.
 _SUGGESTIVE = 0.01
+#: Patients too faint to be seen can move a batch's mean this many times as far as chance, squared.
+_SLIGHT_SHIFT = 3.0
+#: From this design effect on, the user is told of clusters.
+_CLUSTERED = 2.0
 #: A spread within this factor of the baseline's is no change worth an alarm.
 _SAME_SPREAD = 1.1
 #: Fewer independent images than this could show no change, however large.
@@ -140,7 +145,7 @@ class Drift:
         lines = lines or ["No batch shows a change in the images or in the class mix."]
         if any(batch.is_clustered for batch in self.batches):
             lines.append(
-                "The images seem to come in clusters, such as patients, and each counts once. A "
+                "The images seem to come in clusters, such as patients, which is allowed for. A "
                 "column `group` would make the tests keener."
             )
         when = f"after {_AUDIT_BATCHES} batches or {_AUDIT_IMAGES:,} images"
@@ -186,28 +191,32 @@ class _Tests(NamedTuple):
     p_new_class: float
     #: Their paths.
     suspects: np.ndarray
-    is_clustered: bool
+    design_effect: float
 
     @classmethod
     def of(cls, baseline: Seen, batches: Sequence[Seen], scans: bool) -> "_Tests":
         window, none = Seen.independent(batches), np.arange(0)
         p_scan, rows = new_class_test(baseline, window) if scans else (1.0, none)
-        old, new = without_clusters(baseline, window, rows if p_scan <= _SUGGESTIVE else none)
-        p_images, separation = shift_test(old, new)
-        p_spread, spread = spread_test(old, new)
+        suspects = rows if p_scan <= _SUGGESTIVE else none  # A class is a cluster too.
+        effect = design_effect(baseline, window.select(np.delete(range(len(window)), suspects)))
+        p_images, separation = shift_test(baseline, window)
+        is_plain = (separation or 0) >= _PLAIN_SHIFT
+        if not is_plain and shift_size(baseline, window) < _SLIGHT_SHIFT * effect:
+            p_images = max(p_images, 2 * _SUGGESTIVE)
+        p_spread, spread = spread_test(baseline, window)
         is_slight = 1 / _SAME_SPREAD < (spread or 1) < _SAME_SPREAD
         return cls(
-            baseline=old,
-            window=new,
+            baseline=baseline,
+            window=window,
             p_images=p_images,
             separation=separation,
-            p_mix=mix_test(old, new),
-            p_spread=1.0 if is_slight else p_spread,
+            # The logarithm of a p-value grows with the number of independent images.
+            p_mix=mix_test(baseline, window) ** (1 / effect),
+            p_spread=1.0 if is_slight else p_spread ** (1 / effect),
             spread=spread,
-            # Thinning would leave little of a class, so the scan's evidence is thinned instead.
-            p_new_class=p_scan ** (len(new) / len(window)) * 2 / TESTS,
+            p_new_class=p_scan * 2 / TESTS,
             suspects=window.paths[rows],
-            is_clustered=len(old) + len(new) < len(baseline) + len(window),
+            design_effect=effect,
         )
 
     def change(self, level: float) -> str:
@@ -265,16 +274,19 @@ class _Watch:
             kind: min(1.0, TESTS * min(getattr(each, kind) for each in tests))
             for kind in ("p_images", "p_mix", "p_spread", "p_new_class")
         }
+        is_clustered = change == SAME and own.design_effect >= _CLUSTERED
         return BatchFinding(
             name,
             images=len(batch),
-            independent=len(own.window),
+            independent=round(len(own.window) / own.design_effect)
+            if is_clustered
+            else len(own.window),
             change=change,
             separation=own.separation,
             mix=_shares(batch, self.classes),
             level=level,
             spread=own.spread if change != SPREAD else min(tests, key=lambda t: t.p_spread).spread,
-            is_clustered=change == SAME and own.is_clustered,
+            is_clustered=is_clustered,
             suspects=list(suspects),
             **p_values,
         )

@@ -15,12 +15,11 @@ _NEIGHBOURHOODS, _AXES = (12, 16, 24, 32, 48), 40
 _ROUNDS, _SHUFFLES, _ENOUGH = 20, 100, 5
 #: Frames that lie closer than this share of the baseline's usual spacing show one scene.
 _SAME_FRAME = 0.25
-#: The most images that are taken for one patient's, and the fewest patients that they then make.
-_LARGEST_CLUSTER, _LEAST_CLUSTERS = 32, 12
-#: Clusters that blur into each other seem smaller than they are, so they count as at least this.
-_USUAL_CLUSTER = 8
-#: What shows clusters: so many standard errors in both samples together, or in the batch alone.
-_IN_BOTH, _IN_BATCH = 3.0, 2.2
+#: An image's company is counted among so many of its nearest. This much of it may be chance.
+_COMPANY, _BY_CHANCE = 12, 0.1
+#: In simulated patients, by how much each image of company raises the scan's statistic, and the
+#: variance of a sample's mean.
+_SCAN_INFLATION, _MEAN_INFLATION = 0.8, 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +118,9 @@ def new_class_test(baseline: Seen, batch: Seen) -> tuple[float, np.ndarray]:
     """Kulldorff's (1997) scan, for neighbourhoods that the batch has nearly to itself.
 
     Shuffling the two samples within each predicted class shows what chance, or a new mix, gives.
+    Patients and shifts make such neighbourhoods everywhere, and a class makes them in one place.
+    So the statistic is discounted by the company that the other images keep, as in genomic control
+    (Devlin and Roeder, 1999).
 
     :return: the p-value, and the batch's rows in those neighbourhoods, the most central first.
     """
@@ -137,17 +139,20 @@ def new_class_test(baseline: Seen, batch: Seen) -> tuple[float, np.ndarray]:
     def statistic(marks: np.ndarray) -> np.ndarray:
         return np.sort(surprise(marks).max(0), 0)[-top:].mean(0)
 
-    found, by_chance, rng = statistic(is_new[None])[0], np.zeros(0), np.random.default_rng(0)
+    own = surprise(is_new[None])[..., 0]
+    members = [nearest[row, : sizes[own[:, row].argmax()]] for row in own.max(0).argsort()[-top:]]
+    votes = np.bincount(np.concatenate(members), minlength=len(classes))[: len(batch)]
+    suspects = np.argsort(-votes, kind="stable")[: (votes >= top / 4).sum()]
+    rest = np.delete(batch.embeddings, suspects, 0)
+    found = statistic(is_new[None])[0] / (1 + _SCAN_INFLATION * _company(baseline.embeddings, rest))
+
+    by_chance, rng = np.zeros(0), np.random.default_rng(0)
     while (by_chance >= found).sum() < _ENOUGH and len(by_chance) < _ROUNDS * _SHUFFLES:
         by_chance = np.r_[by_chance, statistic(_shuffles(is_new, classes, _SHUFFLES, rng))]
     p_value = ((by_chance >= found).sum() + 1) / (len(by_chance) + 1)
     if by_chance.max() < found:  # Beyond the shuffles, a maximum has Gumbel's tail.
         p_value = min(p_value, scipy.stats.gumbel_r.sf(found, *scipy.stats.gumbel_r.fit(by_chance)))
-
-    own = surprise(is_new[None])[..., 0]
-    members = [nearest[row, : sizes[own[:, row].argmax()]] for row in own.max(0).argsort()[-top:]]
-    votes = np.bincount(np.concatenate(members), minlength=len(classes))[: len(batch)]
-    return float(p_value), np.argsort(-votes, kind="stable")[: (votes >= top / 4).sum()]
+    return float(p_value), suspects
 
 
 def _directions(embeddings: np.ndarray) -> np.ndarray:
@@ -193,55 +198,40 @@ def repeated_frames(baseline: Seen, batch: Seen) -> np.ndarray:
     return rows[largest & stands_out]
 
 
-def without_clusters(baseline: Seen, batch: Seen, suspects: np.ndarray) -> tuple[Seen, Seen]:
-    """One image of each cluster, where they come in clusters that no ``group`` names.
+def design_effect(baseline: Seen, batch: Seen) -> float:
+    """How many images are worth one, where they come in clusters that no ``group`` names.
 
-    A patient's images are then nearer to each other than to any of the other sample's, even once
-    each sample has been brought to the same centre and spread.
-
-    :param suspects: rows that may be a new class. That is a cluster too, so the rest must show it.
+    A patient's images keep each other's company even once both samples have the same centre and
+    spread, as those of a shifted batch do not.
     """
-    rest = batch.select(~np.isin(range(len(batch)), suspects))
-    if len(rest) < 2 * _LEAST_CLUSTERS:
-        return baseline, batch
-    raw = _company(baseline.embeddings, rest.embeddings)
-    excess, company = np.minimum(raw, _company(_standardised(baseline), _standardised(rest)))
-    errors = excess / np.sqrt(1.5 / np.array([len(rest), len(baseline)]))
-    in_both = errors.min() > 0 and errors.sum() > _IN_BOTH
-    in_batch = errors[1] > _IN_BATCH
-    # Samples that have hardly any neighbours in common differ in their look.
-    if not (in_both or in_batch) or min(company) >= 0.75 * _LARGEST_CLUSTER:
-        return baseline, batch
-    size = max(_USUAL_CLUSTER, 2 * company[1])
-    return _thinned(baseline, size if in_both else 1), _thinned(batch, size)
+    centred = (each - each.mean(0) for each in _residuals(baseline, batch))
+    return 1 + _MEAN_INFLATION * _company(*(each / (each.std() + 1e-12) for each in centred))
 
 
-def _company(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Two measures, each for both samples, of how far an image's neighbours are of its own sample.
+def shift_size(baseline: Seen, batch: Seen) -> float:
+    """The squared distance between their means, as a multiple of what independent images give."""
+    old, new = _residuals(baseline, batch)
+    by_chance = old.var(0).sum() * (1 / len(old) + 1 / len(new))
+    return float(np.square(new.mean(0) - old.mean(0)).sum() / (by_chance + 1e-12))
 
-    The first is 0 if its nearest is so by chance, and 1 if always. The second is how many it
-    usually meets before one of the other sample.
-    """
+
+def _company(first: np.ndarray, second: np.ndarray) -> float:
+    """How many of an image's nearest are of its own sample, beyond what chance gives."""
+    if min(len(first), len(second)) < 2 * _COMPANY:
+        return 0.0
     is_second = np.arange(len(first) + len(second)) >= len(first)
-    nearest = _nearest(np.vstack([first, second]), min(_LARGEST_CLUSTER + 1, len(is_second)))[:, 1:]
+    nearest = _nearest(_directions(np.vstack([first, second])), _COMPANY + 1)[:, 1:]
     is_own, sides = is_second[nearest] == is_second[:, None], (~is_second, is_second)
-    excess = [(is_own[side, 0].mean() - side.mean()) / (~side).mean() for side in sides]
-    return np.array([excess, [np.median(is_own[side].cumprod(1).sum(1)) for side in sides]])
+    excess = [(is_own[side].mean() - side.mean()) / (~side).mean() for side in sides]
+    return max(_COMPANY * float(np.mean(excess)) - _BY_CHANCE, 0.0)
 
 
-def _thinned(seen: Seen, size: float) -> Seen:
-    if size == 1:
-        return seen
-    tree = scipy.cluster.hierarchy.ward(_standardised(seen))
-    count = max(round(len(seen) / size), _LEAST_CLUSTERS)
-    clusters = scipy.cluster.hierarchy.fcluster(tree, count, "maxclust")
-    return seen.select(np.sort(np.unique(clusters, return_index=True)[1]))
-
-
-def _standardised(seen: Seen) -> np.ndarray:
-    means = np.linalg.lstsq(seen.probs, seen.embeddings, rcond=0.05)[0]
-    residuals = seen.embeddings - seen.probs @ means
-    return residuals / (residuals.std() + 1e-12)
+def _residuals(baseline: Seen, batch: Seen) -> tuple[np.ndarray, np.ndarray]:
+    """What the classes' probabilities do not explain of the features."""
+    centre = baseline.embeddings.mean(0)
+    means = np.linalg.lstsq(baseline.probs, baseline.embeddings - centre, rcond=0.05)[0]
+    old, new = (each.embeddings - centre - each.probs @ means for each in (baseline, batch))
+    return old, new
 
 
 def _gaps(embeddings: np.ndarray) -> np.ndarray:

@@ -98,6 +98,23 @@ def test_patients_without_ids_raise_no_alarm_and_hide_no_shift():
     assert changes(baseline, [unnamed(200, shift=2.0)]) == ["images"]
 
 
+def test_faint_patients_without_ids_seldom_raise_an_alarm():
+    rng = np.random.default_rng(9)
+
+    def unnamed(count, per_patient, effect):
+        who, means = np.arange(count) // per_patient, 2 * np.eye(3, 40)
+        x = (
+            means[who % 3]
+            + rng.normal(size=(count, 40))
+            + effect * rng.normal(size=(count, 40))[who]
+        )
+        return Seen(x, scipy.special.softmax(x @ means.T, 1), seen(rng, count).units)
+
+    kinds = [(10, 0.3), (10, 0.4), (10, 0.55), (4, 0.6), (4, 1.0)] * 16
+    found = [changes(unnamed(300, *kind), [unnamed(120, *kind)])[0] for kind in kinds]
+    assert np.mean(np.array(found) != "none") <= 0.05
+
+
 def test_no_alarm_is_no_promise_and_an_audit_falls_due():
     rng = np.random.default_rng(6)
     baseline, weeks = seen(rng, 100), [("", seen(rng, 20)) for _ in range(4)]
