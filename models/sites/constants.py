@@ -49,6 +49,8 @@ class SitePriors:
     unseen_floor: float = 0.1
     #: The most that the scale of each of those offsets may be.
     most_offset: float = 1e4
+    #: Sources that differ by more than this do so in ways that the logits hardly follow.
+    most_site_variance: float = 0.4
     #: A site whose shift has less variance than this is taken for one like the sources.
     alike: float = 0.09
     #: The share of the distance between classes that is left at a site unlike the sources.
@@ -75,6 +77,8 @@ class SitePriors:
     #: Images of one class may as well be shifted ones of another. A site is known to have several
     #: classes once its logits vary by this share more than one class's do.
     mixed_spread: float = 0.3
+    #: Where the sources are alike, they must also vary by this share of what the usual mix adds.
+    skewed_spread: float = 0.2
     #: Until then, this many labels half settle its mix.
     settling_labels: float = 3.0
     #: At an unlike site, the prior medians of the weights on the sources' opinion and on its own.

@@ -93,6 +93,7 @@ def infer_site(
     variance = float(weights @ variances)
     unlike = share(variance, priors.alike)
     spread = excess_spread(sources, embeddings - scanner @ centres)
+    spread = max(spread - _spread_of_a_skewed_site(sources), 0.0)
     may_be_one_class = mix is None and spread < priors.mixed_spread
     ambiguity = 1 - spread / priors.mixed_spread if may_be_one_class else 0.0
     ambiguity = max(ambiguity, is_in_doubt) * (1 - share(len(truth), priors.settling_labels))
@@ -153,6 +154,17 @@ def _shift_variance(sources: SiteModel, embeddings: Tensor) -> float:
     return max(
         ((away - axes @ away @ axes).square().sum() / noise).item() - 1 / len(embeddings), 0.0
     )
+
+
+def _spread_of_a_skewed_site(sources: SiteModel) -> float:
+    """The excess spread that a few images of other classes would add to those of one.
+
+    Sources that differ show that a site may blur its classes, and then a low spread says nothing.
+    """
+    (weight, noise), mix, priors = sources.usual_logits, sources.mix, sources.priors
+    logits = (sources.parts.class_mean - mix @ sources.parts.class_mean) @ weight.T
+    usual = (mix @ logits.square().sum(1) / noise).item()
+    return priors.skewed_spread * usual * (1 - share(sources.site_variance, priors.alike))
 
 
 def share(amount: float, half: float) -> float:

@@ -125,7 +125,10 @@ class SiteFit:
         classes = adapted.read_out(self.embeddings[rows]).log_probs.argmax(1)
         temperature = fit_temperature(adapted.read_out(views[rows]).log_probs, classes)
         # At a site like the sources, their labels have already said how sure to be.
-        return Calibration(found.doubt * temperature**found.strength, "views")
+        of_views = temperature**found.strength
+        # Where both find it too sure, they have seen the same shift.
+        both = found.doubt * of_views if of_views < 1 else max(found.doubt, of_views)
+        return Calibration(both, "views")
 
 
 def notes_on(found: SitePosterior) -> list[str]:

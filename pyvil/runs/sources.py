@@ -100,8 +100,8 @@ class Sources:
     ) -> Learner:
         """The learner, with the prior of a site's effect in place of any site's posterior."""
         model, priors = self.model, self.model.priors
-        variance = priors.unseen_factor * (model.site_variance + priors.unseen_floor)
-        variance /= len(self.offsets) - 1
+        between = min(model.site_variance, priors.most_site_variance)
+        variance = priors.unseen_factor * (between + priors.unseen_floor) / (len(self.offsets) - 1)
         unlike = share(model.site_variance, priors.alike)
         scale = self.scale * (1 - unlike * (1 - priors.contrast))
         at_centre = head_logits(learner.at_site(None), model.parts.class_mean.mean(0)[None])[0]

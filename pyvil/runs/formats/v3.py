@@ -10,7 +10,12 @@ from pyvil.runs.keys import Pseudonyms
 _SHOWN = 16
 _KEEPER = {"adaptation": "adapt", "calibration": "calibrate"}
 #: The priors under which a run adapts as it did: it sought no scanners, and never held back.
-_AS_ONE_SITE = {"scanner_clarity": 1.1, "mixed_spread": 0.0, "leftover_levelling": 0.0}
+_AS_IT_WAS = {
+    "scanner_clarity": 1.1,
+    "mixed_spread": 0.0,
+    "leftover_levelling": 0.0,
+    "most_site_variance": 1e9,
+}
 
 
 def manifest(old: dict[str, Any]) -> dict[str, Any]:
@@ -20,7 +25,7 @@ def manifest(old: dict[str, Any]) -> dict[str, Any]:
     priors = old["network"]["priors"].items() if is_own else ()
     own = {name: dict(prior) for name, prior in priors if not name.startswith(("site_", "backb"))}
     network = old["network"] | {"own_priors": own}
-    sites = old.get("sites") and old["sites"] | {"priors": _AS_ONE_SITE | old["sites"]["priors"]}
+    sites = old.get("sites") and old["sites"] | {"priors": _AS_IT_WAS | old["sites"]["priors"]}
     labels = {"is_numbered": False, "taught": []}
     return old | labels | {"steps": chain, "network": network, "sites": sites}
 
