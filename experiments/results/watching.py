@@ -69,13 +69,10 @@ def trial(run, site, plain, blurred, rng):
     }
 
 
-def measure(folder, trials):
+def measure(folder, trials, **settings):
     data, rng = pyvil.load_data(folder), np.random.default_rng(0)
     name = data.table["domain"].mode()[0]
-    run, site = (
-        pyvil.train(data, holdout=name, backbone="facebook/dinov2-small"),
-        data[name].in_content_order(),
-    )
+    run, site = pyvil.train(data, holdout=name, **settings), data[name].in_content_order()
     blurred = run.predictor.read(list(map(spoilt, site.examples[:SPOILT])))
     embeddings = run.infer(site).embedding, run.infer(blurred).embedding
     return pd.DataFrame([trial(run, site, *embeddings, rng) for _ in range(trials)]).mean()
@@ -86,8 +83,12 @@ if __name__ == "__main__":
     parser.add_argument("suite", type=Path)
     parser.add_argument("--trials", type=int, default=40)
     parser.add_argument("--sets", default=",".join(SETS))
+    parser.add_argument("--precision", default="auto", help="bf16 adapts and predicts in it too")
     given = parser.parse_args()
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
     with pyvil.quiet():
-        found = {name: measure(given.suite / name, given.trials) for name in given.sets.split(",")}
+        found = {
+            name: measure(given.suite / name, given.trials, precision=given.precision)
+            for name in given.sets.split(",")
+        }
     print((100 * pd.DataFrame(found)).round(1).to_csv(index_label="per cent of trials"), end="")

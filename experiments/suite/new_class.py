@@ -53,13 +53,13 @@ def taught(run, knowing, site, is_new, name, rng):
     return {key: 100 * each.predict(rest).metrics()["accuracy"] for key, each in runs.items()}
 
 
-def measure(data, trials):
+def measure(data, trials, **settings):
     holdout = data.table["domain"].mode()[0]
     site, rng = data[holdout].in_content_order(), np.random.default_rng(0)
-    knowing = pyvil.train(data, holdout=holdout)
+    knowing = pyvil.train(data, holdout=holdout, **settings)
     for name in site.classes:
         sources = data.select((data.table["label"] != name) & (data.table["domain"] != holdout))
-        run, is_new = pyvil.train(sources), (site.table["label"] == name).to_numpy()
+        run, is_new = pyvil.train(sources, **settings), (site.table["label"] == name).to_numpy()
         alarms = pd.DataFrame(noticed(run, site, is_new, rng, trials)).mean().to_dict()
         yield {"class": name} | alarms | taught(run, knowing, site, is_new, name, rng)
 
@@ -70,6 +70,7 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path)
     parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--sets", default=",".join(SETS))
+    parser.add_argument("--precision", default="auto", help="bf16 adapts and predicts in it too")
     given = parser.parse_args()
     given.results.mkdir(exist_ok=True)
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
@@ -77,7 +78,7 @@ if __name__ == "__main__":
         if not (file := given.results / f"{name}.csv").exists():
             with pyvil.quiet():
                 data = pyvil.load_data(given.suite / name)
-                rows = measure(data, given.trials)
+                rows = measure(data, given.trials, precision=given.precision)
                 pd.DataFrame(rows).assign(set=name).to_csv(file, index=False)
     rows = pd.concat(map(pd.read_csv, given.results.glob("*.csv")))
     table = rows.groupby("set").mean(numeric_only=True)

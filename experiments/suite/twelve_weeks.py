@@ -2,9 +2,10 @@
 
 python experiments/suite/twelve_weeks.py SUITE RESULTS [--sets A,B] [--plot FILE.png]
 
-A site is held out, and so is its last class if it has more than two. Of at most 180 of its images,
-a third only ever score. A fifth adapt the run and a quarter calibrate it, all with labels. The rest
-arrive over the weeks: those that the run refers are labelled and added, and it is calibrated again.
+A site is held out, and so is its last class if it has more than two. Of at most 240 of its images,
+30% only ever score. The run is adapted to 15% with their labels and 35% without, and the labels of
+those then calibrate it. The rest arrive over the weeks: those that the run refers are labelled and
+added, and it is calibrated again.
 In week 5 the light changes, and in week 9 the class arrives. An audit follows each a week later.
 The site then photographs its labelled images again and adapts afresh; or it teaches the class.
 """
@@ -22,13 +23,13 @@ from PIL import Image
 import pyvil
 from pyvil.data.examples import InMemory
 
-WEEKS, LIGHT, CLASS, MOST_IMAGES = 12, 5, 9, 180
-PARTS = {"test": 1 / 3, "adapt": 1 / 5, "calibrate": 1 / 4}
+WEEKS, LIGHT, CLASS, MOST_IMAGES = 12, 5, 9, 240
+PARTS = {"test": 0.3, "adapt": 0.15, "calibrate": 0.35}
 
 
 def relit(site):
     """Dimmer, flatter and warmer."""
-    pixels = (np.asarray(each.content().resize((224, 224))) for each in site.examples)
+    pixels = (np.asarray(each.content().resize((168, 168))) for each in site.examples)
     pictures = [Image.fromarray((x * [0.65, 0.5, 0.3] + 40).astype(np.uint8)) for x in pixels]
     return site.with_examples(list(map(InMemory, pictures)))
 
@@ -55,7 +56,10 @@ def play(data, name, **settings):
         rows = parts[part] if week >= CLASS else parts[part][~is_new[parts[part]]]
         return (later if week >= LIGHT else site).select(rows)
 
-    local = pyvil.adapt(run, images("adapt", 0))
+    def given(week):
+        return images("adapt", week), images("calibrate", week).with_labels("")
+
+    local = pyvil.adapt(run, *given(0))
     left = shipped = pyvil.calibrate(local, evidence := images("calibrate", 0))
     for week in range(1, WEEKS + 1):
         audit = None
@@ -63,7 +67,7 @@ def play(data, name, **settings):
             audit = pyvil.check(shipped, images("test", week)).audit
             evidence = images("calibrate", week)
             options = {"afresh": True} if week < CLASS else {"new_class": new or ()}
-            local = pyvil.adapt(shipped, images("adapt", week), **options)
+            local = pyvil.adapt(shipped, *given(week), **options)
             shipped = pyvil.calibrate(local, evidence)
         for kind, each in {"keeps learning": shipped, "left alone": left}.items():
             found = scores(each, images("test", week))
@@ -102,12 +106,9 @@ if __name__ == "__main__":
     parser.add_argument("suite", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--sets", default=",".join(SETS))
-    parser.add_argument("--backbone", default="facebook/dinov2-small")
-    parser.add_argument("--method", default="vil")
-    parser.add_argument("--image-size", type=int, default=224)
+    parser.add_argument("--precision", default="auto", help="bf16 adapts and predicts in it too")
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
-    settings = {name: vars(given)[name] for name in ("method", "backbone", "image_size")}
     given.results.mkdir(exist_ok=True)
     warnings.simplefilter("ignore", pyvil.PyvilWarning)
     for name in given.sets.split(","):
@@ -115,7 +116,7 @@ if __name__ == "__main__":
         for site in data.domains:
             if not (file := given.results / f"{name}_{site}.csv").exists():
                 with pyvil.quiet():
-                    rows = pd.DataFrame(play(data, site, **settings))
+                    rows = pd.DataFrame(play(data, site, precision=given.precision))
                 rows.assign(set=name, site=site).to_csv(file, index=False)
     rows = pd.concat(map(pd.read_csv, given.results.glob("*.csv")))
     means = (
