@@ -1,9 +1,10 @@
 """Check pyvil on a GPU, and write a file to paste into a report.
 
-python experiments/gpu.py PACS [--out gpu-report.md] [--only tests,speed,vil,ptg] [--backbone NAME]
+python experiments/gpu.py PACS [--out gpu-report.md] [--only tests,adapters,vil] [--backbone NAME]
 
-It runs the CUDA tests, the speed benchmarks, and a short run of each paper's preset with the last
-domain held out. A part that fails is reported, and the rest still run.
+It runs the CUDA tests, the speed benchmarks, the default committee with adapters, and a short run
+of each paper's preset, with the last domain held out.
+A part that fails is reported, and the rest still run.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import pyvil
 from pyvil.files import check_output, write_output
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ("tests", "speed", "vil", "ptg")
+PARTS = ("tests", "speed", "adapters", "vil", "ptg")
 
 
 def commands(data, holdout, scratch, options):
@@ -36,6 +37,10 @@ def commands(data, holdout, scratch, options):
     return {
         "tests": ["-m", "pytest", "-q", "--tb=short", "-k", "cuda or gpu", "tests/training"],
         "speed": ["experiments/benchmarks/speed.py", data],
+        "adapters": [
+            *["-m", "pyvil", "train", data, "--out", f"{scratch}/adapters", "--holdout", holdout],
+            *["--finetune", "adapters", "--method", "vil+ptg"],
+        ],
         "vil": sweep("vil-pacs"),
         "ptg": sweep("ptg-whole-network"),
     }

@@ -1,6 +1,6 @@
 """The value behind every guide: a Gaussian over weight sites, and the one way to draw from it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -46,6 +46,10 @@ class Gaussian:
     def map(self, function: Callable[[Weights], Weights]) -> "Gaussian":
         """The Gaussian whose three fields have been through ``function``."""
         return Gaussian(function(self.loc), function(self.scale), function(self.factor))
+
+    def only(self, sites: Collection[str]) -> "Gaussian":
+        """The marginal of these sites."""
+        return self.map(lambda values: {name: x for name, x in values.items() if name in sites})
 
     def __or__(self, other: "Gaussian") -> "Gaussian":
         return Gaussian(self.loc | other.loc, self.scale | other.scale, self.factor | other.factor)

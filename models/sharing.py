@@ -1,7 +1,7 @@
 """Variants of a network that share its tensors and leave it untouched, so threads can too."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -25,3 +25,17 @@ def replaced(network: nn.Module, parts: Mapping[nn.Module, nn.Module]) -> nn.Mod
     result = twin(network)
     result._modules.update(children)
     return result
+
+
+class StandIn(nn.Module):
+    """Takes a module's place during one call. Its parent may still read that one's attributes."""
+
+    original: nn.Module
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self.original = original
+
+    def __getattr__(self, name: str) -> Any:
+        own = self._modules
+        return own[name] if name in own else getattr(own["original"], name)

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
+from pyvil.models.backbones.tuning import Part, Tuning
+
 #: No prior or posterior scale may leave this range, whose squares float32 can hold.
 SCALE: dict[str, Any] = {"ge": 1e-12, "le": 1e6}
 #: How far a setting reaches. Each ``stage`` may have its own value; one holds for the whole
@@ -107,8 +109,10 @@ class BackboneSettings(Section):
         "FILE.toml",
     )
     depths: int = setting(1, "take features from this many of its stages or blocks", ge=1)
-    finetune: Literal["none", "last", "all"] = setting(
-        "none", "how much of the backbone trains: nothing, its last stage or block, or all"
+    finetune: Part = setting(
+        "none",
+        "how much of the backbone trains: nothing, low-rank adapters in its last stages, its last "
+        "stage or block, or all",
     )
     image_size: int = setting(224, "images are resized to this many pixels square", ge=8, le=4096)
     freeze_batchnorm: bool = setting(
@@ -118,6 +122,28 @@ class BackboneSettings(Section):
         "auto",
         "of the backbone: auto is bf16 to fine-tune on CUDA, or to extract on a CPU that has it",
         scope="run",
+    )
+
+
+class AdapterSettings(Section):
+    title = "adapters"
+
+    adapter_rank: int = setting(8, "the rank of each adapter", ge=1, le=1024)
+    adapter_share: float = setting(
+        0.25,
+        "the share of the backbone's stages or blocks, the last ones, to adapt",
+        gt=0,
+        le=1,
+    )
+    adapter_lr_factor: float = setting(6.0, "they learn at this x lr", gt=0)
+    adapter_ridge: float = setting(
+        50.0,
+        "blunts the discriminant under which they train, lest it leave them no error",
+        gt=0,
+    )
+    adapter_init_scale: float = setting(0.005, "their initial posterior scale", **SCALE)
+    kl_adapters: float = setting(
+        0.001, "weight of their KL to the prior, as a multiple of 1/N", ge=0
     )
 
 
@@ -153,7 +179,7 @@ class SiteSettings(Section):
     site_model: bool = setting(
         False,
         "allow in every prediction for an unseen site and for how common each class is, and start "
-        "a linear head from the model of sites (on for vil over a frozen backbone)",
+        "a linear head from the model of sites (on for vil when frozen, and for adapters)",
         scope="built in",
     )
     site_priors: dict[str, float] | None = setting(
@@ -206,7 +232,7 @@ class PredictionSettings(Section):
 
     draws: int | None = setting(
         None,
-        "posterior draws per prediction (32, or 4 of a Bayesian backbone); 0 is the mean",
+        "posterior draws per prediction (32, or 4 of a backbone's own weights); 0 is the mean",
         ge=0,
         le=10**5,
     )
@@ -223,6 +249,9 @@ class RuntimeSettings(Section):
 
     device: str = setting("auto", "cpu, cuda, cuda:1, ...; auto takes CUDA where there is one")
     cache_pixels: bool = setting(True, "keep decoded images on disk while fine-tuning")
+    cache_gb: float = setting(
+        8.0, "the most disk for what a backbone's frozen stages pass to those that train", ge=0
+    )
     checkpoint_seconds: float = setting(3.0, "the least time between checkpoints", ge=0)
 
 
@@ -235,6 +264,7 @@ class Settings(
     OptimiserSettings,
     SiteSettings,
     HeadSettings,
+    AdapterSettings,
     BackboneSettings,
     DataSettings,
 ):
@@ -244,9 +274,18 @@ class Settings(
         None, "the named set of defaults; by default it follows from what is trained"
     )
 
+    @property
+    def tuning(self) -> Tuning:
+        """What of the backbone this stage trains."""
+        return Tuning(self.finetune, not self.freeze_batchnorm, self.augment != "none")
+
+    @property
+    def refits_head(self) -> bool:
+        """Whether the head takes no steps, and follows the adapters by the model of sites."""
+        return self.tuning.part == "adapters" and self.site_model and self.head == "linear"
+
     def idle(self) -> dict[str, str]:
         """The settings that the others leave without effect, each with the reason."""
-        is_cached = self.finetune == "none" and self.augment == "none"
         rules = [
             (
                 self.head == "linear",
@@ -254,7 +293,17 @@ class Settings(
                 "a linear head has no such size; set `head` to relu",
             ),
             (not self.views, ["view_weight"], "`views` is 0"),
-            (not is_cached, ["views"], "views are for a frozen backbone with `augment` none"),
+            (
+                not self.tuning.takes_views,
+                ["views"],
+                "views are for a frozen backbone or adapters, with `augment` none",
+            ),
+            (self.tuning.part != "adapters", AdapterSettings.model_fields, "no adapters train"),
+            (
+                self.refits_head,
+                ["head_lr_factor"],
+                "over adapters, the model of sites fits the head",
+            ),
             (bool(self.bags), ["views"], "a bag has no views"),
             (self.backbone is None, _FOR_IMAGES, "the data holds feature vectors"),
         ]

@@ -40,6 +40,22 @@ def shared(name):
     return path
 
 
+def tiny_committee(folder):
+    """The name of a transformer and a ConvNeXt for 16 px, which it saves in the folder."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2, "patch_size": 4}
+    vit = transformers.ViTConfig(
+        image_size=16, intermediate_size=24, initializer_range=0.2, **sizes
+    )
+    stages = {"num_stages": 3, "hidden_sizes": [4, 10, 12], "depths": [1, 1, 2], "patch_size": 2}
+    cnn = transformers.ConvNextConfig(layer_scale_init_value=1.0, initializer_range=0.2, **stages)
+    transformers.ViTModel(vit).save_pretrained(folder / "vit")
+    transformers.ConvNextModel(cnn).save_pretrained(folder / "cnn")
+    return f"{folder / 'vit'},{folder / 'cnn'}"
+
+
 def snapshot(folder):
     files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
     return {file: file.read_bytes() for file in files}

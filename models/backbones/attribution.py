@@ -33,7 +33,7 @@ class Attribution:
         self.earlier = norms[0] if self.extra_tokens and norms else None
         # The rest of the network then runs once for an image, however many directions there are.
         path = next((name for name, m in backbone.named_modules() if m is self.last), "")
-        self.is_cut = backbone.in_last_stage(f"{path}.") and backbone.can_enter_last_stage(probe)
+        self.is_cut = backbone.in_tail(f"{path}.") and backbone.can_enter_tail(probe)
 
     def maps(self, pixels: Tensor, directions: Tensor) -> Tensor:
         """``[directions, rows, columns]`` for a batch of one image, up to a constant for each."""

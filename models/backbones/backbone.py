@@ -1,21 +1,25 @@
 """Networks that turn pixels into a feature vector, behind one interface."""
 
+import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..sharing import replaced, twin
+from ..sharing import StandIn, replaced, twin
+from .adapters import Adapted, Adapter, adaptable_layers
 from .pooling import pool, pool_stage
+from .tuning import Tuning
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-Finetune = Literal["none", "last", "all"]
-Entry = Literal["pixels", "last_stage", "features"]
+Entry = Literal["pixels", "tail", "features"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+_OF_ADAPTERS = ("adapters", "is_cut")
 
 
 class SmallCNN(nn.Sequential):
@@ -37,7 +41,8 @@ class SmallCNN(nn.Sequential):
 class Backbone(nn.Module):
     """Normalises pixels (``uint8``, or floats in [0, 1]), runs ``body`` and pools its output.
 
-    That is ``tail(trunk(pixels))``, cut before the last stage. No call changes the module.
+    That is ``tail(trunk(pixels))``, cut before the last stage, or before the first that has
+    ``adapters``. No call changes the module.
 
     :param spec: JSON from which ``rebuild_backbone`` makes the same architecture. Its ``pooling``
         names the rule that makes a vector of the output. With ``depths`` above 1, the pooled
@@ -61,24 +66,24 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
         self.autocast: torch.dtype | None = None
         self.entry: Entry = "features" if spec["kind"] == "none" else "pixels"
-        self.finetune: Finetune = "all"
-        self._live_batchnorm = False
+        self.tuning = Tuning("all")
         # Fixed now, since weights that turn Bayesian no longer count as parameters.
         paths = {module: path for path, module in body.named_modules()}
         self._earlier, self._last = ([paths[m] for m in part] for part in _split_stages(body))
         self.tapped = self._earlier_stages(spec.get("depths", 1), spec.get("stages", ()))
+        self._build_adapters()
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The features ``[images, width]``."""
         if self.entry != "pixels":
-            return self.tail(inputs) if self.entry == "last_stage" else inputs
+            return self.tail(inputs) if self.entry == "tail" else inputs
         parts = self.read(inputs)
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
     def read(self, pixels: Tensor) -> list[Tensor]:
         """The features at each depth, the deepest first."""
         taps = [_PoolingTap(self.body.get_submodule(path)) for path in self.tapped]
-        body = replaced(self.body, {tap.stage: tap for tap in taps}) if taps else self.body
+        body = replaced(self.body, {tap.original: tap for tap in taps}) if taps else self.body
         return [self._run(body, self._normalize(pixels)), *(tap.seen[0] for tap in taps)]
 
     @property
@@ -87,15 +92,24 @@ class Backbone(nn.Module):
         return tuple(self.spec.get("members", ()))
 
     def trunk(self, pixels: Tensor) -> Tensor:
-        """The input of the last stage."""
-        tap = _Tap(self.last_stage)
-        self._run(replaced(self.body, {tap.stage: tap}), self._normalize(pixels))
-        return tap.seen[0].float()
+        """The input of :meth:`tail`."""
+        first = self.body.get_submodule(self._tail[0])
+        try:
+            self._run(replaced(self.body, {first: _Stop(first)}), self._normalize(pixels))
+        except _ReachedError as reached:
+            return reached.args[0].float()
+        raise ValueError(f"this backbone never calls {self._tail[0]}")
 
     def tail(self, activations: Tensor) -> Tensor:
-        """The features, from the input of the last stage."""
-        skipped = {self.body.get_submodule(path): _Skip() for path in self._earlier}
-        return self._run(replaced(self.body, skipped), activations)
+        """The features, from the output of :meth:`trunk`."""
+        modules = (self.body.get_submodule(p) for p in self._earlier if p not in self._tail)
+        earlier = [m for each in modules for m in (each if type(each) is nn.ModuleList else [each])]
+        if not self.has_adapters:
+            return self._run(replaced(self.body, {m: _Skip(m) for m in earlier}), activations)
+        # One blank image passes the stem, after which a transformer may add tokens or positions.
+        first, size = self.body.get_submodule(self._tail[0]), self.spec["adapters"]["image_size"]
+        parts = {m: _Skip(m) for m in earlier[1:]} | {first: _Resume(first, activations)}
+        return self._run(replaced(self.body, parts), activations.new_zeros(1, 3, size, size))
 
     def starting_at(self, entry: Entry) -> Self:
         """A backbone with these very weights, whose inputs are activations cached at ``entry``."""
@@ -105,24 +119,67 @@ class Backbone(nn.Module):
 
     @property
     def last_stage(self) -> nn.Module:
-        """The stage or block at which :meth:`tail` begins."""
+        """The last stage or block."""
         return self.body.get_submodule(self._last[0])
 
     @property
     def trained(self) -> list[nn.Module]:
         """The modules that fine-tuning changes."""
-        paths = {"none": [], "last": self._last, "all": [""]}[self.finetune]
+        if self.tuning.part == "adapters":
+            return [self.adapters]
+        paths = {"none": [], "last": self._last, "all": [""]}[self.tuning.part]
         return [self.body.get_submodule(path) for path in paths]
 
-    def set_finetune(self, finetune: Finetune, live_batchnorm: bool = False) -> None:
-        """Choose what trains. Unless live, BatchNorm keeps its statistics and its weights."""
-        self.finetune, self._live_batchnorm = finetune, live_batchnorm
-        self.body.requires_grad_(False)
+    def tune(self, tuning: Tuning) -> None:
+        """Choose what trains."""
+        self.tuning = tuning
+        self.requires_grad_(False)
         for module in self.trained:
             module.requires_grad_(True)
         for module in self._frozen_batchnorm():
             module.requires_grad_(False)
         self.train(self.training)
+
+    def add_adapters(self, probe: Tensor, rank: int, share: float) -> None:
+        """Give the linear layers of this ``share`` of the stages, the last ones, an adapter each.
+
+        :param probe: a batch of pixels, which shows how the backbone runs.
+        """
+        earlier = self._stages()
+        count = math.ceil(share * (len(earlier) + 1))
+        stages = [*earlier[len(earlier) + 1 - count :], self._last[0]]
+        layers = adaptable_layers(map(self.body.get_submodule, stages), lambda: self(probe))
+        if not layers:
+            raise ValueError(
+                "adapters need linear layers, as transformers and ConvNeXts have, and this "
+                "backbone's last stages have none. Set finetune to last."
+            )
+        weights = [f"body.{n}.weight" for n, each in self.body.named_modules() if each in layers]
+        names = [_layer_of(self.stored_name(weight)) for weight in weights]
+        adapters = {"rank": rank, "stages": count, "layers": names, "image_size": probe.shape[-1]}
+        self.spec = self.spec | {"adapters": adapters}
+        self._build_adapters()
+        self.spec["is_cut"] = self.can_enter_tail(probe)
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether it has any, be they trained or not."""
+        return "adapters" in self.spec
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it has adapters, whose every draw can share one pass of :meth:`trunk`."""
+        return self.spec.get("is_cut", False)
+
+    def merged(self) -> Self:
+        """A copy whose layers have taken in their adapters, which must be point weights."""
+        other = copy.deepcopy(self)
+        for network in [module for module in other.modules() if isinstance(module, Backbone)]:
+            for layer, adapter in network._adapted_layers():
+                adapter.merge_into(layer)
+            network.spec = {n: x for n, x in network.spec.items() if n not in _OF_ADAPTERS}
+            network._build_adapters()
+        return other
 
     def set_memory_format(self, memory_format: torch.memory_format) -> None:
         """Lay the convolutions' weights out anew, unless the body is the user's own."""
@@ -140,12 +197,13 @@ class Backbone(nn.Module):
             module.eval()
         return self
 
-    def in_last_stage(self, name: str) -> bool:
-        """Whether this key of the state dict lies in the last stage or after it."""
-        return any(name.startswith(f"body.{path}.".replace("..", ".")) for path in self._last)
+    def in_tail(self, name: str) -> bool:
+        """Whether this key of the state dict belongs to :meth:`tail`."""
+        prefixes = (f"body.{path}.".replace("..", ".") for path in self._tail)
+        return name.startswith(("adapters.", *prefixes))
 
     @torch.no_grad()
-    def can_enter_last_stage(self, pixels: Tensor) -> bool:
+    def can_enter_tail(self, pixels: Tensor) -> bool:
         """Whether the stages form a plain chain, so that :meth:`trunk` may be cached."""
         if self.tapped:
             return False
@@ -166,9 +224,9 @@ class Backbone(nn.Module):
             gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
             if any(gradient is not None for gradient in gradients):
                 return
-        part = self._last[0] if self.finetune == "last" else ""
+        part = self._last[0] if self.tuning.part == "last" else ""
         raise ValueError(
-            f"finetune is '{self.finetune}', but no gradient reaches "
+            f"finetune is '{self.tuning.part}', but no gradient reaches "
             f"{f'the last stage ({part})' if part else 'the backbone'}. Choose another finetune."
         )
 
@@ -193,6 +251,8 @@ class Backbone(nn.Module):
         return ((pixels.flip(1) if self.spec.get("bgr") else pixels) - self.mean) / self.std
 
     def _run(self, body: nn.Module, inputs: Tensor) -> Tensor:
+        if adapted := {layer: Adapted(layer, adapter) for layer, adapter in self._adapted_layers()}:
+            body = replaced(body, adapted)
         if inputs.dim() == 4 and self.spec["kind"] != "module":  # A user's module may call .view.
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         if self.autocast is None:
@@ -204,9 +264,29 @@ class Backbone(nn.Module):
     def _call(self, body: nn.Module, inputs: Tensor) -> Any:
         return body(inputs)
 
-    def _earlier_stages(self, depths: int, named: Sequence[int]) -> list[str]:
+    def _build_adapters(self) -> None:
+        """As the spec lists them. They lie beside the body, whose weights keep their names."""
+        spec = self.spec.get("adapters", {"layers": [], "stages": 1})
+        self.adapters, self._adapted = nn.ModuleDict(), {}
+        for name in spec["layers"]:
+            key, path = name.replace(".", "_"), _layer_of(self.live_name(f"body.{name}.weight"))
+            layer, self._adapted[key] = self.body.get_submodule(path), path
+            self.adapters[key] = Adapter(layer, name, spec["rank"])
+        first = (
+            self._earlier.index(self._stages()[1 - spec["stages"]]) if spec["stages"] > 1 else None
+        )
+        self._tail = self._last if first is None else self._earlier[first:] + self._last
+
+    def _adapted_layers(self) -> list[tuple[nn.Module, Any]]:
+        return [(self.body.get_submodule(p), self.adapters[k]) for k, p in self._adapted.items()]
+
+    def _stages(self) -> list[str]:
+        """Those before the last."""
         kind = type(self.last_stage)
-        stages = [path for path in self._earlier if type(self.body.get_submodule(path)) is kind]
+        return [path for path in self._earlier if type(self.body.get_submodule(path)) is kind]
+
+    def _earlier_stages(self, depths: int, named: Sequence[int]) -> list[str]:
+        stages = self._stages()
         if not 1 <= depths <= len(stages) + 1:
             raise ValueError(f"depths is {depths}, and this backbone offers 1 to {len(stages) + 1}")
         if len(set(named)) < len(named) or not all(1 <= each <= len(stages) for each in named):
@@ -216,39 +296,51 @@ class Backbone(nn.Module):
 
     def _frozen_batchnorm(self) -> list[nn.Module]:
         norms: list[nn.Module] = [m for m in self.body.modules() if isinstance(m, BatchNorm)]
-        return [] if self._live_batchnorm else norms
+        return [] if self.tuning.live_batchnorm else norms
 
 
-class _Skip(nn.Module):
+class _Skip(StandIn):
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return inputs
 
 
-class _Tap(nn.Module):
-    """Stands in for a stage during one call, and keeps what went into it."""
+class _ReachedError(Exception):
+    """Ends a pass early, and carries the activations out."""
 
-    def __init__(self, stage: nn.Module) -> None:
-        super().__init__()
-        self.stage = stage
-        self.seen: list[Tensor] = []
+
+class _Stop(StandIn):
+    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        raise _ReachedError(inputs)
+
+
+class _Resume(StandIn):
+    """Gives a stage these activations in place of its input."""
+
+    def __init__(self, stage: nn.Module, activations: Tensor) -> None:
+        super().__init__(stage)
+        is_map = activations.dim() == 4 and activations.shape[2] == activations.shape[3]
+        layout = torch.channels_last if is_map else torch.contiguous_format
+        self.activations = activations.contiguous(memory_format=layout)
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.seen.append(inputs.clone())  # The stage may work in place.
-        return self.stage(inputs, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        """The stage's parent may read its attributes."""
-        stage = self._modules["stage"]
-        return stage if name == "stage" else getattr(stage, name)
+        return self.original(self.activations, *args, **kwargs)
 
 
-class _PoolingTap(_Tap):
-    """Keeps the mean of what came out of the stage instead."""
+class _PoolingTap(StandIn):
+    """Keeps the mean of what came out of a stage."""
+
+    def __init__(self, stage: nn.Module) -> None:
+        super().__init__(stage)
+        self.seen: list[Tensor] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.stage(*args, **kwargs)
+        output = self.original(*args, **kwargs)
         self.seen.append(pool_stage(output))
         return output
+
+
+def _layer_of(weight: str) -> str:
+    return weight.removeprefix("body.").removesuffix(".weight")
 
 
 def probe_pixels(size: int) -> Tensor:

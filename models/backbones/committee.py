@@ -1,5 +1,6 @@
 """Several backbones as one, whose features lie side by side."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..sharing import twin
-from .backbone import Backbone, Finetune
+from .backbone import Backbone
+from .tuning import Tuning
 
 _STAGES = re.compile(r"(.*?)((?::\d+)*)")
 _WEIGHT = re.compile(r"(.*?body\.(\d+)\.)(body\..*)")
@@ -40,19 +42,36 @@ class Committee(Backbone):
         return list(self.body)  # type: ignore[arg-type]
 
     def read(self, pixels: Tensor) -> list[Tensor]:
-        networks = [twin(network) for network in self.networks]
-        for network in networks:
-            network.autocast = self.autocast
-        return [features for network in networks for features in network.read(pixels)]
+        return [features for network in self._in_precision() for features in network.read(pixels)]
+
+    def trunk(self, pixels: Tensor) -> Tensor:
+        """Those of the networks, flattened and side by side."""
+        return torch.cat([each.trunk(pixels).flatten(1) for each in self._in_precision()], dim=1)
+
+    def tail(self, activations: Tensor) -> Tensor:
+        shapes = self.spec["adapters"]["trunk_shapes"]
+        parts = zip(
+            self._in_precision(), activations.split(list(map(math.prod, shapes)), 1), shapes
+        )
+        return torch.cat([each.tail(own.unflatten(1, shape)) for each, own, shape in parts], dim=1)
 
     @property
     def trained(self) -> list[nn.Module]:
         return [module for network in self.networks for module in network.trained]
 
-    def set_finetune(self, finetune: Finetune, live_batchnorm: bool = False) -> None:
-        self.finetune = finetune
+    def tune(self, tuning: Tuning) -> None:
+        self.tuning = tuning
         for network in self.networks:
-            network.set_finetune(finetune, live_batchnorm)
+            network.tune(tuning)
+
+    @torch.no_grad()
+    def add_adapters(self, probe: Tensor, rank: int, share: float) -> None:
+        for network in self.networks:
+            network.add_adapters(probe, rank, share)
+        is_cut = all(network.is_cut for network in self.networks)
+        shapes = [list(each.trunk(probe).shape[1:]) for each in self.networks if is_cut]
+        own = {"adapters": {"trunk_shapes": shapes}, "is_cut": is_cut}
+        self.spec = self.spec | own | {"networks": [network.spec for network in self.networks]}
 
     def train(self, mode: bool = True) -> Self:
         self.training = self.body.training = False
@@ -60,8 +79,12 @@ class Committee(Backbone):
             network.train(mode)
         return self
 
-    def can_enter_last_stage(self, pixels: Tensor) -> bool:
-        return False
+    def in_tail(self, name: str) -> bool:
+        _, index, own = name.split(".", 2)
+        return self.networks[int(index)].in_tail(own)
+
+    def can_enter_tail(self, pixels: Tensor) -> bool:
+        return self.is_cut
 
     def require_gradients(self, pixels: Tensor) -> None:
         for network in self.networks:
@@ -84,6 +107,16 @@ class Committee(Backbone):
 
     def live_name(self, name: str) -> str:
         return self._renamed(name, lambda network: network.live_name)
+
+    def _build_adapters(self) -> None:
+        """Each network has its own."""
+        self._adapted = {}
+
+    def _in_precision(self) -> list[Backbone]:
+        networks = [twin(network) for network in self.networks]
+        for network in networks:
+            network.autocast = self.autocast
+        return networks
 
     def _renamed(self, name: str, rule: Callable[[Backbone], Callable[[str], str]]) -> str:
         found = _WEIGHT.fullmatch(name)

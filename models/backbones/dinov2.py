@@ -108,5 +108,8 @@ class _Attention(nn.Module):
             layer(tokens).unflatten(2, (self.heads, -1)).transpose(1, 2)
             for layer in self.attention.values()
         )
-        mixed = functional.scaled_dot_product_attention(query, key, value)
+        if query.requires_grad and query.is_cpu:  # There the fused kernel's gradient is far slower.
+            mixed = (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+        else:
+            mixed = functional.scaled_dot_product_attention(query, key, value)
         return self.output["dense"](mixed.transpose(1, 2).flatten(2))

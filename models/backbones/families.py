@@ -49,20 +49,20 @@ class TransformersBackbone(Backbone):
     def __init__(
         self, body: nn.Module, spec: dict[str, Any], mean: Sequence[float], std: Sequence[float]
     ) -> None:
-        super().__init__(body, spec, mean, std)
         # Found now, since a weight that turns Bayesian leaves the state dict.
         live = body.state_dict()
         stored = {id(weight): name for name, weight in _as_published(body, live).items()}
         self._stored_names = {n: stored[id(w)] for n, w in live.items() if id(w) in stored}
+        super().__init__(body, spec, mean, std)
 
     def stored_weights(self) -> dict[str, Tensor]:
-        weights, priors = _split_priors(self.state_dict())
+        weights, additions = _split_additions(self.state_dict())
         published = {f"body.{n}": w for n, w in _as_published(self.body, weights).items()}
-        return published | {self.stored_name(name): loc for name, loc in priors.items()}
+        return published | {self.stored_name(name): x for name, x in additions.items()}
 
     def load_stored_weights(self, weights: Mapping[str, Tensor]) -> None:
         if weights.keys() != self.state_dict().keys():
-            plain, priors = _split_priors(weights)
+            plain, additions = _split_additions(weights)
             if hasattr(self.body, "vision_model"):
                 plain = {f"{_WRAPPER}{name}": weight for name, weight in plain.items()}
             body, missing, _ = _pretrained(None, _config(self.spec), self.spec, state_dict=plain)
@@ -70,7 +70,7 @@ class TransformersBackbone(Backbone):
             # Some versions store tables of indices, and others compute them.
             weights = {f"body.{n}": w for n, w in own.items() if not w.is_floating_point()}
             weights |= {f"body.{name}": found[name] for name in own.keys() & found.keys() - missing}
-            weights |= {self.live_name(name): loc for name, loc in priors.items()}
+            weights |= {self.live_name(name): x for name, x in additions.items()}
         self.load_state_dict(weights)
 
     def stored_name(self, name: str) -> str:
@@ -209,10 +209,10 @@ def _as_published(body: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, T
     return {name.removeprefix(_WRAPPER): weight for name, weight in published.items()}
 
 
-def _split_priors(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The body's own weights, by their names in it, and the buffers of Bayesian layers."""
-    priors = {name: loc for name, loc in state.items() if name.endswith("_prior_loc")}
-    return {n.removeprefix("body."): w for n, w in state.items() if n not in priors}, priors
+def _split_additions(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The body's own weights, by their names in it; and adapters and Bayesian layers' buffers."""
+    ours = {n: x for n, x in state.items() if n.endswith("_prior_loc") or n.startswith("adapters.")}
+    return {n.removeprefix("body."): w for n, w in state.items() if n not in ours}, ours
 
 
 def _renamed(key: str, names: Mapping[str, str]) -> str:

@@ -160,7 +160,7 @@ class Posterior:
     ) -> dict[str, Tensor]:
         """``[draws, *shape]`` for each site."""
         names = [self.check_site(site) for site in sites or self.sites]
-        q = self.gaussian.map(lambda part: {name: part[name] for name in names if name in part})
+        q = self.gaussian.only(names)
         if draws * sum(loc.numel() for loc in q.loc.values()) > _MOST_VALUES:
             raise PyvilError("these draws would take over 1 GB. Ask for fewer, or name some sites.")
         samples = list(q.draws(draws, seed))

@@ -24,11 +24,12 @@ from pyvil.guides import aggregate
 from pyvil.methods.base import take_step
 from pyvil.methods.learner import Task
 from pyvil.methods.ptg import PTG
-from pyvil.models.sites import SiteModel
+from pyvil.models.sites import SiteModel, Summary
 from pyvil.progress import say
 from pyvil.runs.chain import Chain
 from pyvil.runs.folder import RunFolder
 from pyvil.runs.run import Run
+from pyvil.runs.simulation import simulated_sources
 from pyvil.runs.storage import load, store
 from pyvil.settings import FEATURE_SETTINGS
 from pyvil.training.checkpoints import CHECKPOINT, Checkpoint
@@ -65,8 +66,9 @@ def coordinate(
     overwrite: bool = False,
 ) -> Run:
     """Make the run in ``out``. The same call goes on from the last round that was finished."""
+    rewrites = rounds and settings.get("refine_scope") != "adapters"
     request = messages.pack(
-        {"kind": "summary", "settings": _of_features(settings), "rounds": rounds}
+        {"kind": "summary", "settings": _of_features(settings), "rewrites": bool(rewrites)}
     )
     summaries = _summaries(exchange(dict.fromkeys(sites, request)))
     start, folder = (
@@ -94,6 +96,8 @@ def _of_features(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _with_rounds(first: Config, rounds: int, settings: Mapping[str, Any]) -> Config:
     own = {name: value for name, value in settings.items() if name in ROUND_SETTINGS}
     own.setdefault("refine_scope", "last" if first.settings.backbone else "none")
+    if own["refine_scope"] == "adapters":  # They start from nothing, so the rounds are no refining.
+        own.setdefault("alpha", 1.0)
     config = first.then("ptg", own | {"refine_steps": rounds, "bayesian_steps": 0})
     refuse_ignored([config])
     return config
@@ -110,13 +114,24 @@ def _summaries(replies: Mapping[str, bytes]) -> list[SiteSummary]:
 def _refined(exchange: Exchange, start: Run, config: Config, path: Path, backbone: Any) -> Run:
     sources, sites = start.predictor.sources, start.sources
     assert sources is not None
-    counts = sources.model.summary.counts.long().numpy()
+    first = sources.model
+    counts = first.summary.counts.long().numpy()
     domains, labels = (each.ravel().repeat(counts.ravel()) for each in np.indices(counts.shape))
     facts = {"config": config.to_json(), "classes": start.classes, "sites": len(sites)}
     facts |= {"images": len(labels), "backbone": backbone}
+
+    def summary_now() -> Summary:
+        request = messages.pack(
+            facts | {"kind": "features"}, shared=messages.shared_tensors(method)
+        )
+        return total_of(_summaries(exchange(dict.fromkeys(sites, request))))[0]
+
     with isolated():
         learner = copy.deepcopy(start.predictor.learner.at_site(None))
-        method = messages.ptg_over(learner, config, Task(labels, domains, sites))
+        task = Task(labels, domains, sites, summary=lambda settings: first.summary)
+        method = messages.ptg_over(learner, config, task)
+        if method.settings.refits_head:
+            method.fit_sites(True, method.settings.adapter_ridge)
         checkpoint = Checkpoint(path, method)
         state, rounds = checkpoint.restore(), method.settings.steps
         # The first row stands for the first exchange, which ends no round.
@@ -126,12 +141,12 @@ def _refined(exchange: Exchange, start: Run, config: Config, path: Path, backbon
             if step > 1:
                 say("Round {step} of {0}: NLL {nll:.3f}".format(rounds, **state.history[-1]))
     if learner.backbone.trained:  # The features have moved, and `adapt` needs to know where to.
-        request = messages.pack(
-            facts | {"kind": "features"}, shared=messages.shared_tensors(method)
-        )
-        total, _ = total_of(_summaries(exchange(dict.fromkeys(sites, request))))
-        model = SiteModel.fit(total, sources.model.priors, sources.model.members)
-        sources = replace(sources, model=model)
+        method.task = replace(task, summary=lambda settings: summary_now())
+        if method.settings.refits_head and (shifts := method.fit_sites(True)):
+            sources = simulated_sources(shifts, method.settings.val_fraction)
+        else:
+            model = SiteModel.fit(summary_now(), first.priors, first.members)
+            sources = replace(sources, model=model)
     learner = sources.at_unseen_site(learner, is_bayesian=True)
     learner.model.eval()
     predictor = replace(start.predictor, learner=learner, settings=config.settings, sources=sources)

@@ -11,6 +11,7 @@ from pyvil.consortium import messages
 from pyvil.consortium.summarize import header_for, load_own_data, read_own_data, summarize
 from pyvil.consortium.summary_file import SiteSummary
 from pyvil.data.indexing.index import Data
+from pyvil.data.views import views_of
 from pyvil.errors import PyvilError, listing
 from pyvil.guides import MeanFieldGuide
 from pyvil.methods.base import take_step
@@ -34,7 +35,7 @@ def answer(
     facts, tensors = messages.unpack(request)
     if facts["kind"] == "summary":
         options = facts["settings"] | {"device": device, "skip_small_classes": skip_small_classes}
-        is_unnamed = facts.get("rounds") and not {"backbone", "preset"} & options.keys()
+        is_unnamed = facts.get("rewrites") and not {"backbone", "preset"} & options.keys()
         if is_unnamed and not load_own_data(data, site).is_features:
             options["backbone"] = Settings().backbone  # Rounds fine-tune it, so it is no committee.
         return summarize(data, site=site, **options).to_bytes()
@@ -47,8 +48,7 @@ def answer(
         if facts["kind"] == "round":
             return _round(method, images, facts, tensors["own"])
         learner, settings, classes = method.learner, config.settings, images.classes
-        plain = settings.model_copy(update={"views": 0})
-        found = Summary.total(site_summaries(learner, images, plain, classes))
+        found = Summary.total(site_summaries(learner, images, settings, classes))
         learner.collapse(list(learner.guide.sites))
         return SiteSummary(
             header_for(learner, settings, reading, [site], classes), found
@@ -79,7 +79,13 @@ def _round(method: PTG, images: Data, facts: dict[str, Any], own: messages.Tenso
         rng = np.random.default_rng(reseed(settings.seed, images.domains, step))
         rows = method.sampler.by_domain(rng, max(1, settings.batch_size // facts["sites"]))
         learner.model.backbone = whole
-        inputs = Feed(learner, images.select(rows), settings, entry)[np.arange(len(rows))]
+        drawn = images.select(rows)
+        if settings.views and settings.refits_head:
+            views = views_of(drawn, int(rng.integers(settings.views)), settings.image_size).examples
+            is_viewed = rng.random(len(rows)) < 0.5
+            pairs = zip(drawn.examples, views, is_viewed)
+            drawn = drawn.with_examples([view if chosen else own for own, view, chosen in pairs])
+        inputs = Feed(learner, drawn, settings, entry)[np.arange(len(rows))]
         learner.model.backbone = whole.starting_at("features" if images.is_features else entry)
         labels = to_device(method.task.labels[rows], learner.device)
         reseed(settings.seed, images.domains, step, purpose)

@@ -147,7 +147,7 @@ def _of_run(run: Run) -> SiteSummary:
         raise PyvilError(f"{name} keeps no summary of its sources. Summarize those.")
     if (pooling := run.model.pooling) is not None and (pooling.attends or pooling.worth):
         raise PyvilError(f"{name} pools bags in its own way, so no further site's summary fits it")
-    if run.record.config.trains_backbone or standardize.read is not None:
+    if run.record.config.tuning.trains or standardize.read is not None:
         raise PyvilError(
             f"{name} has changed its features in training, so no further site's summary fits them. "
             "Summarize its sources, and combine those."

@@ -41,7 +41,8 @@ def federate(
     :param flower: without it, the same messages pass within this process.
     :param patience: how many seconds to wait for a site's reply.
     :param settings: those of :func:`pyvil.summarize`; and for the rounds ``refine_scope``, which is
-        ``last`` by default, ``alpha``, ``lr``, ``batch_size``, ``delta`` and ``moped_kl``.
+        ``last`` by default or ``adapters``, ``alpha``, ``lr``, ``batch_size``, ``delta`` and
+        ``moped_kl``.
     """
     names = list(sites) if isinstance(sites, Mapping) else list(map(_name_of, sites))
     data = dict(zip(names, sites.values() if isinstance(sites, Mapping) else sites))
@@ -115,6 +116,8 @@ def follow(deployment: LocalDeployment, app: Path) -> None:
 def _job(
     sites: list[str], out: _Path, rounds: int, overwrite: bool, settings: dict[str, Any]
 ) -> dict[str, Any]:
+    if rounds and "finetune" in settings:  # As `train` calls it.
+        settings.setdefault("refine_scope", settings.pop("finetune"))
     if not isinstance(settings.get("backbone"), str | None):
         raise PyvilError("a federation takes a backbone by its name, which every site can load")
     check_job(sites, rounds, settings)

@@ -114,6 +114,10 @@ class RowStore:
                 raise OSError(f"the cache in {self.folder} changed while in use")
         return rows
 
+    def room(self, most_bytes: float) -> int:
+        """How many more rows it takes to reach this size."""
+        return max(int(most_bytes // self._row_bytes) - self._length(), 0)
+
     def _append(self, keys: list[str], batch: np.ndarray) -> None:
         checks = [(key.encode(), _checksum(key.encode(), row)) for key, row in zip(keys, batch)]
         with locked(self.folder, wait=True):

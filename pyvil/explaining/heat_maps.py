@@ -1,6 +1,5 @@
 """The evidence for a class, shared out over the places of an image."""
 
-import copy
 from collections.abc import Iterator
 
 import torch
@@ -24,15 +23,13 @@ def heat_maps(predictor: Predictor, data: Data, prediction: Prediction, targets:
     """``[images, draws, rows, columns]``. A map adds up to :func:`_evidence` under its draw."""
     learner, settings = predictor.learner, predictor.settings
     draws = min(count_draws(learner, settings.draws), _MOST_DRAWS)
-    networks = [learner.model.at(weights).eval() for weights in learner.draws(draws)]
-    # The draws of a head share one backbone.
-    batches = [[each] for each in networks] if learner.has_bayesian_backbone else [networks]
+    batches = [[learner.model.at(each).eval() for each in group] for group in learner.passes(draws)]
     contrasts = _contrasts(prediction, targets).to(learner.device)
     feed = Feed(learner, data, settings.model_copy(update={"cache_pixels": False}), "pixels")
     usual = predictor.sources.model.summary.centre if predictor.sources else torch.zeros(())
 
     def under(networks: list[Network]) -> Iterator[Tensor]:
-        backbone = copy.deepcopy(networks[0].backbone).requires_grad_(False)
+        backbone = networks[0].backbone.merged().requires_grad_(False)
         backbone.autocast = None
         maps_of = attribute(backbone, probe_image(settings, learner.device))
         for pixels, contrast in zip((x for b in feed.batches() for x in b.split(1)), contrasts):

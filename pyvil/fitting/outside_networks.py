@@ -22,6 +22,7 @@ from pyvil.guides.mean_field import guide_for
 from pyvil.methods.learner import Learner
 from pyvil.models import Backbone, Classifier, Objective, SmallCNN
 from pyvil.models.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
+from pyvil.models.backbones.tuning import Tuning
 from pyvil.models.bayesian import make_bayesian, make_point, weight_sites
 from pyvil.models.layers import Dense
 from pyvil.runs.chain import Chain, Step
@@ -59,7 +60,7 @@ def from_modules(
         {"method": "erm", "finetune": "all", "head_lr_factor": 1} | _AS_GIVEN | settings | built_in
     )
     backbone = Backbone(copy.deepcopy(featurizer), {"kind": "module"}, mean, std)
-    backbone.set_finetune(config.settings.finetune)
+    backbone.tune(Tuning(config.settings.finetune))
     with isolated(), torch.no_grad():
         width = feature_width(backbone, config.settings)
         model = new_network(backbone, width, Target(list(map(str, classes))), config.to_dict())
@@ -133,7 +134,7 @@ def from_pyro(
         "backbone": {"none": None, "small-cnn": kind}.get(
             kind, type(learner.backbone.body).__name__
         ),
-        "finetune": learner.backbone.finetune,
+        "finetune": learner.backbone.tuning.part,
         "image_size": image_size,
         "feature_dim": network.features.out_features if network.features else 0,
         "classifier_hidden": hidden[0].out_features if hidden else 0,
@@ -225,7 +226,7 @@ def _as_learner(network: Classifier, q: Gaussian) -> Learner:
         model.eval(), kl_weight=dict.fromkeys(["backbone", "features", "classifier"], 1)
     )
     if not any(weight.requires_grad for weight in body.parameters()):
-        learner.backbone.set_finetune("none")
+        learner.backbone.tune(Tuning())
 
     def renamed(entries: dict[str, Any]) -> dict[str, Any]:
         return {re.sub(r"^backbone\.", prefix, name): value for name, value in entries.items()}

@@ -131,7 +131,7 @@ def leaves_sources_out(config: Config, start: Start, sources: int) -> bool:
         return config.settings.temperature == "domains"
     if config.settings.site_model:
         return False
-    is_cheap = not config.trains_backbone and config.settings.augment == "none" and sources <= 6
+    is_cheap = config.tuning.is_frozen and sources <= 6
     is_ours = not isinstance(start, Run) or bool(len(start.history))
     return is_cheap and is_ours and sources >= 3
 
@@ -219,7 +219,7 @@ def predict_left_out(
 
 
 def require_untouched_backbone(run: Run) -> None:
-    if run.record.config.trains_backbone or not run.sources:
+    if run.record.config.tuning.trains or not run.sources:
         raise PyvilError(
             "holding out source domains in turn trains anew, and this run's backbone is already "
             "fine-tuned. Fit the temperature on validation, or train with `temperature` domains."

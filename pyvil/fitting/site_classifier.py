@@ -15,7 +15,7 @@ from pyvil.methods.discriminant import fit_discriminant
 from pyvil.models.sites import Summary
 from pyvil.runs.predictor import Predictor
 from pyvil.training.config import Config
-from pyvil.training.inference import average_draws, count_draws
+from pyvil.training.inference import average_draws, count_draws, in_plate
 from pyvil.training.isolation import isolated
 from pyvil.training.networks import build_learner
 
@@ -56,10 +56,7 @@ class SiteClassifier(ClassifierMixin, BaseEstimator):
             learner = build_learner(config, None, target, X.shape[1])
             fit_discriminant(learner, summary, config.settings)
             learner = with_closed_form(Predictor(learner, target, config.settings)).learner
-            draws = list(learner.draws(count_draws(learner, self.draws)))
-            stacked = {
-                name: torch.stack([each[name] for each in draws])[:, None] for name in draws[0]
-            }
+            stacked = in_plate(list(learner.draws(count_draws(learner, self.draws))))
             # In double precision, so that a row's answer does not depend on the rows beside it.
             network = learner.model.at({name: each.double() for name, each in stacked.items()})
             self.network_ = copy.deepcopy(network).double().eval()

@@ -37,21 +37,23 @@ def summarise(
 ) -> tuple[Predictor, dict[str, Any]]:
     """The predictor with its sources and, if its recipe says so, ready for an unseen site."""
     # A backbone that was trained on an image embeds it as it would no new one.
-    is_biased = config.trains_backbone and validation.classes == train.classes
+    is_biased = config.tuning.rewrites and validation.classes == train.classes
     parts = [validation] if is_biased else [part for part in (train, validation) if len(part)]
-    parts, learner, classes = list(map(_sample, parts)), predictor.learner, predictor.classes
-    embeddings = [predictor.infer(part, draws=0).embedding.float() for part in parts]
-    labels = [torch.from_numpy(part.codes("label", classes)) for part in parts]
-    plain = predictor.settings.model_copy(update={"views": 0})  # Only training images have views.
-    found = map(
-        partial(site_summaries, learner, classes=classes), parts, [predictor.settings, plain]
+    parts, learner = list(map(_sample, parts)), predictor.learner
+    embeddings, labels, each = _measured(predictor, parts)
+    # Adapters draw the sources together as they will no new site. So the backbone without them
+    # says how far sites differ, and what to expect at one.
+    unfitted, _, each_unfitted = (
+        _measured(replace(predictor, learner=learner.without_adapters()), parts)
+        if config.tuning.part == "adapters"
+        else (embeddings, labels, each)
     )
-    each = _in_batches(chain.from_iterable(found), parts[0].domains)
     if learner.closed_form:
         predictor = with_closed_form(predictor)
     else:
         priors, members = site_priors(predictor.settings), learner.backbone.members
-        model = SiteModel.fit(Summary.total(each), priors, members)
+        model = SiteModel.fit(Summary.total(each_unfitted), priors, members)
+        model = replace(model, summary=Summary.total(each))
         predictor = _with_sources(predictor, config, model, embeddings[-1], labels[-1])
     if learner.model.pooling is not None and predictor.settings.site_model:
         predictor = _in_the_poolings_units(predictor, config, torch.cat(embeddings))
@@ -62,13 +64,25 @@ def summarise(
     table = without_paths(data.table.assign(digest=data.digests, picture=data.pictures))
     predictor = replace(predictor, reference=Reference.fit(x, table, y))
     table["unit"] = units(data, namesakes=True)
-    forecast = _forecast(model, each, x, y, table)
-    if forecast and config.trains_backbone:
+    forecast = _forecast(model, each_unfitted, torch.cat(unfitted), y, table)
+    if forecast and config.tuning.rewrites:
         forecast = Forecast(forecast.accuracies, "fine-tuned")
     elif forecast and learner.model.pooling and learner.model.pooling.attends:
         forecast = Forecast(forecast.accuracies, "pooled")
     doubts = _doubts(model, x, y, table, predictor.classes)
     return predictor, {"forecast": forecast and asdict(forecast), "doubts": doubts}
+
+
+def _measured(
+    predictor: Predictor, parts: list[Data]
+) -> tuple[list[Tensor], list[Tensor], list[Summary]]:
+    """Each part's embeddings and labels, and the summaries of all. Only the first has views."""
+    classes, plain = predictor.classes, predictor.settings.model_copy(update={"views": 0})
+    embeddings = [predictor.infer(part, draws=0).embedding.float() for part in parts]
+    labels = [torch.from_numpy(part.codes("label", classes)) for part in parts]
+    settings = [predictor.settings, plain]
+    found = map(partial(site_summaries, predictor.learner, classes=classes), parts, settings)
+    return embeddings, labels, _in_batches(chain.from_iterable(found), parts[0].domains)
 
 
 def with_closed_form(predictor: Predictor) -> Predictor:

@@ -17,6 +17,7 @@ from pyvil.methods.learner import Batch, Learner, Task
 from pyvil.methods.search import Around, LogUniform, Space
 from pyvil.methods.shifts import Shifts
 from pyvil.models import Activations, Objective
+from pyvil.models.backbones.adapters import is_adapter
 from pyvil.settings import Settings
 
 METHODS: dict[str, type["Method"]] = {}
@@ -82,16 +83,17 @@ class Method:
         A later ``bayesian`` or ``continue`` stage calls it again, then restores what was learnt.
         """
 
-    def fit_sites(self, is_new: bool) -> Shifts | None:
-        """The model of sites of a frozen backbone's features, if this stage has a use for it.
+    def fit_sites(self, fits_head: bool, ridge: float = 0.0) -> Shifts | None:
+        """The model of sites of the features as they are, if this stage has a use for it.
 
-        A new linear head reads whitened features, and starts at its discriminant.
+        :param fits_head: whether a linear head is to read whitened features, and start at its
+            discriminant.
         """
         s, is_whitened = self.settings, self.learner.model.whiten is not None
         if not (s.views or (s.site_model and is_whitened)):
             return None
-        shifts = Shifts(self.learner, self.task.summary(s), s, self.pairs_images)
-        if is_new and is_whitened:
+        shifts = Shifts(self.learner, self.task.summary(s), s, self.pairs_images, ridge)
+        if fits_head and is_whitened:
             shifts.whiten(self.learner)
             if s.site_model:
                 self.start_at(shifts)
@@ -123,6 +125,10 @@ class Method:
         leading dimensions of draws.
         """
 
+    def lasting_terms(self) -> list[Callable[..., None]]:
+        """Functions like :meth:`penalize`, which a PTG stage that follows this one keeps."""
+        return []
+
     def step(self, batch: Batch, progress: float) -> Terms:
         """Update the learner, and return the terms to log."""
         return self.descend(self.loss(batch, progress))
@@ -153,17 +159,25 @@ class Method:
     def adam(self, *modules: nn.Module) -> torch.optim.Optimizer:
         """:meth:`make_optimizer`, which is Adam unless overridden, over these modules' weights."""
         s = self.settings
-        head_lr = s.lr * s.head_lr_factor
-        backbone, head = ({"params": [], "lr": lr} for lr in (s.lr, head_lr))
+        head_lr = 0.0 if s.refits_head else s.lr * s.head_lr_factor
         # A scale lies orders of magnitude from where it starts, and decay would be a second prior.
-        scales = {"params": [], "lr": head_lr * s.scale_lr_factor, "weight_decay": 0.0}
-        scales["betas"] = (0.9, 0.9)  # Its gradient falls as far, so Adam must forget quickly.
+        # Its gradient falls as far, so Adam must forget quickly.
+        of_scales = {"weight_decay": 0.0, "betas": (0.9, 0.9)}
+        groups: dict[str, dict[str, Any]] = {
+            "backbone": {"lr": s.lr},
+            "head": {"lr": head_lr},
+            "head scales": {"lr": head_lr * s.scale_lr_factor} | of_scales,
+            "adapters": {"lr": s.lr * s.adapter_lr_factor},
+            "adapters scales": {"lr": s.lr * s.scale_lr_factor} | of_scales,
+        }
         for name, weight in (item for m in modules for item in m.named_parameters()):
-            is_scale = name.endswith(".rho") and s.scale_lr_factor != 1
-            group: Any = backbone if name.startswith("backbone.") else scales if is_scale else head
+            part = "backbone" if name.startswith("backbone.") else "head"
+            part = "adapters" if is_adapter(name) else part
+            if name.endswith(".rho") and s.scale_lr_factor != 1 and part != "backbone":
+                part += " scales"
             if weight.requires_grad:
-                group["params"].append(weight)
-        return self.make_optimizer([group for group in (backbone, head, scales) if group["params"]])
+                groups[part].setdefault("params", []).append(weight)
+        return self.make_optimizer([group for group in groups.values() if "params" in group])
 
     def _penalty(self, *args: Any, ramp: float = 1, sources: Any = None, **kwargs: Any) -> None:
         for penalize in self.penalties:  # ramp and sources are meant for VIL's own terms.

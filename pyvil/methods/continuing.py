@@ -1,7 +1,7 @@
 """What the stages that start from a trained network share, and the control they are judged by."""
 
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -11,24 +11,25 @@ from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms
 from pyvil.methods.learner import Batch, Learner, Task
 from pyvil.methods.search import Choice, Space
+from pyvil.models.backbones.tuning import Part, Tuning
 from pyvil.settings import Settings, setting
 
 
 class RefineSettings(Settings):
     refine_steps: int = setting(50, "iterations of a refining stage", ge=1, le=10**8)
-    refine_scope: Literal["none", "last", "all"] | None = setting(
+    refine_scope: Part | None = setting(
         None, "how much of the backbone is refined with the feature layer; by default, as finetune"
     )
 
     @property
-    def scope(self) -> Literal["none", "last", "all"]:
-        return self.refine_scope or self.finetune
+    def tuning(self) -> Tuning:
+        return Tuning(self.refine_scope or self.finetune, augments=self.augment != "none")
 
     @model_validator(mode="after")
     def _check_featurizer(self) -> Self:
-        if self.scope == "none" and not self.feature_dim:
+        if not self.tuning.trains and not self.feature_dim:
             raise ValueError("there is nothing to refine: set feature_dim or refine_scope")
-        if self.scope != "none" and self.backbone is None:
+        if self.tuning.trains and self.backbone is None:
             raise ValueError("refine_scope needs a backbone to refine")
         return self
 
@@ -43,9 +44,11 @@ class Refining(Method):
     search_space: ClassVar[dict[str, Space]] = {"alpha": Choice((0.05, 0.1, 0.5))}
     refines = True
     sets_itself = frozenset({"steps", "schedule", "select", "validations", "average_from"})
+    #: A new instance of the chain's first method, at this stage's rate.
+    repeated: Method
 
     def __init__(self, learner: Learner, settings: Any, task: Task) -> None:
-        if settings.finetune == "none" and settings.scope != "none":
+        if settings.finetune in ("none", "adapters") and settings.tuning.rewrites:
             # The rate was set for a head alone, and would wreck a pretrained backbone.
             rates = {"lr": settings.lr / 10, "head_lr_factor": settings.head_lr_factor * 10}
             settings = settings.model_copy(update=rates)
@@ -64,18 +67,13 @@ class Refining(Method):
 
     def prepare(self) -> None:
         self.learner.domain_guides = {}
-        self.learner.backbone.set_finetune(self.settings.scope)
-        self.learner.collapse(self.learner.sites_outside_finetuning())
-        self.learner.backbone.set_finetune(self.settings.scope)  # Freezes what was collapsed.
+        self.learner.tune(self.settings)
 
 
 class Continue(Refining, name="continue"):
     """The control for PTG and PTG-Lite: the first method, trained on at their pace."""
 
     settings_type: ClassVar[type[Settings]] = DecayedSettings
-
-    #: A new instance of the chain's first method, at this stage's rate.
-    repeated: Method
 
     @property
     def pairs_images(self) -> bool:

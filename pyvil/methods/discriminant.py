@@ -21,7 +21,7 @@ _PRIOR, _KL_WEIGHT = NormalPrior(0.1), 0.03
 class DiscriminantSettings(Settings):
     @model_validator(mode="after")
     def _check_head(self) -> Self:
-        if (self.head, self.finetune, self.augment) != ("linear", "none", "none"):
+        if self.head != "linear" or not self.tuning.is_frozen:
             raise ValueError("discriminant is a linear head over a frozen backbone's features")
         if not self.site_model:
             raise ValueError("discriminant is the model of sites, so site_model must stay on")

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,16 +13,23 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyvil.errors import PyvilError
 from pyvil.guides import Gaussian, GaussianGuide, MeanFieldGuide
+from pyvil.guides.gaussian import Moments, Weights
 from pyvil.guides.mean_field import guide_for
 from pyvil.methods.shifts import Shifts
 from pyvil.models import Backbone, Classifier
+from pyvil.models.backbones.adapters import is_adapter
+from pyvil.models.backbones.backbone import probe_pixels
 from pyvil.models.bayesian import make_bayesian, make_point, weight_names, weight_sites
 from pyvil.models.layers import SITE_OFFSET, SiteEffect
-from pyvil.models.priors import NormalPrior, Prior
+from pyvil.models.priors import NormalPrior, Prior, ScaleMixturePrior
 from pyvil.models.sharing import twin
 from pyvil.models.sites import Summary
 from pyvil.settings import Settings
+
+#: A prediction draws the adapters once, and reflects that draw in their mean.
+_ADAPTER_DRAWS = 2
 
 
 @dataclass(eq=False)
@@ -57,10 +65,53 @@ class Learner:
             module.to(device)
         return self
 
-    def draws(self, count: int, seed: int = 0) -> Iterator[dict[str, Tensor]]:
+    def count_passes(self, draws: int) -> int:
+        """How many draws of the backbone there are among so many of the network.
+
+        The head's draws cost next to nothing, so several share each draw of the adapters.
+        """
+        if not (draws and self.has_bayesian_backbone):
+            return 1
+        return draws if self.backbone.tuning.part != "adapters" else min(draws, _ADAPTER_DRAWS)
+
+    def draws(self, count: int, seed: int = 0) -> Iterator[Weights]:
         """The weights that a prediction averages over."""
+        return itertools.chain.from_iterable(self.passes(count, seed))
+
+    def passes(self, count: int, seed: int = 0) -> Iterator[Iterator[Weights]]:
+        """The same, in groups that share the backbone's weights."""
+        q, passes = self.guide.gaussian(), self.count_passes(count)
+        inside = [site for site in q.loc if site.startswith("backbone.") and passes < count]
+        backbones = q.only(inside).draws(passes, seed + 1, mirrored=True)
         mirrored = self.model.linear or SITE_OFFSET in self.guide.sites
-        return self.guide.gaussian().draws(count, seed, mirrored)
+        others = q.only(q.loc.keys() - inside).draws(count, seed, mirrored)
+        for backbone, group in zip(backbones, np.array_split(range(max(count, 1)), passes)):
+            yield map(backbone.__or__, itertools.islice(others, len(group)))
+
+    def without_adapters(self) -> "Learner":
+        """One whose features are the pretrained backbone's, as before any adapter had trained."""
+        other = copy.deepcopy(self)
+        other.collapse(list(filter(is_adapter, other.guide.sites)))
+        adapters = filter(is_adapter, weight_names(other.model))
+        other.start_at(dict.fromkeys(adapters, torch.zeros(())))
+        return other
+
+    def tune(self, settings: Settings) -> None:
+        """Train what these settings say of the backbone. The rest of it becomes point weights."""
+        tune_backbone(self.backbone, settings)
+        trained = {layer for module in self.backbone.trained for layer in module.modules()}
+        sites = weight_sites(self.model).items()
+        self.collapse(
+            [n for n, (layer, _) in sites if n.startswith("backbone.") and layer not in trained]
+        )
+        self.backbone.tune(settings.tuning)  # Freezes what was collapsed.
+
+    def make_adapters_bayesian(self, settings: Settings) -> Moments:
+        """Put VIL's prior on those that train, and return where their posterior starts."""
+        names = list(filter(is_adapter, self.featurizer_weights()))
+        if weights := self.make_bayesian(names, ScaleMixturePrior()):
+            self.kl_weight["backbone"] = settings.kl_adapters
+        return {n: (w, torch.full_like(w, settings.adapter_init_scale)) for n, w in weights.items()}
 
     @pyro.settings.context(module_local_params=False)  # As when the modules were made.
     def at_site(self, effect: SiteEffect | None, offset_scale: Tensor | None = None) -> "Learner":
@@ -81,10 +132,13 @@ class Learner:
         return replace(self, model=model, guide=guide, closed_form=None)
 
     def start_at(self, weights: Mapping[str, Tensor]) -> None:
-        """Set these weights, or the means of their posterior."""
-        means = self.guide.gaussian().loc
-        for name, value in weights.items():
-            (means[name] if name in means else self.model.get_parameter(name)).detach().copy_(value)
+        """Set these weights, or the means of their posterior, for every domain."""
+        guides = [self.guide, *self.domain_guides.values()]
+        places: list[Mapping[str, Tensor]] = [each.gaussian().loc for each in guides]
+        places.append(dict(self.model.named_parameters()))
+        for place, (name, value) in itertools.product(places, weights.items()):
+            if name in place:
+                place[name].detach().copy_(value)
 
     def digest(self) -> str:
         return tensor_digest(self.model.state_dict() | self.guide.state_dict(prefix="guide."))
@@ -108,15 +162,7 @@ class Learner:
         """Turn these sites into point weights at their posterior mean."""
         q = self.guide.gaussian()
         make_point(self.model, {site: q.loc[site] for site in sites})
-        self.guide = guide_for(q.map(lambda each: {n: each[n] for n in each if n not in sites}))
-
-    def sites_outside_finetuning(self) -> list[str]:
-        trained = {layer for module in self.backbone.trained for layer in module.modules()}
-        return [
-            name
-            for name, (layer, _) in weight_sites(self.model).items()
-            if name.startswith("backbone.") and layer not in trained
-        ]
+        self.guide = guide_for(q.only(q.loc.keys() - sites))
 
     def moving_tensors(self) -> dict[str, Tensor]:
         """Everything that training may change, by name. These are the live tensors."""
@@ -131,6 +177,17 @@ class Learner:
         for index, guide in enumerate([self.guide, *self.domain_guides.values()]):
             tensors |= dict(guide.named_parameters(f"guide{index}"))
         return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def tune_backbone(backbone: Backbone, settings: Settings) -> None:
+    """Give it any adapters that it is to have and lacks, and choose what of it trains."""
+    if settings.tuning.part == "adapters" and not backbone.has_adapters:
+        probe = probe_pixels(settings.image_size).to(backbone.mean.device)
+        try:
+            backbone.eval().add_adapters(probe, settings.adapter_rank, settings.adapter_share)
+        except ValueError as error:
+            raise PyvilError(str(error)) from error
+    backbone.tune(settings.tuning)
 
 
 @dataclass(frozen=True)

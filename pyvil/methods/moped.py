@@ -41,14 +41,16 @@ class Bayesian(Continue, name="bayesian"):
     def prepare(self) -> None:
         super().prepare()
         s, learner = self.settings, self.learner
-        if not (names := learner.featurizer_weights()):  # VIL brings its own posterior.
+        adapters, names = learner.make_adapters_bayesian(s), learner.featurizer_weights()
+        if not (adapters or names):  # VIL brings its own posterior.
             self.settings = s.model_copy(update={"steps": 0})
             return
-        learner.kl_weight["backbone"] = s.moped_kl
+        if s.tuning.part != "adapters":
+            learner.kl_weight["backbone"] = s.moped_kl
         if any(not name.startswith("backbone.") for name in names):
             learner.kl_weight["features"] = s.moped_kl
         prior = NormalPrior(s.moped_prior_scale, centred=s.moped_prior == "trained")
         start = MeanFieldGuide.from_weights(
             learner.make_bayesian(names, prior), s.delta, s.min_scale
         )
-        learner.add_sites(new_guide(start.moments(), s))
+        learner.add_sites(new_guide(adapters | start.moments(), s))

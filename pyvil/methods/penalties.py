@@ -44,7 +44,7 @@ class FeatureSettings(Settings):
 
     @model_validator(mode="after")
     def _check_features_train(self) -> Self:
-        if not self.feature_dim and self.finetune == "none":
+        if not self.feature_dim and not self.tuning.trains:
             raise ValueError("this method shapes the features: set feature_dim or `finetune`")
         return self
 

@@ -23,6 +23,9 @@ from pyvil.settings import setting
 
 class AggregatingSettings(DecayedSettings):
     copy_back: bool = setting(False, "restart each domain from the aggregate at every iteration")
+    keep_invariance: bool = setting(
+        True, "after vil, keep its invariance terms in the step on all domains", before=False
+    )
 
 
 class PTGSettings(AggregatingSettings):
@@ -37,6 +40,10 @@ class Aggregating(Refining):
 
     min_domains = 2
 
+    @property
+    def pairs_images(self) -> bool:
+        return self.settings.keep_invariance and self.repeated.pairs_images
+
     def prepare(self) -> None:
         super().prepare()
         learner = self.learner
@@ -45,6 +52,8 @@ class Aggregating(Refining):
         featurizer = set(learner.featurizer_weights())
         for name, weight in learner.backbone.named_parameters("backbone"):
             weight.requires_grad_(name in featurizer)
+        self.kept = self.repeated.lasting_terms() if self.settings.keep_invariance else []
+        self.penalties += self.kept
 
     @cached_property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -52,8 +61,11 @@ class Aggregating(Refining):
         return [shared, *map(self.adam, self.learner.domain_guides.values())]
 
     def micro_batches(self, batch: Batch) -> list[Batch]:
-        """Through a backbone, one domain at a time: the gradient is the same, the memory less."""
-        return batch.by_domain() if self.learner.backbone.trained else [batch]
+        """Through a backbone, one domain at a time, unless a term compares the domains.
+
+        The gradient is the same, and the memory less.
+        """
+        return batch.by_domain() if self.learner.backbone.trained and not self.kept else [batch]
 
 
 class PTG(Aggregating, name="ptg"):

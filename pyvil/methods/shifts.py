@@ -40,15 +40,24 @@ class Shifts:
     """How an unseen site may move an image's features, which the logits should not follow.
 
     :param between: whether how the sources differ counts, beside what views do.
+    :param ridge: added to the variance of every feature's moves, for a head that adapters train
+        under. No penalty on the shifts then holds its logits below their due.
     """
 
     def __init__(
-        self, learner: _HasModel, summary: Summary, settings: Settings, between: bool
+        self,
+        learner: _HasModel,
+        summary: Summary,
+        settings: Settings,
+        between: bool,
+        ridge: float = 0.0,
     ) -> None:
         members = getattr(learner.model.backbone, "members", ())
         self.sites = SiteModel.fit(summary, site_priors(settings), members)
+        self.restored = self.sites.priors.logit_scale if ridge else 1.0
         self.priors, std = self.sites.priors, learner.model.standardize.std
         self.covariance = self.sites.site_covariance(settings.view_weight, between)
+        self.covariance.diagonal().add_(ridge * max(len(members), 1))
         variances, axes = zip(*map(torch.linalg.eigh, blocks(self.covariance, self.sites.members)))
         self.variances, self.axes = torch.cat(variances), torch.block_diag(*axes)
         root = (self.axes * (self.priors.shift_share * self.variances).sqrt()).T
@@ -97,4 +106,5 @@ class Shifts:
         variance = (
             self.priors.shift_share * (apart @ self.covariance * apart).sum() / (len(weight) - 1)
         )
-        return scales[(nll + self.priors.shift_penalty * variance * scales.square()).argmin()]
+        objective = nll + self.priors.shift_penalty * variance * scales.square()
+        return self.restored * scales[objective.argmin()]

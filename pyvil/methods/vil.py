@@ -4,6 +4,7 @@ Xiao, Shen, Zhen, Shao and Snoek, "A Bit More Bayesian: Domain-Invariant Learnin
 Uncertainty", ICML 2021. The objective itself is :class:`pyvil.models.VIL`.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -141,7 +142,7 @@ class VILMethod(Method, name="vil"):
         )
         start = {name: self._initial(weight) for name, weight in weights.items()}
         start |= {n: (weights[n], torch.full_like(weights[n], _NEAR_IDENTITY)) for n in held}
-        self.learner.add_sites(new_guide(start, s))
+        self.learner.add_sites(new_guide(self.learner.make_adapters_bayesian(s) | start, s))
         self.learner.kl_weight |= {"features": s.kl_features, "classifier": s.kl_classifier}
 
     @torch.no_grad()
@@ -172,11 +173,22 @@ class VILMethod(Method, name="vil"):
                 terms[name] = terms[name] * share * self._balance(name, terms, progress, ramp)
         return terms
 
+    def lasting_terms(self) -> list[Callable[..., None]]:
+        """The invariance terms, at the weights that they ended with."""
+        lambdas = {}
+        for term in _LAYERS:
+            fixed, share = self._weight(term)
+            norms = self.learner.helpers.get(term, torch.zeros(2))
+            lambdas[term] = fixed if share is None else share * _ratio(norms).item()
+        return [self._vil(*lambdas.values()).penalize]
+
     @cached_property
     def objective(self) -> models.Objective:
+        return self._vil(*(self._weight(term)[0] for term in _LAYERS))
+
+    def _vil(self, psi: float, phi: float, extra: float) -> models.VIL:
         s, sites = self.settings, self.learner.guide.gaussian().scale
         form: Any = "class-means" if s.lambda_psi is None else "categorical"
-        psi, phi, _ = (self._weight(name)[0] for name in _LAYERS)
         # An earlier stage may have left point weights, which have no I(φ).
         invariant = s.bayesian_features and s.invariant_features is not False
         return models.VIL(
@@ -187,7 +199,7 @@ class VILMethod(Method, name="vil"):
             classifier_draws=s.classifier_draws,
             lambda_psi=psi if s.invariant_classifier else 0,
             lambda_phi=phi if invariant and "features.weight" in sites else 0,
-            lambda_extra=phi if s.extra_layer == "invariant" and "extra.weight" in sites else 0,
+            lambda_extra=extra if s.extra_layer == "invariant" and "extra.weight" in sites else 0,
             classifier_kl=form if s.classifier_kl == "auto" else s.classifier_kl,
             penalty=self._penalty,
         )
@@ -217,7 +229,7 @@ class VILMethod(Method, name="vil"):
             losses = (terms["nll"], terms[term] / ramp)
             gradients = [torch.autograd.grad(x, weights[0], retain_graph=True)[0] for x in losses]
             norms.mul_(_MEMORY).add_(torch.stack([gradient.norm() for gradient in gradients]))
-        return (norms[0] / norms[1].clamp(min=1e-4 * norms[0] + 1e-30)).clone()
+        return _ratio(norms)
 
     @property
     def _sources(self) -> int | None:
@@ -229,3 +241,7 @@ class VILMethod(Method, name="vil"):
             return weight, torch.full_like(weight, self.settings.init_scale)
         rho = torch.empty_like(weight).uniform_(-3, -2)
         return torch.empty_like(weight).uniform_(-0.1, 0.1), nn.functional.softplus(rho)
+
+
+def _ratio(norms: Tensor) -> Tensor:
+    return norms[0] / norms[1].clamp(min=1e-4 * norms[0] + 1e-30)

@@ -128,7 +128,7 @@ def _site_fit(
 
 def _views(predictor: Predictor, memory: SiteMemory, given: Given) -> Tensor | None:
     """Of the memory's first images. Those that it had before were among its first then too."""
-    if not predictor.settings.views or predictor.learner.backbone.trained:
+    if not predictor.settings.views or predictor.learner.backbone.tuning.rewrites:
         return None
     wanted, earlier, site = memory.images["digest"][:_MOST_VIEWED], given.earlier, given.site.data
     found = {}

@@ -10,6 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from torch.distributions import Normal
 
 from pyvil.analysis.posterior import Posterior
+from pyvil.models.backbones.adapters import is_adapter
 from pyvil.plots.style import ACCENT, COLOURS, GREY, axes, legend, line_styles, plain
 from pyvil.runs.run import Run
 
@@ -62,7 +63,7 @@ def domain_posteriors(
     the one at the 90th percentile.
     """
     posterior = _posterior(posterior)
-    site = site or _last_matrix(posterior)
+    site = site or _most_specific_adapter(posterior) or _last_matrix(posterior)
     shares = posterior.domain_specificity(site).flatten()
     index = int(shares.argsort()[int(0.9 * len(shares))]) if index is None else index
 
@@ -73,7 +74,7 @@ def domain_posteriors(
     merged = normal(posterior.moments)
     steps = torch.linspace(-4, 4, 200)
     grid = torch.cat([c.loc + c.scale * steps for c in [merged, *curves.values()]]).sort().values
-    ax = axes(ax, f"{plain(site, 44)}, weight {index}", "Density")
+    ax = axes(ax, f"{plain(_short(site), 44)}, weight {index}", "Density")
     for name, style in line_styles(curves).items():
         ax.plot(grid, curves[name].log_prob(grid).exp(), label=plain(name), **style)
     ax.fill_between(grid, merged.log_prob(grid).exp(), color=GREY, alpha=0.3, label="Aggregate")
@@ -95,8 +96,7 @@ def domain_specificity(posterior: Posterior | Run, ax: Axes | None = None) -> Ax
     rows = np.arange(len(sites))
     ax.hlines(rows, low, high, color=COLOURS[4], linewidth=3)
     ax.plot(median, rows, "o", color=COLOURS[0], markersize=5, clip_on=False)
-    names = [site.removeprefix("backbone.body.").removesuffix(".weight") for site in sites]
-    ax.set_yticks(rows, [plain(name, 36) for name in names], fontsize=8)
+    ax.set_yticks(rows, [plain(_short(site), 36) for site in sites], fontsize=8)
     ax.set(xlim=(0, None), ylim=(len(sites) - 0.5, -0.5))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.set_title("Median weight, and 10th to 90th percentile", fontsize=8.5, color=GREY)
@@ -127,3 +127,16 @@ def _last_matrix(posterior: Posterior) -> str:
     shapes = {site: posterior.moments[site][0].shape for site in posterior.sites}
     matrices = [site for site, shape in shapes.items() if len(shape) > 1]
     return max(reversed(matrices), key=lambda site: shapes[site][0] != shapes[site][1])
+
+
+def _most_specific_adapter(posterior: Posterior) -> str | None:
+    """Over adapters, all domains share the head."""
+    adapters = filter(is_adapter, posterior.sites)
+    return max(
+        adapters, key=lambda site: posterior.domain_specificity(site).mean().item(), default=None
+    )
+
+
+def _short(site: str) -> str:
+    name = site.removeprefix("backbone.").removeprefix("body.").removesuffix(".weight")
+    return name.replace("adapters.", "").replace("encoder_", "").replace("attention_attention_", "")

@@ -22,7 +22,7 @@ from pyvil.runs.panel_graph import PanelGraph
 from pyvil.runs.run import Run
 from pyvil.runs.run_format import preprocessing
 from pyvil.runs.storage import as_runs
-from pyvil.training.inference import average_draws, count_draws
+from pyvil.training.inference import average_draws, count_draws, in_plate
 from pyvil.training.isolation import isolated
 
 OUTPUTS = ("probabilities", "entropy", "mutual_information")
@@ -118,8 +118,7 @@ def _check_size(run: Run, draws: int, backbones: int) -> None:
     """Before any weight is drawn."""
     points = backbones * sum(tensor.nbytes for tensor in run.model.state_dict().values())
     drawn = sum(tensor.nbytes for tensor in run.guide.gaussian().loc.values())
-    copies = draws + 1 if run.predictor.learner.has_bayesian_backbone else 1
-    if (size := points * copies + drawn * max(draws, 1)) > 0.9 * _PROTOBUF_LIMIT:
+    if (size := points + drawn * max(draws, 1)) > 0.9 * _PROTOBUF_LIMIT:
         advice = "Use fewer draws." if draws > 1 else "Train with a smaller backbone."
         raise PyvilError(f"the file would take {size / 2**30:.1f} GB; ONNX allows 2 GB. {advice}")
 
@@ -127,16 +126,15 @@ def _check_size(run: Run, draws: int, backbones: int) -> None:
 class _Graph(nn.Module):
     def __init__(self, run: Run, draws: int, safeguards: bool) -> None:
         super().__init__()
+        learner = run.predictor.learner
         with torch.no_grad():
-            samples = list(run.predictor.learner.draws(draws))
-        if not run.predictor.learner.has_bayesian_backbone:  # One pass, then all draws at once.
-            samples = [{n: torch.stack([s[n] for s in samples]).unsqueeze(1) for n in samples[0]}]
-        self.networks: Any = nn.ModuleList(copy.deepcopy(run.model.at(s)).cpu() for s in samples)
+            samples = [in_plate(list(group)) for group in learner.passes(draws)]
         # Novelty is that of the embedding at the posterior mean, as the familiar images' is.
-        needs_mean = safeguards and run.predictor.learner.has_bayesian_backbone
-        self.at_mean: Any = (
-            copy.deepcopy(run.model.at(run.guide.median())).cpu() if needs_mean else None
-        )
+        self.passes = len(samples)
+        if safeguards and learner.has_bayesian_backbone:
+            samples.append(run.guide.median())
+        # Copied together, so that they go on sharing their point weights.
+        self.networks: Any = copy.deepcopy(nn.ModuleList(map(run.model.at, samples))).cpu()
         for backbone in (each for each in self.modules() if isinstance(each, Backbone)):
             backbone.autocast = None
         self.pooling = copy.deepcopy(run.model.pooling).cpu() if run.model.pooling else None
@@ -144,16 +142,21 @@ class _Graph(nn.Module):
         self.reference = run.predictor.reference if safeguards else None
         self.familiar = self.reference.familiar() if self.reference else ()
 
-    def _features(self, network: Any, inputs: Tensor) -> Tensor:
-        """For a run on bags, the whole batch is one bag."""
-        features = network.backbone(inputs)
-        return features if self.pooling is None else self.pooling(features)[None]
+    def _embeddings(self, inputs: Tensor) -> list[Tensor]:
+        """Under each network. For a run on bags, the whole batch is one bag."""
+        first = self.networks[0].backbone
+        if first.is_cut:
+            activations = first.trunk(inputs)
+            features = [network.backbone.tail(activations) for network in self.networks]
+        else:
+            features = [network.backbone(inputs) for network in self.networks]
+        if self.pooling is not None:
+            features = [self.pooling(each)[None] for each in features]
+        return [network.standardize(x) for network, x in zip(self.networks, features)]
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        embedding, *_ = embeddings = [
-            n.standardize(self._features(n, inputs)) for n in self.networks
-        ]
-        logits = [network.read_out(x)[0] for network, x in zip(self.networks, embeddings)]
+        *_, embedding = embeddings = self._embeddings(inputs)
+        logits = [n.read_out(x)[0] for n, x in zip(self.networks, embeddings[: self.passes])]
         each = (x.log_softmax(-1) if x.dim() == 3 else x.log_softmax(-1)[None] for x in logits)
         # In double precision, as `predict` has it, or a threshold near 1 would be rounded away.
         log_probs, information = (x.double() for x in average_draws(each))
@@ -161,8 +164,6 @@ class _Graph(nn.Module):
         outputs = tuple(x.float() for x in (probs, *others))
         if not self.safeguards:
             return outputs
-        if self.at_mean is not None:
-            embedding = self.at_mean.standardize(self.at_mean.backbone(inputs))
         novelty = torch.zeros_like(embedding[:, 0])  # For a run that keeps no images.
         if self.reference:
             novelty = self.reference.rank(embedding, *self.familiar)

@@ -215,7 +215,7 @@ def share_features(runs: Iterable[Run]) -> bool:
 def _features(run: Run) -> tuple[Any, ...] | None:
     """What makes its features, unless they are its own."""
     if (
-        run.record.config.trains_backbone
+        run.record.config.tuning.trains
         or run.reader.reading.bags
         or run.model.standardize.read is not None
     ):

@@ -18,7 +18,7 @@ from pyvil.data.indexing.index import SHOWN, Data
 from pyvil.data.loading import load_inputs
 from pyvil.errors import PyvilError, within_memory
 from pyvil.methods.learner import Learner
-from pyvil.models.backbones.backbone import Entry
+from pyvil.models.backbones.adapters import is_adapter
 from pyvil.runs.site_memory import SiteMemory
 from pyvil.runs.sources import Sources
 from pyvil.settings import Settings
@@ -84,14 +84,12 @@ class Predictor:
         learner, settings = self.learner, self.settings.model_copy(update={"cache_pixels": pixels})
         draws = count_draws(learner, settings.draws if draws is None else draws)
         learner.model.eval()
-        entry: Entry = "pixels"
         with within_memory("Predict fewer images at a time, or train with a smaller image_size."):
-            if cache:  # Only what comes before the trained layers would serve another run.
-                entry = (
-                    training_entry(learner, settings) if learner.backbone.trained else "features"
-                )
-            elif not learner.backbone.trained and _are_files(data):
-                entry = "features"
+            # Only what comes before the weights that train or are drawn would serve another call.
+            if learner.backbone.tuning.rewrites or (draws and _has_drawn_adapters(learner)):
+                entry = training_entry(learner, settings) if cache else "pixels"
+            else:
+                entry = "features" if cache or _are_files(data) else "pixels"
             feed = Feed(learner, self.reading.apply(data), settings, entry, keep=cache)
             return infer(learner, feed, draws, seed, keep_draws)
 
@@ -128,6 +126,10 @@ def _of_bags(prediction: Prediction, data: Data, outputs: Outputs) -> Prediction
         found = [(row.path, row.example.digest[:SHOWN]) for row in rows]
     evidence = pd.DataFrame(found, columns=["evidence", "evidence_digest"], dtype=object)
     return replace(prediction, images=prediction.images.join(evidence), unit=BAGS)
+
+
+def _has_drawn_adapters(learner: Learner) -> bool:
+    return any(map(is_adapter, learner.guide.sites))
 
 
 def _are_files(data: Data) -> bool:

@@ -26,6 +26,7 @@ from pyvil.guides.mean_field import guide_for
 from pyvil.methods.learner import Learner
 from pyvil.models import NormalPrior, ScaleMixturePrior, make_bayesian
 from pyvil.models.backbones.hub import rebuild_backbone
+from pyvil.models.backbones.tuning import Tuning
 from pyvil.models.bayesian import weight_sites
 from pyvil.models.layers import Dense, SiteEffect, Whiten
 from pyvil.models.priors import FamilyPrior
@@ -112,7 +113,7 @@ def describe(predictor: Predictor, record: Record, checksums: Mapping[str, str])
         "data": vars(record.provenance),
         "network": {
             "backbone": learner.backbone.spec,
-            "finetune": learner.backbone.finetune,
+            "finetune": learner.backbone.tuning.part,
             "width": len(learner.model.standardize.mean),
             "own_classifier": not any(isinstance(layer, Dense) for layer in classifier.modules()),
             "site_effect": learner.model.site_effect is not None,
@@ -295,7 +296,7 @@ def _learner(
         backbone = rebuild_backbone(network["backbone"], body)
     except ValueError as error:
         raise PyvilError(str(error)) from error
-    backbone.set_finetune(network["finetune"])
+    backbone.tune(Tuning(network["finetune"]))
     target = _target(manifest).without(manifest["taught"])
     model = new_network(backbone, network["width"], target, manifest["config"])
     model.whiten = Whiten(network["width"]) if network["whiten"] else None

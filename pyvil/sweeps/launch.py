@@ -213,11 +213,6 @@ def _prepare(runs: list[RunSpec], data: Data, resources: Resources) -> None:
             prepared.add(key)
             on_cpu = s.device == "cpu" or (s.device == "auto" and not torch.cuda.device_count())
             learner = new_learner(replace(config, runtime={"device": "cpu"}), None, data)
-            if (
-                resources.cluster == "local"
-                and on_cpu
-                and not config.trains_backbone
-                and s.augment == "none"
-            ):
+            if resources.cluster == "local" and on_cpu and config.tuning.is_frozen:
                 set_precision(learner, s.precision, "extract")
                 Feed(learner, data, s, "features")

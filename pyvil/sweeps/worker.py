@@ -65,7 +65,7 @@ class Worker:
             partition = Partition.of(data, spec.holdout, spec.config)
             folder = RunFolder(self.layout.run(spec.name), overwrite=True)
             produce(first_step(partition, spec.config), partition, None, folder, self.layout.stages)
-            if not spec.config.trains_backbone:  # One copy of it, yet each run folder stays whole.
+            if not spec.config.tuning.trains:  # One copy of it, yet each run folder stays whole.
                 share(folder.path / "backbone.safetensors", self.layout.root / ".backbones")
         except Exception as error:
             if type(error).__name__ == "UncompletedJobError":  # submitit, ending the job

@@ -11,7 +11,7 @@ from pyvil.analysis.target import Target
 from pyvil.data.indexing.index import Data
 from pyvil.files import fingerprint, locked
 from pyvil.methods.base import Method
-from pyvil.methods.continuing import Continue
+from pyvil.methods.continuing import Refining
 from pyvil.methods.learner import Learner, Task
 from pyvil.models.sites import Summary
 from pyvil.settings import AFTERWARDS, Settings
@@ -51,9 +51,9 @@ def run_chain(
         key = fingerprint(key, stage.name, values, *filter(None, [stage.code]))
         if index >= config.done:
             # By the stages so far, so that what comes later changes nothing before it.
-            trains_backbone = replace(config, stages=config.stages[: index + 1]).trains_backbone
-            set_precision(learner, precision, "finetune" if trains_backbone else "extract")
-            if trains_backbone:
+            rewrites = replace(config, stages=config.stages[: index + 1]).tuning.rewrites
+            set_precision(learner, precision, "finetune" if rewrites else "extract")
+            if rewrites:
                 learner.backbone.set_memory_format(torch.channels_last)
             with isolated(), locked(folder / key, wait=True) if folder else nullcontext():
                 method = build_method(stage, config, learner, task)
@@ -68,7 +68,7 @@ def run_chain(
 
 def build_method(stage: Stage, config: Config, learner: Learner, task: Task) -> Method:
     method = stage.method(learner, stage.settings(**config.runtime), task)
-    if isinstance(method, Continue):
+    if isinstance(method, Refining):
         first, own = config.stages[0], stage.method.settings_type.model_fields
         changes = {
             n: v for n, v in stage.values.items() if n in Settings.model_fields or n not in own

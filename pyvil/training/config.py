@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
@@ -10,8 +10,9 @@ from pyvil.errors import PyvilError, explain, unknown, warn
 from pyvil.methods.base import METHODS, Method
 from pyvil.methods.continuing import Continue
 from pyvil.methods.moped import Bayesian
+from pyvil.models.backbones.tuning import Part, Tuning
 from pyvil.settings import AFTERWARDS, RUNTIME, WHOLE_RUN, Settings
-from pyvil.training.recipes import COMMITTEE, PRESETS, means_one_backbone, recipe_for
+from pyvil.training.recipes import ADAPTER_PACE, COMMITTEE, PRESETS, means_one_backbone, recipe_for
 
 DEFAULT_METHOD = "vil"
 
@@ -127,9 +128,11 @@ class Config:
         return max(stage.method.min_domains for stage in self.stages)
 
     @property
-    def trains_backbone(self) -> bool:
-        scopes = [stage.values.get("refine_scope") for stage in self.stages]
-        return bool({self.settings.finetune, *scopes} - {"none", None})
+    def tuning(self) -> Tuning:
+        """The most of the backbone that any stage trains."""
+        parts = [self.settings.finetune, *(s.values.get("refine_scope") for s in self.stages)]
+        widest = max(filter(None, parts), key=get_args(Part).index)
+        return replace(self.settings.tuning, part=widest)
 
     def address(self, stage: Stage, name: str) -> str:
         """``stage.name`` if another stage means something else by ``name``."""
@@ -162,10 +165,11 @@ class Config:
         """With the default frozen backbone that these had, so that a table compares like runs."""
 
         def has_default(config: Config) -> bool:
-            is_frozen = not config.trains_backbone and config.settings.augment == "none"
             given = PRESETS.get(config.preset or "", {}) | config.asked()
             named = "backbone" in given or means_one_backbone(given)
-            return is_frozen and not named and config.settings.recipe != "from-scratch"
+            return (
+                config.tuning.is_frozen and not named and config.settings.recipe != "from-scratch"
+            )
 
         usual = next(filter(has_default, earlier), None)
         if usual is None or not has_default(self):
@@ -182,6 +186,8 @@ class Config:
             kind, keys = method.settings_type, _for_stage(method.name, asked)
             own = {name: asked[key] for name, key in keys.items()}
             usual = self._inherited(kind, defaults)
+            if own.get("refine_scope") == "adapters" and "batch_size" not in self.asked():
+                usual |= ADAPTER_PACE
             settings = _validate(kind, usual | own)
             idle = settings.idle() | dict.fromkeys(method.sets_itself, _own_pace(method))
             values = settings.model_dump(mode="json", exclude={*RUNTIME, *method.sets_itself})
@@ -220,9 +226,9 @@ class Config:
 
     def _check(self, asked: Collection[str]) -> None:
         s, new = self.settings, self.stages[self.done :]
-        if s.backbone is None and (s.finetune != "none" or s.augment != "none"):
+        if s.backbone is None and not s.tuning.is_frozen:
             raise PyvilError("feature vectors have no backbone to fine-tune or images to augment")
-        if s.bags and (self.trains_backbone or s.augment != "none"):
+        if s.bags and not self.tuning.is_frozen:
             raise PyvilError(
                 "bags pool the features of a frozen, pretrained backbone: set `finetune` and "
                 "`augment` to none"
@@ -294,7 +300,8 @@ def _own_pace(method: type[Method]) -> str:
 def _has_posterior(earlier: list[Stage], settings: Any) -> bool:
     """Whether all that a stage would make Bayesian is so already."""
     is_bayesian = earlier[0].values.get("bayesian_features", False)
-    return is_bayesian and settings.scope == "none" and len(earlier) == 1
+    has_adapters = settings.tuning.part == settings.finetune == "adapters"
+    return is_bayesian and (has_adapters or not settings.tuning.trains) and len(earlier) == 1
 
 
 def _is_built_in(owner: type | None) -> bool:

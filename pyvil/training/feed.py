@@ -31,16 +31,17 @@ _MOST_HELD, _POOLED_AT_ONCE = 2**25, 4096
 class Feed:
     """``feed[positions]`` is a batch on the learner's device, for ``backbone.starting_at(entry)``.
 
-    Activations are computed once and cached on disk, and so are pixels if ``cache_pixels``.
+    Activations are computed once and cached on disk, and so are pixels if ``cache_pixels``. Those
+    of the trunk fill at most ``cache_gb``, and any others are computed whenever they are read.
 
-    :param keep: without it, features that are cached are used, and no others are added.
+    :param keep: without it, activations that are cached are used, and no others are added.
     """
 
     def __init__(
         self, learner: Learner, data: Data, settings: Settings, entry: Entry, keep: bool = True
     ) -> None:
         self.learner, self.settings, self.examples = learner, settings, data.examples
-        # What is cached comes before any Bayesian layer, so any draw would do.
+        self.data, self.keep = data, keep
         self.backbone = learner.model.at(learner.guide.median()).backbone
         self.entry: Entry = "features" if data.is_features else entry
         self._read: Callable[[np.ndarray], np.ndarray] = self._decode
@@ -62,11 +63,8 @@ class Feed:
             self._hold(lambda positions: store.read(rows[positions]))
         elif entry == "features":
             self._read = self._features_without_caching(width).__getitem__
-        elif entry == "last_stage":
-            with torch.no_grad():
-                shape = self.backbone.trunk(probe_image(settings, learner.device)).shape[1:]
-            store, rows = self._cached(shape, np.float32, self._compute_trunk)
-            self._read = lambda positions: store.read(rows[positions])
+        elif entry == "tail":
+            self._read = self._trunk_reader()
         elif settings.cache_pixels:
             shape = (3, settings.image_size, settings.image_size)
             store, rows = self._cached(shape, np.uint8, lambda missing: self._pixels(missing, 256))
@@ -85,11 +83,13 @@ class Feed:
     def batches(self) -> Iterator[Tensor]:
         """Everything, in order."""
         size = 4096 if self.entry == "features" else self._batch_size
+        return (to_device(batch, self.learner.device) for batch in self._arrays(size))
+
+    def _arrays(self, size: int) -> Iterator[np.ndarray]:
         if self._read == self._decode:
-            pixels = decode(self.examples, self.settings.image_size, size)
-            return (to_device(batch, self.learner.device) for batch in pixels)
+            return decode(self.examples, self.settings.image_size, size)
         positions = np.arange(len(self))
-        return (self[positions[start : start + size]] for start in range(0, len(self), size))
+        return (self._read(positions[start : start + size]) for start in range(0, len(self), size))
 
     @property
     def _batch_size(self) -> int:
@@ -138,16 +138,39 @@ class Feed:
         if self.entry != "pixels":
             autocast = str(self.learner.backbone.autocast)
             key += [self._backbone_digest(), autocast, self.learner.device.type]
-        return RowStore(self.entry, fingerprint(*key), shape, dtype)
+        kind = "last_stage" if self.entry == "tail" else self.entry
+        return RowStore(kind, fingerprint(*key), shape, dtype)
 
     def _cached(
         self, shape: tuple[int, ...], dtype: type, compute: Callable
     ) -> tuple[RowStore, np.ndarray]:
+        store = self._store(shape, dtype)
+        return store, self._fill(store, range(len(self)), compute)
+
+    def _fill(self, store: RowStore, positions: Sequence[int], compute: Callable) -> np.ndarray:
         title = "Decoding images" if self.entry == "pixels" else "Extracting features"
         # Enough batches for decoding to run ahead, and for each thread to have several.
         chunk = min(self._batch_size * max(32, 4 * torch.get_num_threads()), 4096)
-        store, keys = self._store(shape, dtype), [example.key for example in self.examples]
-        return store, store.fill(keys, compute, title, chunk)
+        keys = [self.examples[position].key for position in positions]
+        return store.fill(keys, lambda some: compute([positions[i] for i in some]), title, chunk)
+
+    def _trunk_reader(self) -> Callable[[np.ndarray], np.ndarray]:
+        with torch.no_grad():
+            shape = self.backbone.trunk(probe_image(self.settings, self.learner.device)).shape[1:]
+        store, keys = self._store(shape, np.float32), [example.key for example in self.examples]
+        rows = store.find(keys)
+        room = store.room(self.settings.cache_gb * 1e9) if self.keep else 0
+        if added := np.flatnonzero(rows < 0)[:room].tolist():
+            rows[added] = self._fill(store, added, self._compute_trunk)
+
+        def read(positions: np.ndarray) -> np.ndarray:
+            found, is_cached = np.empty((len(positions), *shape), np.float32), rows[positions] >= 0
+            found[is_cached] = store.read(rows[positions[is_cached]])
+            if missing := positions[~is_cached].tolist():
+                found[~is_cached] = np.concatenate(list(self._compute_trunk(missing)))
+            return found
+
+        return read
 
     def _features_without_caching(self, width: int) -> np.ndarray:
         store, features = (
@@ -166,18 +189,19 @@ class Feed:
 
     def _backbone_digest(self) -> str:
         """Of the architecture and of the weights that the cached activations depend on."""
-        backbone = self.learner.backbone
-        own_code = ""
+        backbone, own_code = self.backbone, ""
         if backbone.spec["kind"] == "module":  # Its code may change, which its output will show.
             probe = probe_image(self.settings, self.learner.device)
             with torch.no_grad():
-                output = (
-                    self.backbone.trunk(probe) if self.entry == "last_stage" else backbone(probe)
-                )
+                output = backbone.trunk(probe) if self.entry == "tail" else backbone(probe)
             own_code = tensor_digest({"output": output})
-        weights = backbone.state_dict()
-        if self.entry == "last_stage":
-            weights = {name: w for name, w in weights.items() if not backbone.in_last_stage(name)}
+        weights = {
+            name: weight
+            for name, weight in backbone.state_dict().items()
+            if not (
+                name.endswith("_prior_loc") or (self.entry == "tail" and backbone.in_tail(name))
+            )
+        }
         return fingerprint(backbone.spec, own_code, tensor_digest(weights))
 
     def _pixels(self, positions: list[int], size: int) -> Iterator[np.ndarray]:
@@ -185,16 +209,21 @@ class Feed:
 
     @cached_property
     def _fast_backbone(self) -> Callable:
-        return for_inference(self.learner.backbone, probe_image(self.settings, self.learner.device))
+        return for_inference(self.backbone, probe_image(self.settings, self.learner.device))
 
     def _compute_features(self, positions: list[int], pad: bool = True) -> Iterator[np.ndarray]:
-        return self._compute(self._fast_backbone, positions, pad)
+        if not (self.keep and self.backbone.is_cut):
+            pixels = self._pixels(positions, self._batch_size)
+            return self._compute(self._fast_backbone, pixels, pad, len(positions))
+        # Features follow the adapters, and the trunk's activations serve every state of those.
+        trunk = Feed(self.learner, self.data.select(positions), self.settings, "tail")
+        return self._compute(self.backbone.tail, trunk._arrays(self._batch_size))
 
     def _compute_trunk(self, positions: list[int]) -> Iterator[np.ndarray]:
-        return self._compute(self.backbone.trunk, positions)
+        return self._compute(self.backbone.trunk, self._pixels(positions, self._batch_size))
 
     def _compute(
-        self, network: Callable, positions: list[int], pad: bool = True
+        self, network: Callable, batches: Iterator[np.ndarray], pad: bool = True, count: int = 0
     ) -> Iterator[np.ndarray]:
         size, device = self._batch_size, self.learner.device
 
@@ -204,10 +233,9 @@ class Feed:
             padded = np.resize(pixels, (size, *pixels.shape[1:])) if pad else pixels
             return network(to_device(padded, device))[: len(pixels)].cpu().numpy()
 
-        batches = self._pixels(positions, size)
         # A module of the user's own may not be safe to call from several threads.
         is_shareable = device.type == "cpu" and self.backbone.spec["kind"] != "module"
-        if is_shareable and (pad or len(positions) > size):
+        if is_shareable and (pad or count > size):
             return map_on_single_threads(activations, batches)
         return map(activations, batches)
 
@@ -222,13 +250,13 @@ def image_features(
 
 def training_entry(learner: Learner, settings: Settings) -> Entry:
     backbone = learner.backbone
-    if settings.augment != "none" or backbone.finetune == "all":
+    if settings.augment != "none" or backbone.tuning.part == "all":
         return "pixels"
-    if backbone.finetune == "none":
+    if not backbone.tuning.trains:
         return "features"
     at_mean = learner.model.at(learner.guide.median()).backbone
-    is_chain = at_mean.can_enter_last_stage(probe_image(settings, learner.device))
-    return "last_stage" if is_chain else "pixels"
+    is_chain = backbone.is_cut or at_mean.can_enter_tail(probe_image(settings, learner.device))
+    return "tail" if is_chain else "pixels"
 
 
 def probe_image(settings: Settings, device: torch.device) -> Tensor:

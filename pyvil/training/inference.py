@@ -6,14 +6,17 @@ It is plain torch and changes nothing that it is given, so threads may share a n
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from pyvil.errors import PyvilError
+from pyvil.guides.gaussian import Weights
 from pyvil.methods.learner import Learner
 from pyvil.models.backbones.acceleration import for_inference
+from pyvil.models.backbones.backbone import Entry
 from pyvil.models.classifier import Network
 from pyvil.progress import progress
 from pyvil.training.feed import Feed, probe_image
@@ -21,6 +24,12 @@ from pyvil.training.feed import Feed, probe_image
 #: Below this many images, preparing the faster backbone costs more than it saves.
 _WORTH_FOLDING = 64
 _MOST_VALUES = 2**23
+#: The usual number of draws, and that where each takes a pass of the backbone.
+_DRAWS, _DEAR_DRAWS = 32, 4
+#: The trunk's activations are held for so many batches at a time, while each draw reads them.
+_HELD_BATCHES = 8
+
+Batches = Callable[[], Iterable[Tensor]]
 
 
 class Outputs(NamedTuple):
@@ -41,33 +50,50 @@ def count_draws(learner: Learner, draws: int | None) -> int:
         raise PyvilError(f"draws is {draws}; it must be from 0, for the posterior mean, to 100,000")
     if not learner.guide.gaussian().scale:
         return 0
-    default = 4 if learner.has_bayesian_backbone else 32
-    return default if draws is None else draws
+    if draws is not None:
+        return draws
+    return _DRAWS if learner.count_passes(_DRAWS) < _DRAWS else _DEAR_DRAWS
 
 
 @torch.no_grad()
 def infer(
     learner: Learner, feed: Feed, draws: int, seed: int = 0, keep_draws: bool = False
 ) -> Outputs:
-    """A backbone with point weights runs once, however many draws the head takes."""
-    run_once = feed.entry == "features" or not learner.has_bayesian_backbone
-    with progress("Predicting", len(feed) * (1 if run_once else draws + 1)) as advance:
+    """A backbone with point weights runs once, however many draws the head takes.
 
-        def embed(network: Network) -> Tensor:
-            backbone, parts = network.backbone.eval().starting_at(feed.entry), []
+    So does the trunk of one with adapters.
+    """
+    run_once = feed.entry == "features" or not (draws and learner.has_bayesian_backbone)
+    passes = 1 if run_once else learner.count_passes(draws) + 1
+    at_mean = learner.model.at(learner.guide.median())
+    with progress("Predicting", len(feed) * passes) as advance:
+
+        def embed(batches: Batches, entry: Entry, network: Network) -> Tensor:
+            backbone, parts = network.backbone.eval().starting_at(entry), []
             # In bf16, folding changes the rounding, which must not depend on the batch.
             folds = len(feed) >= _WORTH_FOLDING or backbone.autocast
-            if run_once and feed.entry == "pixels" and folds:
+            if entry == "pixels" and folds and not learner.has_bayesian_backbone:
                 backbone = for_inference(backbone, probe_image(feed.settings, learner.device))
-            for batch in feed.batches():
+            for batch in batches():
                 parts.append(network.standardize(backbone(batch)))
                 advance(len(batch))
             return torch.cat(parts)
 
-        at_mean = embed(learner.model.at(learner.guide.median()))
-        embed_again = None if run_once or not draws else embed
-        outputs = read_out(learner, at_mean, draws, seed, keep_draws, embed_again)
-        return outputs._replace(evidence=feed.evidence)
+        def outputs_of(batches: Batches, entry: Entry) -> Outputs:
+            again = partial(embed, batches, entry)
+            options = draws, seed, keep_draws, None if run_once else again
+            return read_out(learner, again(at_mean), *options)
+
+        if run_once or not learner.backbone.is_cut:
+            return outputs_of(feed.batches, feed.entry)._replace(evidence=feed.evidence)
+        tails, parts = feed.batches(), []
+        if feed.entry == "pixels":
+            tails = map(at_mean.backbone.eval().trunk, tails)
+        while held := list(itertools.islice(tails, _HELD_BATCHES)):
+            parts.append(outputs_of(held.__iter__, "tail"))
+        rows, each_draw = zip(*((part[:4], part.draws) for part in parts))
+        kept = torch.cat(each_draw, 1) if keep_draws else None
+        return Outputs._make([*map(torch.cat, zip(*rows)), kept, None])
 
 
 @torch.no_grad()
@@ -79,15 +105,22 @@ def read_out(
     keep_draws: bool = False,
     embed_again: Callable[[Network], Tensor] | None = None,
 ) -> Outputs:
-    """From embeddings to outputs. A Bayesian backbone must ``embed_again`` for each draw."""
+    """From embeddings to outputs. A Bayesian backbone must ``embed_again`` for each pass."""
     first_z: list[Tensor] = []
     kept: list[Tensor] = []
 
+    def each_network() -> Iterator[tuple[Network, Tensor]]:
+        for group in learner.passes(draws, seed):
+            x = None if embed_again else embeddings.to(learner.device)
+            for weights in _stacked(learner, group, len(embeddings)) if draws else group:
+                network = learner.model.at(weights)
+                network.classify.eval()
+                if x is None and embed_again:
+                    x = embed_again(network)
+                yield network, cast(Tensor, x)
+
     def each_draw() -> Iterator[Tensor]:
-        for index, weights in enumerate(_stacked(learner, draws, seed, len(embeddings))):
-            network = learner.model.at(weights)
-            network.classify.eval()
-            x = embed_again(network) if embed_again else embeddings.to(learner.device)
+        for index, (network, x) in enumerate(each_network()):
             logits, z = zip(*map(network.read_out, x.split(4096)))
             log_probs = torch.cat(logits, -2).log_softmax(-1)
             log_probs = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(0)
@@ -101,15 +134,20 @@ def read_out(
     return Outputs._make([*(x.cpu() for x in outputs), torch.stack(kept) if kept else None, None])
 
 
-def _stacked(learner: Learner, draws: int, seed: int, images: int) -> Iterator[dict[str, Tensor]]:
-    """The draws; those of a linear head come several at a time, as in a plate."""
-    each = learner.draws(draws, seed)
-    if not draws or not learner.model.linear or learner.has_bayesian_backbone:
-        yield from each
+def _stacked(learner: Learner, draws: Iterator[Weights], images: int) -> Iterator[Weights]:
+    """Those of a linear head come several at a time."""
+    if not learner.model.linear:
+        yield from draws
         return
     values = (images + len(learner.model.standardize.mean)) * learner.model.num_classes
-    while batch := list(itertools.islice(each, 1 + _MOST_VALUES // values)):
-        yield {name: torch.stack([draw[name] for draw in batch]).unsqueeze(1) for name in batch[0]}
+    while batch := list(itertools.islice(draws, 1 + _MOST_VALUES // values)):
+        yield in_plate(batch)
+
+
+def in_plate(draws: list[Weights]) -> Weights:
+    """Draws that share the backbone's weights, as one whose head has a dimension for them."""
+    head = [name for name in draws[0] if not name.startswith("backbone.")]
+    return draws[0] | {n: torch.stack([draw[n] for draw in draws]).unsqueeze(1) for n in head}
 
 
 def average_draws(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:

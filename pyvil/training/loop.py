@@ -1,7 +1,7 @@
 """The loop that runs every method: batches, validation, averaging, selection and checkpoints."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from pyvil.analysis.target import Target
 from pyvil.data.augmentation import augment
 from pyvil.data.indexing.index import Data
+from pyvil.data.views import views_of
 from pyvil.errors import PyvilError, warn
 from pyvil.methods.base import Method
 from pyvil.methods.elbo import Terms
@@ -75,8 +76,17 @@ def _train(
     validate = _validator(method, split[1], target, Feed(learner, split[1], s, entry))
     is_new = not method.refines and not state.history
     if s.standardize and is_new:
-        _fit_standardization(feed)
-    shifts = method.fit_sites(is_new) if feed.entry == "features" else None
+        _fit_standardization(Feed(learner, split[0], s, "features") if s.refits_head else feed)
+    shifts, viewed = None, []
+    if feed.entry == "features":
+        shifts = method.fit_sites(is_new)
+    elif s.refits_head and not state.history:
+        method.fit_sites(True, s.adapter_ridge)
+    if s.views and s.tuning.part == "adapters" and s.tuning.takes_views:
+        viewed = [
+            Feed(learner, views_of(split[0], number, s.image_size), s, entry, keep=False)
+            for number in range(s.views)
+        ]
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
@@ -88,7 +98,7 @@ def _train(
             rng = np.random.default_rng(reseed(s.seed, index, step))
             for group in _rate_groups(method):
                 group["lr"] = group["initial_lr"] * rate_factor(s.schedule, step, s.steps)
-            terms = method.step(draw_batch(method, feed, rng, shifts), step / s.steps)
+            terms = method.step(draw_batch(method, feed, rng, shifts, viewed), step / s.steps)
             unread.append({name: term.detach() for name, term in terms.items()})
             if s.average_from is not None:
                 _update_average(state, live, step - int(s.average_from * s.steps))
@@ -104,6 +114,9 @@ def _train(
 
     learner.model.backbone = whole
     assign(live, state.best or state.average or live)
+    if s.refits_head:
+        method.fit_sites(True)
+        next(row for row in state.history if row.get("kept")).update(validate())
     _warn_of_collapse(state.history, method.name, len(target.classes))
     checkpoint.save(State(state.history, finished=True))
 
@@ -113,10 +126,18 @@ def _rate_groups(method: Method) -> list[dict[str, Any]]:
 
 
 def draw_batch(
-    method: Method, feed: Feed, rng: np.random.Generator, shifts: Shifts | None = None
+    method: Method,
+    feed: Feed,
+    rng: np.random.Generator,
+    shifts: Shifts | None = None,
+    viewed: Sequence[Feed] = (),
 ) -> Batch:
+    """:param viewed: feeds of views, which then stand in for every second image."""
     positions, device = method.sample(rng), method.learner.device
     inputs, domains = feed[positions], method.task.domains[positions]
+    if viewed:
+        rows = rng.permutation(len(positions))[::2]
+        inputs[rows] = viewed[int(rng.integers(len(viewed)))][positions[rows]]
     if method.settings.augment != "none":
         inputs = augment(inputs, method.settings.augment)
     labels = to_device(method.task.labels[positions], device)

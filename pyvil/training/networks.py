@@ -12,7 +12,7 @@ from pyvil.data.indexing.index import Data
 from pyvil.data.pixel_batches import decode
 from pyvil.errors import PyvilError, is_out_of_memory
 from pyvil.files import file_sha256, fingerprint
-from pyvil.methods.learner import Learner, tensor_digest
+from pyvil.methods.learner import Learner, tensor_digest, tune_backbone
 from pyvil.models import Backbone, Classifier, load_backbone
 from pyvil.models.backbones.acceleration import cpu_has_bf16, suits_bf16
 from pyvil.models.backbones.backbone import probe_pixels
@@ -35,8 +35,8 @@ def new_learner(config: Config, module: nn.Module | None, sources: Data) -> Lear
     learner = build_learner(config, module, target, width)
     backbone = learner.backbone
     text_tower(backbone, settings, target.classes)  # To fail, or download, before any work.
-    is_frozen_on_cpu = learner.device.type == "cpu" and settings.finetune == "none" and not width
-    if settings.precision == "auto" and is_frozen_on_cpu and cpu_has_bf16():
+    is_cached_on_cpu = learner.device.type == "cpu" and not settings.tuning.rewrites and not width
+    if settings.precision == "auto" and is_cached_on_cpu and cpu_has_bf16():
         # `extract` comes here before it has looked for unreadable files.
         first = find_unreadable(sources.select(range(min(len(sources), 12))), False)[0]
         pixels = next(decode(first.examples[:4], settings.image_size, 4), None)
@@ -67,9 +67,9 @@ def build_learner(
                 # A module that was lent by a run already has its options built in.
                 options=None if isinstance(source, Backbone) else settings.backbone_options,
             )
-            backbone.set_finetune(settings.finetune, not settings.freeze_batchnorm)
-            if width is None:
-                width = feature_width(backbone, settings)
+            is_for_images, width = width is None, width or feature_width(backbone, settings)
+            tune_backbone(backbone, settings)
+            if is_for_images:
                 backbone.require_gradients(probe_pixels(settings.image_size))
         except ValueError as error:
             raise PyvilError(str(error)) from error
@@ -122,7 +122,12 @@ def set_precision(learner: Learner, precision: str, task: Work = "predict") -> N
     backbone, device, use_bf16 = learner.backbone, learner.device.type, precision == "bf16"
     if precision == "auto" and task == "finetune":
         use_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(False)
-    elif precision == "auto" and task == "extract" and device == "cpu" and not backbone.trained:
+    elif (
+        precision == "auto"
+        and task == "extract"
+        and device == "cpu"
+        and not backbone.tuning.rewrites
+    ):
         use_bf16 = backbone.spec.get("suits_bf16", False) and cpu_has_bf16()
     backbone.autocast = torch.bfloat16 if use_bf16 else None
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from pyvil.analysis.target import TARGETS, Target
 from pyvil.errors import unknown
+from pyvil.models.backbones.tuning import Tuning
+from pyvil.settings import HEAD_SIZES
 
 # Invariance pays when it can reshape the backbone; over frozen features it mostly discards signal.
 _TRAINABLE: dict[str, Any] = {
@@ -57,6 +59,12 @@ _LINEAR: dict[str, Any] = {
     "steps": 100,
 }
 
+# A step costs a pass through the adapters' stages, and the head is fitted in closed form.
+ADAPTER_PACE: dict[str, Any] = {"batch_size": 24}
+_ADAPTERS: dict[str, Any] = (
+    _LINEAR | ADAPTER_PACE | {"steps": 60, "validations": 1, "scale_lr_factor": 200.0}
+)
+
 # Two networks that err differently. At this size they cost what one does at 224 px.
 COMMITTEE: dict[str, Any] = {
     "backbone": "facebook/dinov2-small,timm/convnext_tiny.fb_in22k",
@@ -76,6 +84,7 @@ _CLASS_NAMES: dict[str, Any] = {
 
 RECIPES: dict[str, dict[str, Any]] = {
     "linear": _LINEAR,
+    "adapters": _ADAPTERS,
     "hidden-layer": {},
     "class-names": _CLASS_NAMES,
     "fine-tune": _FINETUNING,
@@ -144,14 +153,16 @@ def recipe_for(
     if name not in RECIPES:
         raise unknown("recipe", name, RECIPES)
     defaults = RECIPES[name] | {"recipe": name}
-    chosen = {"finetune": "none", "augment": "none"} | defaults | values
-    is_cached = (chosen["finetune"], chosen["augment"]) == ("none", "none")
+    chosen: dict[str, Any] = {"finetune": "none", "augment": "none"} | defaults | values
+    is_cached = Tuning(chosen["finetune"], augments=chosen["augment"] != "none").takes_views
     is_usual = is_cached and "backbone" not in values and not means_one_backbone(values)
     if is_usual or values.get("backbone") == COMMITTEE["backbone"]:
         defaults |= COMMITTEE
-    # The other methods are baselines, which keep the form that their papers give them.
-    uses_sites = is_cached and _first_method(values) in ("vil", "discriminant")
-    defaults["site_model"] = uses_sites and name in ("linear", "hidden-layer")
+    # Over a frozen backbone the other methods are baselines, in the form that their papers give.
+    uses_sites = is_cached and (
+        name == "adapters" or _first_method(values) in ("vil", "discriminant")
+    )
+    defaults["site_model"] = uses_sites and name in ("linear", "adapters", "hidden-layer")
     if _first_method(values) == "discriminant":
         defaults["precision"] = "fp32"  # A site's features are then the same on any processor.
     target = TARGETS.get(str(values.get("target")).partition(":")[0], Target)
@@ -166,12 +177,14 @@ def means_one_backbone(values: dict[str, Any]) -> bool:
     """Whether they ask for what suits one network, so that the default is no committee."""
     scopes = {value for name, value in values.items() if name.endswith("refine_scope")}
     is_deep = str(values.get("depths", 1)) != "1"
-    return is_deep or bool(values.get("backbone_options") or scopes - {"none", None})
+    return is_deep or bool(values.get("backbone_options") or scopes & {"last", "all"})
 
 
 def _suitable(values: dict[str, Any], width: int | None) -> str:
     if _first_method(values) == "discriminant":
         return "linear"
+    if values.get("finetune") == "adapters" and _leaves_the_head_open(values):
+        return "adapters"
     if values.get("backbone") == "small-cnn":
         return "from-scratch"
     if values.get("finetune", "none") != "none":
@@ -181,6 +194,13 @@ def _suitable(values: dict[str, Any], width: int | None) -> str:
     is_suited = _first_method(values) == "vil" and (width or _WIDE) >= _WIDE
     head = values.get("head", "linear" if is_suited else "relu")
     return "linear" if head == "linear" else "hidden-layer"
+
+
+def _leaves_the_head_open(values: dict[str, Any]) -> bool:
+    """Whether nothing is asked for that the model of sites' own head would rule out."""
+    usual = {"head": "linear", "augment": "none", "class_prior": "auto", "descriptions": None}
+    is_sized = values.keys() & set(HEAD_SIZES)
+    return not is_sized and all(values.get(name, value) == value for name, value in usual.items())
 
 
 def _first_method(values: dict[str, Any]) -> str:

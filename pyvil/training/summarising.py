@@ -30,7 +30,7 @@ def site_summaries(
         )
         # The first in that order are a random sample, so runs on overlapping data share its views.
         viewed = np.arange(len(site))[: site_priors(settings).most_viewed]
-        views = range(0 if learner.backbone.trained else settings.views)
+        views = range(0 if learner.backbone.tuning.rewrites else settings.views)
         moves = [view_embeddings(learner, site.select(viewed), settings, n) for n in views]
         shifts = torch.cat(moves) - embed(viewed).repeat(len(moves), 1) if moves else None
         chunks = np.array_split(np.arange(len(site)), -(-len(site) // _CHUNK))
@@ -43,7 +43,7 @@ def site_summaries(
 def embedder(learner: Learner, data: Data, settings: Settings) -> Callable[[np.ndarray], Tensor]:
     """Gives the standardised features of some rows at the posterior mean, on the CPU."""
     learner.model.eval()
-    if not learner.backbone.trained:
+    if not learner.backbone.tuning.rewrites:
         return Feed(learner, data, settings, "features").embeddings
     feed = Feed(learner, data, settings, training_entry(learner, settings))
     return infer(learner, feed, draws=0).embedding.float().__getitem__

@@ -13,6 +13,7 @@ import pyvil
 
 STORED = ROOT / "tests" / "stored"
 QUICK = {"steps": 12, "validations": 1}
+ADAPTERS = {"backbone": "small-cnn", "image_size": 16, "finetune": "adapters", "steps": 4}
 
 
 @dataclass
@@ -87,12 +88,13 @@ KINDS = {
     "grades": lambda data: _train(data, grades=data.classes),
     "findings": lambda data: _train(data, findings="road,water"),
     "bags": lambda data: _train(data, bags="scan"),
+    "adapters": lambda data: pyvil.train(data, **ADAPTERS),
 }
 
 
 @functools.cache
 def world(kind):
-    is_images = kind in ("images", "Bayesian backbone")
+    is_images = kind in ("images", "Bayesian backbone", "adapters")
     data = _pictures() if is_images else (store_v1 if kind == "format 1" else store_v2).data()
     if kind == "findings":
         lists = dict(zip(data.classes, ["none", "road", "road|water"]))

@@ -144,4 +144,4 @@ def test_the_gpu_check_reports_a_failure_and_goes_on(tree, tmp_path, monkeypatch
         main(arguments)
     assert main([*arguments, "--rehearse"]) == 1
     report = (tmp_path / "report.md").read_text()
-    assert (report.count("FAILED"), report.count("passed"), "NO GPU" in report) == (1, 3, True)
+    assert (report.count("FAILED"), report.count("passed"), "NO GPU" in report) == (1, 4, True)

@@ -16,6 +16,7 @@ from torch import nn
 from pyvil.models import Backbone, load_backbone, make_bayesian
 from pyvil.models.backbones import hub
 from pyvil.models.backbones.hub import rebuild_backbone
+from pyvil.models.backbones.tuning import Tuning
 
 SIZE = 32
 VIT = {
@@ -120,7 +121,7 @@ def assert_is_the_model(backbone, pixels, expected):
         features = backbone(pixels)
         assert torch.dist(features, expected) < 1e-4 * expected.norm()
         assert torch.equal(reloaded(backbone)(pixels), features)
-    backbone.set_finetune("last")
+    backbone.tune(Tuning("last"))
     backbone.train().require_gradients(pixels)
 
 
@@ -239,7 +240,7 @@ def test_depths_add_the_mean_of_earlier_hidden_states(family, tmp_path):
 def test_finetuning_siglip_trains_its_last_block_and_its_head(tmp_path):
     publish("siglip", tmp_path)
     backbone = load_backbone(str(tmp_path), 48)  # Not the size that it was trained at.
-    backbone.set_finetune("last")
+    backbone.tune(Tuning("last"))
     backbone(random_pixels(48)).square().sum().backward()
     moved = " ".join(name for name, w in backbone.named_parameters() if w.grad is not None)
     assert ["layers.0." in moved, "layers.1." in moved, "head." in moved] == [False, True, True]
@@ -251,7 +252,7 @@ def test_finetuning_a_stage_that_the_features_bypass_is_refused():
             return self[0](x)
 
     backbone = load_backbone(Bypassing(nn.Conv2d(3, 4, 1), nn.Linear(4, 4)))
-    backbone.set_finetune("last")
+    backbone.tune(Tuning("last"))
     with pytest.raises(ValueError, match=r"no gradient reaches the last stage \(1\)"):
         backbone.require_gradients(random_pixels())
 

@@ -14,6 +14,7 @@ from torch import nn
 from pyvil.guides import MeanFieldGuide
 from pyvil.models import Backbone, Classifier, NormalPrior, load_backbone, make_bayesian
 from pyvil.models.backbones.acceleration import for_inference
+from pyvil.models.backbones.tuning import Tuning
 
 
 def tiny_dinov2():
@@ -93,11 +94,11 @@ def test_the_prior_follows_to_and_survives_copying():
 )
 def test_finetune_last_trains_the_last_stage(name, trained, is_chain):
     backbone = Backbone(NETWORKS[name](), {"kind": "timm"})
-    backbone.set_finetune("last")
+    backbone.tune(Tuning("last"))
     names = [n for n, weight in backbone.body.named_parameters() if weight.requires_grad]
     assert all(n.startswith(tuple(trained)) and ".bn" not in n for n in names)
     assert all(any(n.startswith(prefix) for n in names) for prefix in trained)
-    assert backbone.eval().can_enter_last_stage(torch.rand(1, 3, 32, 32)) == is_chain
+    assert backbone.eval().can_enter_tail(torch.rand(1, 3, 32, 32)) == is_chain
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import TINY, feature_data, needs_cuda
+from helpers import TINY, feature_data, needs_cuda, tiny_committee
 from simulated import DEVICE, MisplacedTensor, Remote, simulated_device
 
 import pyvil
@@ -35,7 +35,11 @@ def is_on_device(run):
 @pytest.mark.parametrize("device", [str(DEVICE), pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize(
     "options",
-    [{"augment": "standard"}, {"finetune": "none", "views": 1, "head": "linear"}],
+    [
+        {"augment": "standard"},
+        {"finetune": "none", "views": 1, "head": "linear"},
+        {"finetune": "adapters", "head": "linear", "backbone": "committee"},
+    ],
     ids=str,
 )
 def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, options, device):
@@ -43,6 +47,9 @@ def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, op
     settings = TINY | ON_DEVICE | options | {"device": device, "precision": "fp32"}
     if settings["head"] == "linear":
         del settings["feature_dim"]
+    if settings["backbone"] == "committee":
+        settings["backbone"] = tiny_committee(tmp_path / "networks")
+    tmp_path = tmp_path / "run"
     with nullcontext() if is_real else simulated_device():
         run = pyvil.train(data, "vil", "sketch", **settings)
         run = pyvil.refine(run, data, "ptg", steps=1, device=device)
@@ -52,7 +59,7 @@ def test_a_run_is_trained_refined_calibrated_adapted_and_used(tree, tmp_path, op
         adapted = pyvil.adapt(loaded, tree / "sketch")
         assert is_on_device(adapted) and len(adapted.predict(tree / "art")) == 30
         prediction = loaded.predict(tree / "sketch")
-        assert len(loaded.posterior().summary()) == len(run.guide.sites)
+        assert len(loaded.posterior().summary()) == len({*run.guide.sites} - {"site_effect.offset"})
     on_host = pyvil.load(tmp_path, device="cpu").predict(tree / "sketch")
     tolerance = 1e-2 if is_real else 1e-5  # CUDA's convolutions round to 10 bits.
     torch.testing.assert_close(prediction.probs, on_host.probs, atol=tolerance, rtol=0)
