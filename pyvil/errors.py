@@ -71,3 +71,8 @@ def listing(items: Sequence[object], most: int = 5, separator: str = ", ") -> st
     if len(items) > most:
         shown.append(f"and {len(items) - most} more")
     return separator.join(shown)
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    """The number with the words that suit it, as in ``1 image is`` and ``1,200 images are``."""
+    return f"{number:,} {one if number == 1 else many or one + 's'}"

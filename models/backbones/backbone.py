@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..sharing import StandIn, replaced, twin
+from ..sharing import replaced, twin
 from .adapters import Adapted, Adapter, adaptable_layers
-from .pooling import pool, pool_stage
+from .pooling import pool
+from .stages import PoolingTap, ReachedError, Resume, Skip, Stop, split_stages
 from .tuning import Tuning
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -69,7 +70,7 @@ class Backbone(nn.Module):
         self.tuning = Tuning("all")
         # Fixed now, since weights that turn Bayesian no longer count as parameters.
         paths = {module: path for path, module in body.named_modules()}
-        self._earlier, self._last = ([paths[m] for m in part] for part in _split_stages(body))
+        self._earlier, self._last = ([paths[m] for m in part] for part in split_stages(body))
         self.tapped = self._earlier_stages(spec.get("depths", 1), spec.get("stages", ()))
         self._build_adapters()
 
@@ -82,7 +83,7 @@ class Backbone(nn.Module):
 
     def read(self, pixels: Tensor) -> list[Tensor]:
         """The features at each depth, the deepest first."""
-        taps = [_PoolingTap(self.body.get_submodule(path)) for path in self.tapped]
+        taps = [PoolingTap(self.body.get_submodule(path)) for path in self.tapped]
         body = replaced(self.body, {tap.original: tap for tap in taps}) if taps else self.body
         return [self._run(body, self._normalize(pixels)), *(tap.seen[0] for tap in taps)]
 
@@ -95,8 +96,8 @@ class Backbone(nn.Module):
         """The input of :meth:`tail`."""
         first = self.body.get_submodule(self._tail[0])
         try:
-            self._run(replaced(self.body, {first: _Stop(first)}), self._normalize(pixels))
-        except _ReachedError as reached:
+            self._run(replaced(self.body, {first: Stop(first)}), self._normalize(pixels))
+        except ReachedError as reached:
             return reached.args[0].float()
         raise ValueError(f"this backbone never calls {self._tail[0]}")
 
@@ -105,10 +106,10 @@ class Backbone(nn.Module):
         modules = (self.body.get_submodule(p) for p in self._earlier if p not in self._tail)
         earlier = [m for each in modules for m in (each if type(each) is nn.ModuleList else [each])]
         if not self.has_adapters:
-            return self._run(replaced(self.body, {m: _Skip(m) for m in earlier}), activations)
+            return self._run(replaced(self.body, {m: Skip(m) for m in earlier}), activations)
         # One blank image passes the stem, after which a transformer may add tokens or positions.
         first, size = self.body.get_submodule(self._tail[0]), self.spec["adapters"]["image_size"]
-        parts = {m: _Skip(m) for m in earlier[1:]} | {first: _Resume(first, activations)}
+        parts = {m: Skip(m) for m in earlier[1:]} | {first: Resume(first, activations)}
         return self._run(replaced(self.body, parts), activations.new_zeros(1, 3, size, size))
 
     def starting_at(self, entry: Entry) -> Self:
@@ -299,46 +300,6 @@ class Backbone(nn.Module):
         return [] if self.tuning.live_batchnorm else norms
 
 
-class _Skip(StandIn):
-    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return inputs
-
-
-class _ReachedError(Exception):
-    """Ends a pass early, and carries the activations out."""
-
-
-class _Stop(StandIn):
-    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        raise _ReachedError(inputs)
-
-
-class _Resume(StandIn):
-    """Gives a stage these activations in place of its input."""
-
-    def __init__(self, stage: nn.Module, activations: Tensor) -> None:
-        super().__init__(stage)
-        is_map = activations.dim() == 4 and activations.shape[2] == activations.shape[3]
-        layout = torch.channels_last if is_map else torch.contiguous_format
-        self.activations = activations.contiguous(memory_format=layout)
-
-    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self.original(self.activations, *args, **kwargs)
-
-
-class _PoolingTap(StandIn):
-    """Keeps the mean of what came out of a stage."""
-
-    def __init__(self, stage: nn.Module) -> None:
-        super().__init__(stage)
-        self.seen: list[Tensor] = []
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.original(*args, **kwargs)
-        self.seen.append(pool_stage(output))
-        return output
-
-
 def _layer_of(weight: str) -> str:
     return weight.removeprefix("body.").removesuffix(".weight")
 
@@ -346,30 +307,3 @@ def _layer_of(weight: str) -> str:
 def probe_pixels(size: int) -> Tensor:
     """A batch of one fixed pattern, to learn what a backbone does."""
     return torch.arange(3 * size**2).view(1, 3, size, size).sin().abs()
-
-
-def _split_stages(network: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The modules before the last stage or block, and those from it on.
-
-    The last stage is the last child with a real share of the weights, other than attention
-    pooling. A child with nearly all of them, or with a list of blocks as a transformer's encoder
-    has, is searched in turn.
-    """
-
-    def size(module: nn.Module) -> int:
-        return sum(weight.numel() for weight in module.parameters())
-
-    total, children = size(network), list(network.children())
-    heavy = [
-        index
-        for index, child in enumerate(children)
-        if size(child) > 0.02 * total and "AttentionPool" not in type(child).__name__
-    ]
-    if not heavy:
-        return [], [network]
-    before, (stage, *after) = children[: heavy[-1]], children[heavy[-1] :]
-    is_list = any(isinstance(module, nn.ModuleList) for module in [stage, *stage.children()])
-    if is_list or size(stage) > 0.85 * total:
-        earlier, last = _split_stages(stage)
-        return before + earlier, last + after
-    return before, [stage, *after]

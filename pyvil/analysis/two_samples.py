@@ -243,9 +243,9 @@ def _gaps(embeddings: np.ndarray) -> np.ndarray:
 
 
 def _squares(points: np.ndarray) -> np.ndarray:
-    centred = points - points.mean(0)
-    lengths = np.square(centred).sum(1)
-    return (lengths[:, None] + lengths - 2 * centred @ centred.T).clip(min=0)
+    from sklearn.metrics import euclidean_distances
+
+    return euclidean_distances(points - points.mean(0), squared=True)
 
 
 def _nearest(points: np.ndarray, count: int) -> np.ndarray:

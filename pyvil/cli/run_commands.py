@@ -30,7 +30,7 @@ from pyvil.cli.printing import (
     print_subgroups,
     print_table,
 )
-from pyvil.errors import PyvilError, warn
+from pyvil.errors import PyvilError, counted, warn
 from pyvil.files import check_output, to_csv, write_output
 from pyvil.progress import say
 
@@ -329,4 +329,4 @@ def _write_csv(table: pd.DataFrame, out: str | None) -> None:
         sys.stdout.write(text)
     else:
         write_output(out, text.encode(errors="surrogateescape"))
-        say(f"Wrote {len(table):,} rows to {out}")
+        say(f"Wrote {counted(len(table), 'row')} to {out}")

@@ -25,6 +25,7 @@ from pyvil.cli.printing import (
     write_png,
 )
 from pyvil.cli.run_commands import add_promises, add_run, add_skip_unreadable, take_trained
+from pyvil.errors import counted
 from pyvil.files import to_csv
 from pyvil.progress import say
 
@@ -76,7 +77,7 @@ def suggest(parser: Parser, argv: list[str]) -> Action:
     def action(**arguments: Any) -> None:
         table = _call(pyvil.suggest, arguments)
         if "out" in arguments:
-            say(f"Wrote {len(table):,} images to {arguments['out']}. {parser.epilog}")
+            say(f"Wrote {counted(len(table), 'image')} to {arguments['out']}. {parser.epilog}")
         else:
             sys.stdout.write(to_csv(table))
 

@@ -19,7 +19,7 @@ from pyvil.data.indexing.columns import take_columns
 from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.yes_no_labels import of_finding
 from pyvil.data.loading import is_table, load_data, load_findings, load_site
-from pyvil.errors import PyvilError, listing, warn
+from pyvil.errors import PyvilError, counted, listing, warn
 from pyvil.files import check_output, fingerprint
 from pyvil.methods.learner import Learner, tensor_digest
 from pyvil.models.backbones.committee import seats
@@ -155,7 +155,7 @@ def load_own_data(source: Any, site: str | None, **columns: Any) -> Data:
 def read_own_data(data: Data, settings: Settings, skip_small: bool) -> tuple[Data, Reading]:
     """The images that may be summarised, and how they are read."""
     if data.left_out:
-        warn(f"{len(data.left_out)} images are in no class folder, and are left out")
+        warn(f"{counted(len(data.left_out), 'image')} in no class folder will be left out")
     options = settings.model_dump(
         include={"intensity", "bands", "frame", "bags", "skip_unreadable"}
     )

@@ -16,7 +16,7 @@ from pyvil.data.indexing.index import Data
 from pyvil.data.indexing.patients import counts_separately, group_by_patient, with_blanks_as_one
 from pyvil.data.loading import load_data
 from pyvil.data.splits import split_sources
-from pyvil.errors import PyvilError, listing, warn
+from pyvil.errors import PyvilError, counted, listing, warn
 from pyvil.runs.chain import Step
 from pyvil.runs.ledger import TRAINING, VALIDATION, Entry, Ledger
 from pyvil.runs.record import Provenance
@@ -55,7 +55,7 @@ class Partition:
         check_sources([name for name in data.domains if name not in holdout], config)
         if data.left_out:
             paths = listing([problem.path for problem in data.left_out], 3)
-            warn(f"{len(data.left_out)} images are in no class folder and are left out: {paths}")
+            warn(f"{counted(len(data.left_out), 'image')} in no class folder left out: {paths}")
         if reading is None and "intensity" not in config.stages[0].values:
             reading = Reading()  # Its settings choose none.
         options = settings.model_dump(

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from pyvil.data.indexing.index import (
 )
 from pyvil.data.indexing.merging import UNNAMED_SITE
 from pyvil.data.indexing.yes_no_labels import NO, YES
-from pyvil.errors import PyvilError, listing, unknown, warn
+from pyvil.errors import PyvilError, counted, listing, unknown, warn
 from pyvil.files import fingerprint
 from pyvil.new_site.adapted_run import Given, for_mix, for_site, refuse_promises
 from pyvil.new_site.class_mix import read_mix, read_rates
@@ -34,7 +34,7 @@ from pyvil.runs.chain import Step
 from pyvil.runs.each_finding import derive_each, for_panels
 from pyvil.runs.panel import Panel
 from pyvil.runs.run import Run
-from pyvil.runs.scoring import score_site
+from pyvil.runs.scoring import Scored, score_site
 from pyvil.runs.site import Site
 from pyvil.runs.site_memory import SiteMemory
 from pyvil.runs.storage import already_made, as_run, folder_for, store
@@ -109,41 +109,44 @@ def adapt(
         ],
     }
 
-    if stated is not None and not site and domain is None and labels is None:
-        run = Run(run.predictor, run.record.then(Step("adapt", settings, {"site": None})))
-        if finished := already_made(run, folder):
-            return finished
-        nothing = _no_images()
-        _check_site(nothing.data, earlier, run, settings["new_classes"], mix, wanted)
-        _check_nothing_is_lost(parent, nothing, afresh)
-        if earlier is None:
-            return store(for_mix(with_sources(run, data, None), stated), folder)
-        given = Given(nothing, earlier.embeddings[:0], earlier, mix, _name(parent, nothing, afresh))
-        return store(for_site(run, given, wanted, seed), folder)
-
-    found = run.open_site(
-        site, domain=domain, labels=labels, data=data, seed=seed, skip_unreadable=skip_unreadable
-    )
-    found = replace(found, is_locked=False) if new_patients else found
-    settings["unchecked_patients"] = found.has_unchecked_patients
-    run = Run(run.predictor, run.record.then(Step("adapt", settings, _digests(found))))
-    if len(found) < 2 and earlier is None:
-        raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
+    if is_mix_alone := stated is not None and not site and domain is None and labels is None:
+        found, digests = _no_images(), dict[str, str | None](site=None)
+    else:
+        rehearsal: dict[str, Any] = {"domain": domain, "labels": labels, "data": data, "seed": seed}
+        found = run.open_site(site, skip_unreadable=skip_unreadable, **rehearsal)
+        found = replace(found, is_locked=False) if new_patients else found
+        if len(found) < 2 and earlier is None:
+            raise PyvilError("one image says nothing of a site. Pass more: about 100 serve well.")
+        settings["unchecked_patients"], digests = found.has_unchecked_patients, _digests(found)
+    run = Run(run.predictor, run.record.then(Step("adapt", settings, digests)))
     _check_site(_shown(found).data, earlier, run, settings["new_classes"], mix, wanted)
     if finished := already_made(run, folder):
         return finished
     _check_nothing_is_lost(parent, found, afresh)
-    say(f"Adapting to {len(found):,} images")
-    scored = score_site([parent], _marking_examples(found, settings["new_classes"]))[0]
+
+    run, name = with_sources(run, data, domain), _name(parent, found, afresh)
+    if not is_mix_alone:
+        say(f"Adapting to {counted(len(found), 'image')}")
+        run, scored = _audited(
+            run, parent, _marking_examples(found, settings["new_classes"]), afresh
+        )
+        given = Given(_shown(scored.site), scored.embeddings, earlier, mix, name)
+    elif earlier:
+        given = Given(found, earlier.embeddings[:0], earlier, mix, name)
+    else:
+        return store(for_mix(run, cast(Tensor, stated)), folder)
+    return store(for_site(run, given, wanted, seed), folder)
+
+
+def _audited(run: Run, parent: Run, site: Site, afresh: bool) -> tuple[Run, Scored]:
+    """The run, with what the site's labels show of its parent's promise; and the site as scored."""
+    scored = score_site([parent], site)[0]
     if afresh:  # The earlier labels are free again.
-        scored = replace(scored, site=replace(scored.site, uses=run.record.ledger.uses(found.data)))
+        scored = replace(scored, site=replace(scored.site, uses=run.record.ledger.uses(site.data)))
     elif audit := scored.audit:
         say(f"Before adapting: {audit}")
         run = Run(run.predictor, run.record.finding(audit=asdict(audit)))
-    given = Given(
-        _shown(scored.site), scored.embeddings, earlier, mix, _name(parent, found, afresh)
-    )
-    return store(for_site(with_sources(run, data, domain), given, wanted, seed), folder)
+    return run, scored
 
 
 def _with_classes(run: Run, new: str | Sequence[str], afresh: bool) -> Run:

@@ -15,7 +15,7 @@ from pyvil.analysis.prediction import Prediction
 from pyvil.analysis.safeguards import Promises, warn_of_lost_safeguards
 from pyvil.data.indexing.index import ANSWERED, EXAMPLE, PICKED, REFERRED, Data
 from pyvil.data.indexing.merging import UNNAMED_SITE
-from pyvil.errors import PyvilError, listing, warn
+from pyvil.errors import PyvilError, counted, listing, warn
 from pyvil.models.sites import SitePosterior
 from pyvil.new_site.site_fit import SiteFit, notes_on
 from pyvil.runs.anonymity import names_in
@@ -255,8 +255,8 @@ def _notes(adaptation: Adaptation, left_out: int) -> list[str]:
         )
     if left_out:
         notes.append(
-            f"{left_out} images look like neither the sources nor the rest of the site. They "
-            "are left out, and images like them stay novel."
+            f"{counted(left_out, 'image looks', 'images look')} like neither the sources nor the "
+            "rest of the site. Such images are left out, and stay novel."
         )
     if adaptation.picked and not adaptation.withheld:
         notes.append(

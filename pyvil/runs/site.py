@@ -24,7 +24,7 @@ from pyvil.data.indexing.index import (
 )
 from pyvil.data.indexing.merging import merge_copies
 from pyvil.data.indexing.patients import NO_ID
-from pyvil.errors import PyvilError, listing, warn
+from pyvil.errors import PyvilError, counted, listing, warn
 from pyvil.runs.ledger import (
     ADAPTATION,
     CALIBRATION,
@@ -98,7 +98,11 @@ class Site:
         """Sentences that say which labels are not scored, and why."""
         bars = self._bars(allowing)[self.data.labelled]
         counts = {why: int((bars == bar).sum()) for bar, why in _REASONS.items()}
-        reasons = [f"{n:,} labels are not scored: {why}." for why, n in counts.items() if n]
+        reasons = [
+            f"{counted(n, 'label is', 'labels are')} not scored: {why}."
+            for why, n in counts.items()
+            if n
+        ]
         if np.isin(bars, [REFERRED, ANSWERED]).any():
             reasons.append("`pyvil suggest --random` draws a sample that can prove the run.")
         if blank := int((self.sampled & ~self.data.labelled).sum()):
@@ -107,7 +111,8 @@ class Site:
                 "If they are the harder ones, the figures flatter the run."
             )
         if unnamed := int((self.data.table["group"] == NO_ID).sum()):
-            reasons.append(f"{unnamed:,} labels name no patient, and count as those of one.")
+            naming = counted(unnamed, "label names", "labels name")
+            reasons.append(f"{naming} no patient. All such count as those of one.")
         if self.is_locked:
             reasons.append(
                 "The run cannot check patients here: its key is on the machine that made it. Any "
@@ -201,7 +206,7 @@ def without_copies(data: Data, is_site: bool = False) -> Data:
 
     if not (copies := len(data) - len(set(map(identity, data.rows)))):
         return data
-    warn(f"{copies:,} images are copies of others, and count once")
+    warn(f"{counted(copies, 'image repeats', 'images repeat')} others. A picture counts once.")
     places = {example: place for place, example in enumerate(data.examples)}
     rows = merge_copies(data.rows, identity)
     return Data.from_rows(sorted(rows, key=lambda row: places[row.example]))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,19 +75,7 @@ def _train(
     entry = training_entry(learner, s)
     feed = Feed(learner, split[0], s, entry)
     validate = _validator(method, split[1], target, Feed(learner, split[1], s, entry))
-    is_new = not method.refines and not state.history
-    if s.standardize and is_new:
-        _fit_standardization(Feed(learner, split[0], s, "features") if s.refits_head else feed)
-    shifts, viewed = None, []
-    if feed.entry == "features":
-        shifts = method.fit_sites(is_new)
-    elif s.refits_head and not state.history:
-        method.fit_sites(True, s.adapter_ridge)
-    if s.views and s.tuning.part == "adapters" and s.tuning.takes_views:
-        viewed = [
-            Feed(learner, views_of(split[0], number, s.image_size), s, entry, keep=False)
-            for number in range(s.views)
-        ]
+    draw = _begin(method, feed, is_resumed=bool(state.history))
     live = learner.moving_tensors()
     validation_steps = {math.ceil(s.steps * k / s.validations) for k in range(1, s.validations + 1)}
     unread: list[Terms] = []
@@ -98,7 +87,7 @@ def _train(
             rng = np.random.default_rng(reseed(s.seed, index, step))
             for group in _rate_groups(method):
                 group["lr"] = group["initial_lr"] * rate_factor(s.schedule, step, s.steps)
-            terms = method.step(draw_batch(method, feed, rng, shifts, viewed), step / s.steps)
+            terms = method.step(draw(rng), step / s.steps)
             unread.append({name: term.detach() for name, term in terms.items()})
             if s.average_from is not None:
                 _update_average(state, live, step - int(s.average_from * s.steps))
@@ -119,6 +108,21 @@ def _train(
         next(row for row in state.history if row.get("kept")).update(validate())
     _warn_of_collapse(state.history, method.name, len(target.classes))
     checkpoint.save(State(state.history, finished=True))
+
+
+def _begin(method: Method, feed: Feed, is_resumed: bool) -> Callable[[np.random.Generator], Batch]:
+    """Set what a stage starts from, and return what draws its batches."""
+    s, learner, is_new = method.settings, method.learner, not (method.refines or is_resumed)
+    if s.standardize and is_new:
+        _fit_standardization(Feed(learner, feed.data, s, "features") if s.refits_head else feed)
+    if feed.entry == "features":
+        return partial(draw_batch, method, feed, shifts=method.fit_sites(is_new))
+    if s.refits_head and not is_resumed:
+        method.fit_sites(True, s.adapter_ridge)
+    numbers = range(s.views if s.tuning.takes_views else 0)
+    views = (views_of(feed.data, number, s.image_size) for number in numbers)
+    viewed = [Feed(learner, each, s, feed.entry, keep=False) for each in views]
+    return partial(draw_batch, method, feed, viewed=viewed)
 
 
 def _rate_groups(method: Method) -> list[dict[str, Any]]:
