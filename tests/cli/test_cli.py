@@ -78,7 +78,7 @@ def test_a_finished_run_is_left_alone_and_other_settings_need_overwrite(tree, tm
         (["--steps", "0"], "steps is '0'"),
         (["--lr", "nan"], "lr is 'nan'"),
         (["--prior-pi", "1.5"], "--prior-pi"),
-        (["--finetune", "some"], "'none', 'last' or 'all'"),
+        (["--finetune", "some"], "'none', 'adapters', 'last' or 'all'"),
         (["--no-bayesian-features", "--invariant-features"], "needs --bayesian-features"),
         (["--method", "vli"], "Did you mean 'vil'"),
         (["--method", "erm+vil"], "not a possible chain"),
