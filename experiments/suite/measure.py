@@ -110,9 +110,9 @@ def backbone(name, data, site, seed, **options):
     yield row(name, run.predictions[site])
 
 
-def rare(rate, source, seed):
-    data, options = rare_class(source(), rate, seed)
-    run = pyvil.train(data, holdout="test", seed=seed, **options)
+def rare(rate, source, seed, **options):
+    data, own = rare_class(source(), rate, seed)
+    run = pyvil.train(data, holdout="test", seed=seed, **own or options)
     adapted = pyvil.adapt(run, hidden(data["test"]))
     for name, found in [("rare", run.predictions["test"]), ("rare, adapted", adapted.predictions)]:
         ratio = found.probs[:, 1].mean() / found.labels.float().mean()
@@ -122,8 +122,9 @@ def rare(rate, source, seed):
 def tint(seed):
     data, options = tinted_digits(seed)
     for name, own in {"default": {}, **VARIANTS}.items():
-        run = pyvil.train(data, holdout="test", seed=seed, **options, **own)
-        yield row(name, run.predictions["test"])
+        if "backbone" not in own:
+            run = pyvil.train(data, holdout="test", seed=seed, **options, **own)
+            yield row(name, run.predictions["test"])
 
 
 def jobs(suite, seeds, sets=SETS, **options):
@@ -145,7 +146,7 @@ def jobs(suite, seeds, sets=SETS, **options):
         yield ("tint", "tinted digits", "test", seed), functools.partial(tint, seed)
         sources = {"eights": lambda: None, "monocytes": lambda: load("cells")}
         for (name, source), rate in itertools.product(sources.items(), (0.02, 0.05, 0.1)):
-            yield ("rare", name, rate, seed), functools.partial(rare, rate, source, seed)
+            yield ("rare", name, rate, seed), functools.partial(rare, rate, source, seed, **options)
 
 
 if __name__ == "__main__":
