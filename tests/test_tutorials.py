@@ -49,6 +49,27 @@ def command(words, monkeypatch, status):
             assert words[0] == "pyvil" and main(words[1:]) == status, words
 
 
+def set_out_a_week(folder, cli, monkeypatch):
+    """From the demo's folder, the files that the manual's weekly commands name."""
+    demo, digits = Path.cwd(), pd.read_csv("digits/manifest.csv").drop_duplicates("group")
+    truth = {
+        Path(f"site/{row.group}.png").read_bytes(): row.label
+        for row in digits.itertuples()
+        if Path(f"site/{row.group}.png").exists()
+    }
+    shutil.copytree("live-1", folder / "live")
+    shutil.copytree("month/week-2", folder / "week-5")
+    monkeypatch.chdir(folder)
+    sample = pd.read_csv(demo / "month/sample.csv")
+    sample.assign(path=[demo / "month" / p for p in sample["path"]]).to_csv(
+        "sample.csv", index=False
+    )
+    asked = pyvil.suggest("live", "week-5", images=0, referred=True, random=50, out="blank.csv")
+    assert "have no label" in cli("compare", "live", "live", "blank.csv").err
+    labels = [truth[Path(path).read_bytes()] for path in asked["path"]]
+    asked.assign(label=labels).to_csv("labels.csv", index=False)
+
+
 def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_workers):
     monkeypatch.chdir(tmp_path)
     methods, new_site = cli("demo").out.split("\n\n")
@@ -81,6 +102,10 @@ def test_the_pages_that_begin_with_the_demo(tmp_path, monkeypatch, cli, inline_w
     assert pyvil.check("live-1", "month/week-2", "month/corrections.csv").labels == 0
     assert pyvil.check("week-3", "month/audit.csv").recall["cross"] > 0.8
     assert Path("new.png").is_file() and "teaching cross" in Path("live-3/report.html").read_text()
+
+    set_out_a_week(tmp_path / "week", cli, monkeypatch)
+    follow("docs/second-month.md", monkeypatch)
+    assert list(pyvil.load("live-2").lineage["step"][-2:]) == ["adapt", "calibrate"]
 
     monkeypatch.chdir(tmp_path)
     follow("docs/tutorials/make-a-results-table.md", monkeypatch)

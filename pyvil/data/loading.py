@@ -202,7 +202,8 @@ def load_labelled(
         data = load_data(files[0] if len(files) == 1 else source)
     except PyvilError:
         rows = _rows_of_all(files, classes, vectors, UNNAMED)
-        if len({row.domain for row in rows} - {""}) > 1 or not any(row.label for row in rows):
+        is_label_file = any(row.label or row.drawn for row in rows)
+        if len({row.domain for row in rows} - {""}) > 1 or not is_label_file:
             raise
         return _as_site(rows, classes, bags)
     # Read as domains, a site's folder 'unlabelled', or its patients' folders, are unknown classes.

@@ -103,7 +103,7 @@ class Site:
             for why, n in counts.items()
             if n
         ]
-        if np.isin(bars, [REFERRED, ANSWERED]).any():
+        if np.isin(bars, [REFERRED, ANSWERED]).any() and not self.sampled.any():
             reasons.append("`pyvil suggest --random` draws a sample that can prove the run.")
         if blank := int((self.sampled & ~self.data.labelled).sum()):
             reasons.append(
