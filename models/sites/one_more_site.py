@@ -17,9 +17,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ..layers import SiteEffect
+from .constants import SitePriors
 from .hierarchy import SiteModel, in_order
 from .laplace_fit import fit_laplace
-from .scanners import excess_spread, find_scanners
+from .neighbours import Neighbours
+from .survey import Survey, share, survey_site
 
 #: Scanners are sought along this many of a site's leading axes.
 _MOST_SPLITS = 4
@@ -77,134 +79,95 @@ def infer_site(
     :param chosen_by_class: whether examples of some class were sought out. As in a case-control
         study, the labels then have a mix of their own, and say nothing of the site's.
     """
-    priors, class_mean, size = sources.priors, sources.parts.class_mean, len(embeddings)
-    labels = torch.full([size], -1) if labels is None else labels
+    priors, class_mean = sources.priors, sources.parts.class_mean
+    labels = torch.full([len(embeddings)], -1) if labels is None else labels
     given = labels >= 0
     truth = one_hot(labels[given], len(class_mean)).float()
-    neighbours = whole = _Neighbours(embeddings, sources)
-    scanner, is_in_doubt = find_scanners(sources, embeddings, whole.left[:, :_MOST_SPLITS])
-    sizes, groups = scanner.sum(0), [embeddings[rows > 0] for rows in scanner.T]
-    mean_by_scanner, weights = (scanner / sizes).T, sizes / size
-    centres = mean_by_scanner @ embeddings
-    if len(groups) > 1:  # Or the images of one scanner would pass for a class.
-        neighbours = _Neighbours(embeddings - scanner @ centres, sources)
+    neighbours = whole = Neighbours(embeddings, sources)
+    site = survey_site(
+        sources, embeddings, whole.left[:, :_MOST_SPLITS], len(truth), mix is not None
+    )
+    if len(site.centres) > 1:  # Or the images of one scanner would pass for a class.
+        neighbours = Neighbours(embeddings - site.scanner @ site.centres, sources)
 
-    variances = sizes.new_tensor([_shift_variance(sources, each) for each in groups])
-    variance = float(weights @ variances)
-    unlike = share(variance, priors.alike)
-    spread = excess_spread(sources, embeddings - scanner @ centres)
-    spread = max(spread - _spread_of_a_skewed_site(sources), 0.0)
-    may_be_one_class = mix is None and spread < priors.mixed_spread
-    ambiguity = 1 - spread / priors.mixed_spread if may_be_one_class else 0.0
-    ambiguity = max(ambiguity, is_in_doubt) * (1 - share(len(truth), priors.settling_labels))
-    strength = share(size, priors.shift_images) * unlike * (1 - ambiguity)
     # The further the site lies from the sources, the less their votes say of its mix.
-    counts = mean_by_scanner @ votes / (variances + 1 / sizes)[:, None]
-    typical = truth if is_typical is None else truth * is_typical[given, None]
-    counts += sources.mix + scanner[given].T @ typical * (not chosen_by_class)
+    counts = site.means(votes) / (site.variances + 1 / site.scanner.sum(0))[:, None] + sources.mix
+    if not chosen_by_class:
+        typical = truth if is_typical is None else truth * is_typical[given, None]
+        counts += site.scanner[given].T @ typical
     contrast = priors.contrast * (class_mean - class_mean.mean(0)) + class_mean.mean(0)
-    kept = priors.leftover_levelling * share(sources.site_variance, priors.alike)
-    levelling = (strength + kept * (unlike - strength)) * priors.levelling
-    level = levelling * classify(class_mean.mean(0, keepdim=True))[0]
+    level = _levelling(sources, site) * classify(class_mean.mean(0, keepdim=True))[0]
+    firmness = 1 + site.strength * (priors.firmness - 1)
 
-    own_share = max(strength, share(len(truth), priors.shift_images), 1e-6)
-    own_share *= len(sources.members) ** priors.member_power
-    usual = torch.tensor([1 - strength * (1 - priors.source_trust), own_share * priors.site_trust])
-    trust, offset = usual, torch.zeros(len(class_mean))
-    # Without labels, the offsets are as unsure as the mean of this many noisy logits.
-    offset_scale = torch.full_like(offset, (priors.trust_spread**-2 + size) ** -0.5)
+    trust = usual = _usual_trust(sources, site, len(truth))
     beliefs, own = votes.clone(), torch.zeros_like(votes)
     for sweep in range(1, priors.sweeps + 1):
-        shares = counts + strength * priors.inferred_labels * mean_by_scanner @ beliefs
-        shares = shares if mix is None else mix.expand_as(shares) + 1e-4
+        inferred = site.strength * priors.inferred_labels * site.means(beliefs)
+        shares = counts + inferred if mix is None else mix.expand_as(counts) + 1e-4
         shares = shares / shares.sum(1, keepdim=True)
         # A site's mean confounds its shift with its mix: only what the mix leaves is shift.
-        shifts, site_mix = strength * (centres - shares @ contrast), weights @ shares
-        opinions = torch.stack([classify(embeddings - scanner @ shifts) - level, own], -1)
+        shifts, site_mix = site.strength * (site.centres - shares @ contrast), site.weights @ shares
+        opinions = torch.stack([classify(embeddings - site.scanner @ shifts) - level, own], -1)
         if len(truth) and sweep % (priors.sweeps // 2) == 0:
             labelled_mix = truth.sum(0) + 0.1 if chosen_by_class else site_mix
-            known = opinions[given], labelled_mix.log(), labels[given]
-            found = fit_laplace(trust_model, *known, usual, priors.trust_spread)
-            trust, (offset, known_scale) = found["log_trust"][0].exp(), found["offset"]
-            offset_scale = offset_scale.minimum(known_scale)
-            # A few labels can move all the cuts between grades together, but not each by itself.
-            offset = in_order(offset[:, None], torch.ones_like(offset), priors.order)[:, 0]
-        firmness = 1 + strength * (priors.firmness - 1)
-        update = (firmness * (opinions @ trust + offset) + site_mix.log()).softmax(1)
+            trust = _fitted_trust(
+                priors, usual, trust, opinions[given], labelled_mix, labels[given]
+            )
+        update = (firmness * (opinions @ trust.weights + trust.offset) + site_mix.log()).softmax(1)
         beliefs = (beliefs + update) / 2
         beliefs[given] = truth
         own = neighbours.opinions(beliefs)
 
     # Scanners lie far apart, so a linear map can give each what its own shift adds.
-    shift = weights @ shifts
-    apart = classify(embeddings - scanner @ shifts) - classify(embeddings - shift)
-    weight, bias = whole.linear(trust[1] * own + trust[0] * (apart - apart.mean(1, keepdim=True)))
-    bias += site_mix.log() - trust[0] * level
-    effect = SiteEffect.of(weight, bias, shift=shift, scale=trust[0], offset=offset)
-    doubt = 1 + priors.leftover_doubt * (unlike - strength)
-    findings = variance, strength, doubt, len(groups), unlike * ambiguity
-    return SitePosterior(effect, offset_scale, site_mix, *findings)
-
-
-def _shift_variance(sources: SiteModel, embeddings: Tensor) -> float:
-    """What no mix of the classes explains of the site's mean, less what chance gives."""
-    away = embeddings.mean(0) - sources.mix @ sources.parts.class_mean
-    within, axes = sources.summary.within, sources.class_axes
-    noise = within.trace() - (axes @ within @ axes.T).trace() + 1e-12
-    return max(
-        ((away - axes @ away @ axes).square().sum() / noise).item() - 1 / len(embeddings), 0.0
+    shift, (in_sources, in_site) = site.weights @ shifts, trust.weights
+    apart = classify(embeddings - site.scanner @ shifts) - classify(embeddings - shift)
+    weight, bias = whole.linear(in_site * own + in_sources * (apart - apart.mean(1, keepdim=True)))
+    bias += site_mix.log() - in_sources * level
+    return SitePosterior(
+        effect=SiteEffect.of(weight, bias, shift=shift, scale=in_sources, offset=trust.offset),
+        offset_scale=trust.offset_scale,
+        mix=site_mix,
+        shift_variance=float(site.weights @ site.variances),
+        strength=site.strength,
+        doubt=1 + priors.leftover_doubt * (site.unlike - site.strength),
+        scanners=len(site.centres),
+        ambiguity=site.unlike * site.ambiguity,
     )
 
 
-def _spread_of_a_skewed_site(sources: SiteModel) -> float:
-    """The excess spread that a few images of other classes would add to those of one.
+class _Trust(NamedTuple):
+    """The variables of :func:`trust_model`."""
 
-    Sources that differ show that a site may blur its classes, and then a low spread says nothing.
-    """
-    (weight, noise), mix, priors = sources.usual_logits, sources.mix, sources.priors
-    logits = (sources.parts.class_mean - mix @ sources.parts.class_mean) @ weight.T
-    usual = (mix @ logits.square().sum(1) / noise).item()
-    return priors.skewed_spread * usual * (1 - share(sources.site_variance, priors.alike))
+    #: On the sources' opinion, and on the site's own.
+    weights: Tensor
+    offset: Tensor
+    offset_scale: Tensor
 
 
-def share(amount: float, half: float) -> float:
-    """Rises from 0 to 1 with ``amount``, and is a half at ``half``."""
-    return amount**2 / (amount**2 + half**2)
+def _usual_trust(sources: SiteModel, site: Survey, labels: int) -> _Trust:
+    priors, offset = sources.priors, torch.zeros(len(sources.mix))
+    own_share = max(site.strength, share(labels, priors.shift_images), 1e-6)
+    own_share *= len(sources.members) ** priors.member_power
+    weights = [1 - site.strength * (1 - priors.source_trust), own_share * priors.site_trust]
+    # Without labels, the offsets are as unsure as the mean of this many noisy logits.
+    scale = (priors.trust_spread**-2 + len(site.scanner)) ** -0.5
+    return _Trust(torch.tensor(weights), offset, torch.full_like(offset, scale))
 
 
-class _Neighbours:
-    """What the other images of a site say of each one, with the class effects integrated out."""
+def _fitted_trust(
+    priors: SitePriors, usual: _Trust, last: _Trust, opinions: Tensor, mix: Tensor, labels: Tensor
+) -> _Trust:
+    found = fit_laplace(
+        trust_model, opinions, mix.log(), labels, usual.weights, priors.trust_spread
+    )
+    offset, scale = found["offset"]
+    # A few labels can move all the cuts between grades together, but not each by itself.
+    offset = in_order(offset[:, None], torch.ones_like(offset), priors.order)[:, 0]
+    return _Trust(found["log_trust"][0].exp(), offset, last.offset_scale.minimum(scale))
 
-    def __init__(self, embeddings: Tensor, sources: SiteModel) -> None:
-        self.centre, self.root = embeddings.mean(0), sources.noise_root
-        self.priors = priors = sources.priors
-        whitened = torch.linalg.solve_triangular(
-            self.root, (embeddings - self.centre).T, upper=False
-        )
-        self.left, self.values, self.right = torch.linalg.svd(whitened.T, full_matrices=False)
-        variances = self.values.square() / len(embeddings)
-        self.ridge = priors.site_ridge * variances.sum() / len(self.centre) + 1e-9
-        self.z = self.left * self.values / (variances + self.ridge).sqrt()
 
-    def opinions(self, beliefs: Tensor) -> Tensor:
-        """``z·m − |m|²/2``, where m is a class effect's posterior mean given all other images."""
-        totals = self.z.T @ beliefs
-        products, own = self.z @ totals, self.z.square().sum(1, keepdim=True) * beliefs
-        sizes = beliefs.sum(0) - beliefs + self.priors.effect_images
-        squares = totals.square().sum(0) - beliefs * (2 * products - own)
-        logits = (products - own) / sizes - squares / sizes.square() / 2
-        usual = logits.mean(0)  # Among grades, an image's opinion is one score.
-        if order := self.priors.order:
-            logits = usual + in_order((logits - usual).T, torch.ones_like(usual), order).T
-        return logits - logits.mean(1, keepdim=True)
-
-    def linear(self, opinions: Tensor) -> tuple[Tensor, Tensor]:
-        """The linear map that comes closest to these opinions, to serve any image of the site.
-
-        The class effects themselves would count each of these images as a witness for itself.
-        """
-        smoothing = self.priors.smoothing * len(opinions) * self.ridge
-        gain = self.values / (self.values.square() + smoothing)
-        slopes = self.right.T @ (gain[:, None] * (self.left.T @ opinions))
-        weight = torch.linalg.solve_triangular(self.root.T, slopes, upper=True).T
-        return weight, opinions.mean(0) - weight @ self.centre
+def _levelling(sources: SiteModel, site: Survey) -> float:
+    """For the part of the shift that is removed, and some of the part that is left."""
+    priors = sources.priors
+    kept = priors.leftover_levelling * share(sources.site_variance, priors.alike)
+    return (site.strength + kept * (site.unlike - site.strength)) * priors.levelling

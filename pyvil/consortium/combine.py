@@ -82,7 +82,6 @@ def combine(
         _check_distinct(first, second)
     _warn_of_other_settings([part for part in opened if isinstance(part, SiteSummary)])
     total, classes = total_of(summaries)
-    counts = pd.DataFrame(total.counts.long().numpy(), total.sites, classes)
 
     config = _config(summaries, len(classes), device)
     kind, argument = target_named(config.settings.target)
@@ -95,17 +94,25 @@ def combine(
     if learner.model.pooling is not None:  # For a bag's evidence. It still takes the plain mean.
         weight = predictor.sources.model.discriminant()[0].to(learner.device)
         learner.model.pooling.weight.copy_(weight / learner.model.standardize.std)
+    return store(Run(predictor, _record(predictor, total, config, _used(opened))), folder)
+
+
+def _record(
+    predictor: Predictor, total: Summary, config: Config, used: tuple[Entry, ...]
+) -> Record:
+    """Such a run knows its data by the summary alone."""
+    assert predictor.sources is not None
+    counts = pd.DataFrame(total.counts.long().numpy(), total.sites, predictor.classes)
     prints = {
-        site: fingerprint(classes, row.tolist(), tensor_digest({"means": means}))
+        site: fingerprint(predictor.classes, row.tolist(), tensor_digest({"means": means}))
         for site, row, means in zip(total.sites, total.counts, total.means)
     }
     noise = tensor_digest({"images": total.scatter, "views": total.view_scatter})
     forecast, images = simulated_forecast(predictor.sources.model), int(total.counts.sum())
     found = {"forecast": forecast and asdict(forecast), "images": images, "labels": images}
-    step = Step("combine", {}, {"data": prints, "noise": noise}, config, found, _used(opened))
+    step = Step("combine", {}, {"data": prints, "noise": noise}, config, found, used)
     provenance = Provenance(list(total.sites), [], prints, None, counts.to_dict("index"))
-    record = Record(Chain((step,)), predictor.learner.digest(), provenance)
-    return store(Run(predictor, record), folder)
+    return Record(Chain((step,)), predictor.learner.digest(), provenance)
 
 
 def _used(parts: Sequence[SiteSummary | Run]) -> tuple[Entry, ...]:

@@ -13,7 +13,7 @@ from pyvil.methods.learner import Learner
 from pyvil.models.layers import SiteEffect
 from pyvil.models.sites import SiteModel, SitePriors, Summary
 from pyvil.models.sites.laplace_fit import fit_laplace
-from pyvil.models.sites.one_more_site import share
+from pyvil.models.sites.survey import share
 from pyvil.training.inference import read_out
 
 #: Offsets are fitted for the rarest classes alone, which keeps the fit small.

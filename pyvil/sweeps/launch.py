@@ -71,21 +71,8 @@ def sweep(
 
     resources.check()
     plugins = [str(v["plugin"]) for v in [options, *design.variants.values()] if v.get("plugin")]
-    settings = [spec.config.settings for spec in runs]
-    if any(":" in each.device for each in settings):
-        raise PyvilError("a sweep hands out the GPUs itself: choose them with CUDA_VISIBLE_DEVICES")
-    if own := [s.name for spec in runs for s in spec.config.stages if s.code and not plugins]:
-        raise PyvilError(f"the jobs cannot import '{own[0]}': give its file as plugin")
-    if not isinstance(options.get("backbone"), str | os.PathLike | None):
-        raise PyvilError("a sweep takes a backbone by name or folder, not as a module")
-    # Each run fits its own intensity mapping; this one only serves to find unreadable files.
-    reading = settings[0].model_dump(include={"intensity", "bands", "frame", "bags"})
-    skip = all(each.skip_unreadable for each in settings)
-    readable, _ = prepare(data, skip_unreadable=skip, **reading)
-    prints = readable.fingerprints()
-    for question, setting in questions_of(options.get("target", Target.name)).items():
-        part, _ = prepare(load_data(data, **keywords_for(setting)), skip_unreadable=skip, **reading)
-        prints |= {f"{question}/{name}": each for name, each in part.fingerprints().items()}
+    _check_jobs_can_start(runs, plugins, options.get("backbone"))
+    readable, prints = _readable(data, runs, options.get("target", Target.name))
     planned = Sweep(layout.root, jobs, design.selection, prints)
     if (content := _other_content(planned, old)) and not overwrite:
         raise PyvilError(f"{layout.root} holds {content}. Use another folder, or pass --overwrite.")
@@ -98,23 +85,49 @@ def sweep(
             layout.discard_shared()
         write_bytes(layout.unfinished, b"")
         _write_manifest(planned, runs, {} if afresh else earlier, [] if afresh else owned)
-        _discard_damaged(layout, [spec.name for spec in runs])
-        pending = [spec for spec in runs if not layout.is_finished(spec.name)]
-        say(f"{len(runs)} runs, of which {len(runs) - len(pending)} are finished")
-        remove(layout.root, [f"logs/{spec.name}.failed" for spec in pending])
-        if pending:
-            use_gpus = any(each.device != "cpu" for each in settings)
-            execute(pending, Worker(layout, data.origin or data, plugins), resources, use_gpus)
-        remove(layout.root, [layout.unfinished.name])
-        if failures := planned.failures:
-            lines = [
-                f"{name}: {why}\n    log: {layout.log(name)}" for name, why in failures.items()
-            ]
-            shown = listing(lines, 10, "\n  ")
-            warn(f"{len(failures)} of {len(runs)} runs failed; run again to retry them:\n  {shown}")
-        else:
-            layout.discard_stages()
+        _finish(planned, runs, Worker(layout, data.origin or data, plugins), resources)
     return planned
+
+
+def _check_jobs_can_start(runs: list[RunSpec], plugins: list[str], backbone: object) -> None:
+    if any(":" in spec.config.settings.device for spec in runs):
+        raise PyvilError("a sweep hands out the GPUs itself: choose them with CUDA_VISIBLE_DEVICES")
+    if own := [s.name for spec in runs for s in spec.config.stages if s.code and not plugins]:
+        raise PyvilError(f"the jobs cannot import '{own[0]}': give its file as plugin")
+    if not isinstance(backbone, str | os.PathLike | None):
+        raise PyvilError("a sweep takes a backbone by name or folder, not as a module")
+
+
+def _readable(data: Data, runs: list[RunSpec], target: str) -> tuple[Data, dict[str, str]]:
+    """The images that can be read, and the fingerprints by which the sweep knows its data."""
+    # Each run fits its own intensity mapping; this one only serves to find unreadable files.
+    reading = runs[0].config.settings.model_dump(include={"intensity", "bands", "frame", "bags"})
+    reading["skip_unreadable"] = all(spec.config.settings.skip_unreadable for spec in runs)
+    readable, _ = prepare(data, **reading)
+    prints = readable.fingerprints()
+    for question, setting in questions_of(target).items():
+        part, _ = prepare(load_data(data, **keywords_for(setting)), **reading)
+        prints |= {f"{question}/{name}": each for name, each in part.fingerprints().items()}
+    return readable, prints
+
+
+def _finish(planned: Sweep, runs: list[RunSpec], worker: Worker, resources: Resources) -> None:
+    """Do the runs that are left, and warn of any that fail."""
+    layout = Layout(planned.path)
+    _discard_damaged(layout, [spec.name for spec in runs])
+    pending = [spec for spec in runs if not layout.is_finished(spec.name)]
+    say(f"{len(runs)} runs, of which {len(runs) - len(pending)} are finished")
+    remove(layout.root, [f"logs/{spec.name}.failed" for spec in pending])
+    if pending:
+        use_gpus = any(spec.config.settings.device != "cpu" for spec in runs)
+        execute(pending, worker, resources, use_gpus)
+    remove(layout.root, [layout.unfinished.name])
+    if failures := planned.failures:
+        lines = [f"{name}: {why}\n    log: {layout.log(name)}" for name, why in failures.items()]
+        shown = listing(lines, 10, "\n  ")
+        warn(f"{len(failures)} of {len(runs)} runs failed; run again to retry them:\n  {shown}")
+    else:
+        layout.discard_stages()
 
 
 def _from_file(config: str | Path | None, budget: str | None) -> dict[str, Any]:

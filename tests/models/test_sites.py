@@ -10,8 +10,9 @@ from pyro.infer import MCMC, NUTS
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from pyvil.models import SiteModel, SitePriors, Summary, site_model
-from pyvil.models.sites import infer_site, one_more_site
+from pyvil.models.sites import infer_site
 from pyvil.models.sites.hierarchy import gaussian_parts, usual_mix, whitened_cells
+from pyvil.models.sites.neighbours import Neighbours
 
 
 def drawn(sites=6, width=24, size=150, shift=0.6, effect=0.25, concentration=8.0, gap=1.0):
@@ -131,7 +132,7 @@ def world():
 
 def test_the_sites_opinion_of_an_image_leaves_that_image_out(world):
     model, _, _, x, _ = world
-    neighbours = one_more_site._Neighbours(x[:20], model)
+    neighbours = Neighbours(x[:20], model)
     z, beliefs = neighbours.z, torch.rand(20, 3).softmax(1)
     effects = beliefs[1:].T @ z[1:] / (beliefs[1:].sum(0)[:, None] + 35)
     wanted = torch.distributions.Normal(effects, 1).log_prob(z[0]).sum(1)

@@ -126,9 +126,8 @@ class Columns:
         places = {text: where for where, text in reversed(list(cells))}
         found = {text: names.get(_split_key(text), "") for text in places}
         if insist and (strange := sorted(text for text in places if text and not found[text])):
-            others = f", and others have {listing(list(map(repr, strange[1:])))}" * (
-                len(strange) > 1
-            )
+            rest = listing(list(map(repr, strange[1:])))
+            others = f", and others have {rest}" if strange[1:] else ""
             raise PyvilError(
                 f"in {source}, {places[strange[0]]} has the split '{strange[0]}'{others}. Use "
                 "train, val or test; say which is which, as with split_values "

@@ -50,7 +50,7 @@ class Finder:
         if self.is_deep:
             return f"names a missing file, {name}, below {self.base} (see image_folder)"
         is_astray = (path := self.base / name).parent == self.base or not os.path.isdir(path.parent)  # noqa: PTH112
-        return f"names a missing file, {path}" + " (see image_folder)" * is_astray
+        return f"names a missing file, {path}" + (" (see image_folder)" if is_astray else "")
 
     def _by_ending(self, name: str) -> list[str]:
         """The files whose folders agree with the name's, as far as both go; the furthest win."""

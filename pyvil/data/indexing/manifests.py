@@ -29,6 +29,9 @@ _MOST_FAULTS = 200
 _ONE_LABEL = "pyvil takes one label an image, unless --findings names these columns"
 _NO, _YES = ("", "0", "0.0", "0,0", "false", "no"), ("1", "1.0", "1,0", "true", "yes")
 
+#: A line's row, and what is wrong with it.
+_Line = tuple[Row, list[str]]
+
 
 def manifest_rows(
     path: Path, required: Sequence[str], columns: Columns, classes: Sequence[str] | None = None
@@ -88,62 +91,79 @@ def _to_rows(
     classes: Sequence[str] | None,
 ) -> list[Row]:
     records = iter(records)
-    header = [cell.strip() for cell in next(records)[1]]
-    # A public table seldom names a site, and is then one domain.
-    places = columns.positions(header, ["path", *labelled[: 1 if columns else None]], source)
-    required = [role for role in ("path", *labelled) if role in places]
-    lone_domain = Path(source).stem if labelled and "domain" not in places else ""
-    width = max(index for index, name in enumerate(header) if name) + 1
-    used = {index for role in ROLES[:4] for index in places.get(role, [])}
-    content = next((i for i, name in enumerate(header) if folded(name) == IMAGE_COLUMN), None)
-    others = [(name, index) for index, name in enumerate(header) if name and index not in used]
-    finder, first_seen = Finder(base, columns.image_folder), dict[str, str]()
-    roles = {index: role for role, found in places.items() for index in found}
-    lines: list[tuple[str, Row, list[str]]] = []
-    for where, raw in records:
-        if not any(cells := [cell.strip() for cell in raw] + [""] * (width - len(raw))):
-            continue
-        cell = dict.fromkeys(ROLES, "") | {role: cells[found[0]] for role, found in places.items()}
+    reader = _LineReader(next(records)[1], labelled, base, source, columns)
+    lines = [reader.read(where, raw) for where, raw in records if any(map(str.strip, raw))]
+    is_from_a_page = reader.digest_place is not None
+    if is_from_a_page and classes and label_faults({row.label for row, _ in lines}, classes):
+        source += ", which was edited or is from a page of another run"
+    _refuse_faults(lines, source, classes)
+    rows = [row for row, _ in lines]
+    warn_of_dates((name for row in rows for name in (row.label, row.group)), source)
+    splits = columns.splits(((row.line, row.split) for row in rows), source, bool(labelled))
+    return [row._replace(split=splits[row.split]) for row in rows]
+
+
+class _LineReader:
+    """Reads the lines under one header. Each must fill ``path`` and the ``labelled`` roles."""
+
+    def __init__(
+        self,
+        header: Sequence[str],
+        labelled: Sequence[str],
+        base: Path,
+        source: str,
+        columns: Columns,
+    ) -> None:
+        self.header, self.source = [cell.strip() for cell in header], source
+        self.finder = Finder(base, columns.image_folder)
+        # A public table seldom names a site, and is then one domain.
+        needed = ["path", *labelled[: 1 if columns else None]]
+        self.places = places = columns.positions(self.header, needed, source)
+        self.lone_domain = Path(source).stem if labelled and "domain" not in places else ""
+        self.required = [role for role in ("path", *labelled) if role in places]
+        self.roles = {index: role for role, found in places.items() for index in found}
+        named = {index: name for index, name in enumerate(self.header) if name}
+        self.width = max(named) + 1
+        self.digest_place = next((i for i, n in named.items() if folded(n) == IMAGE_COLUMN), None)
+        used = {index for role in ROLES[:4] for index in places.get(role, [])}
+        self.others = [(name, index) for index, name in named.items() if index not in used]
+        self.may_repeat, self.first_seen = not labelled, dict[str, str]()
+
+    def read(self, where: str, raw: Sequence[str]) -> _Line:
+        cells = [cell.strip() for cell in raw] + [""] * (self.width - len(raw))
+        cell = dict.fromkeys(ROLES, "") | {role: cells[at[0]] for role, at in self.places.items()}
         faults: list[str] = []
-        if len(one_each := places.get("label", [])) > 1:
-            cell["label"], faults = _marked_class({header[i]: cells[i] for i in one_each})
-        paths = finder.find(cell["path"]) if cell["path"] else []
-        example: Example = ImageFile((paths or [""])[0])
-        if content is not None and (digest := digest_in(cells[content])):
-            example = named_image(cell["path"], digest, paths, source)
-            paths = [example.path]
-        example.listed_at = f"{source} {where}"
-        if any(cells[width:]):
+        if len(one_each := self.places.get("label", [])) > 1:
+            cell["label"], faults = _marked_class({self.header[i]: cells[i] for i in one_each})
+        example, paths = self._image(cell["path"], cells)
+        example.listed_at = f"{self.source} {where}"
+        if any(cells[self.width :]):
             faults = ["has more cells than the header; quote any that hold a comma"]
         elif any("\n" in text for text in cell.values()):
             faults = ["has a cell that runs over several lines; is a quote left open?"]
-        elif spoilt := spoilt_cells(where, raw, roles):
+        elif spoilt := spoilt_cells(where, raw, self.roles):
             faults, cell["label"] = spoilt, ""
         else:
-            faults += [f"has no {role}" for role in required if not cell[role] and not faults]
-            if cell["path"] and len(paths) != 1:
-                faults.append(finder.fault(cell["path"], paths))
-            elif labelled and paths and first_seen.setdefault(paths[0], where) != where:
-                faults.append(f"repeats the file of {first_seen[paths[0]]}, {cell['path']}")
-        named = cell["label"], cell["domain"] or lone_domain, cell["group"], cell["split"]
-        kept = tuple((name, cells[index]) for name, index in others)
-        lines.append(
-            (
-                where,
-                Row(example, example.path, *named, how_drawn(cell["drawn"]), kept, where),
-                faults,
-            )
-        )
-    if (
-        content is not None
-        and classes
-        and label_faults({row.label for _, row, _ in lines}, classes)
-    ):
-        source += ", which was edited or is from a page of another run"
-    _refuse_faults(lines, source, classes)
-    warn_of_dates((name for _, row, _ in lines for name in (row.label, row.group)), source)
-    splits = columns.splits(((where, row.split) for where, row, _ in lines), source, bool(labelled))
-    return [row._replace(split=splits[row.split]) for _, row, _ in lines]
+            faults = faults or [f"has no {role}" for role in self.required if not cell[role]]
+            faults += self._path_faults(where, cell["path"], paths)
+        named = cell["label"], cell["domain"] or self.lone_domain, cell["group"], cell["split"]
+        kept = tuple((name, cells[index]) for name, index in self.others)
+        return Row(example, example.path, *named, how_drawn(cell["drawn"]), kept, where), faults
+
+    def _image(self, name: str, cells: Sequence[str]) -> tuple[Example, list[str]]:
+        """The line's image, and every file that it may be."""
+        paths = self.finder.find(name) if name else []
+        if self.digest_place is not None and (digest := digest_in(cells[self.digest_place])):
+            example = named_image(name, digest, paths, self.source)
+            return example, [example.path]
+        return ImageFile(paths[0] if paths else ""), paths
+
+    def _path_faults(self, where: str, name: str, paths: list[str]) -> list[str]:
+        if name and len(paths) != 1:
+            return [self.finder.fault(name, paths)]
+        if paths and not self.may_repeat and self.first_seen.setdefault(paths[0], where) != where:
+            return [f"repeats the file of {self.first_seen[paths[0]]}, {name}"]
+        return []
 
 
 def _marked_class(marks: dict[str, str]) -> tuple[str, list[str]]:
@@ -156,15 +176,13 @@ def _marked_class(marks: dict[str, str]) -> tuple[str, list[str]]:
     return (marked or [""])[0], []
 
 
-def _refuse_faults(
-    lines: list[tuple[str, Row, list[str]]], source: str, classes: Sequence[str] | None
-) -> None:
+def _refuse_faults(lines: list[_Line], source: str, classes: Sequence[str] | None) -> None:
     """One message has every fault of the table, in the order of its lines."""
     if not lines:
         raise PyvilError(f"{source} has a header but no rows")
-    labels = {row.label for _, row, _ in lines}
+    labels = {row.label for row, _ in lines}
     wrong = label_faults(labels, classes)
-    if not wrong and not any(faults for _, _, faults in lines):
+    if not wrong and not any(faults for _, faults in lines):
         return
     # Alone, another class is no fault. Among faults it may well be one more.
     others = {
@@ -174,7 +192,8 @@ def _refuse_faults(
         n: f"the run has no class '{n}'; if it stays, it counts as an error" for n in others
     } | wrong
     messages = []
-    for where, row, faults in lines:
-        messages += [f"{where} {fault}" for fault in faults]
-        messages += [f"{where}: {wrong[row.label]}"] if row.label in wrong else []
+    for row, faults in lines:
+        messages += [f"{row.line} {fault}" for fault in faults]
+        if row.label in wrong:
+            messages.append(f"{row.line}: {wrong[row.label]}")
     raise PyvilError(f"in {source}:\n  " + listing(messages, _MOST_FAULTS, "\n  "))
