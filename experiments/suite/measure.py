@@ -1,6 +1,6 @@
 """Hold out every site of every set in turn, and score pyvil beside its baselines.
 
-python experiments/suite/measure.py SUITE RESULTS [--parts default,erm,...] [--shard 0/2]
+python experiments/suite/measure.py SUITE RESULTS [--parts default erm ...] [--shard 0/2]
 python experiments/suite/tables.py RESULTS
 
 SUITE has a folder <site>/<class>/<image> for each set. RESULTS gets a file for each finished job,
@@ -34,6 +34,7 @@ VARIANTS = {
     "without the posterior": {"guide": "point"},
     "without the invariance terms": {"psi_share": 0, "phi_share": 0},
 }
+PAIR = "facebook/dinov2-small,timm/convnext_tiny.fb_in22k"
 BACKBONES = [
     "facebook/dinov2-small",
     "facebook/dinov2-base",
@@ -43,6 +44,8 @@ BACKBONES = [
     "timm/convnext_tiny.fb_in22k",
     "timm/resnet50.a1_in1k",
     "timm/resnet18.a1_in1k",
+    PAIR,
+    f"{PAIR},google/siglip-base-patch16-224",
 ]
 #: Of each site, when backbones are compared, or when a site gives few images.
 SAMPLED = 40
@@ -137,7 +140,7 @@ def jobs(suite, seeds, sets=SETS, **options):
             parts["two sites"] = two_sites
         if name == "pacs-sample":  # It is only checked against the baselines.
             parts = {part: each for part, each in parts.items() if not part.startswith("without")}
-        elif not seed:
+        if not seed:
             parts |= {each: functools.partial(backbone, each) for each in BACKBONES}
         for site, (part, measure) in itertools.product(load(name).domains, parts.items()):
             job = functools.partial(measure, load(name), site, seed, **options)
@@ -154,7 +157,7 @@ if __name__ == "__main__":
     parser.add_argument("suite", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument(
-        "--parts", help="default, baselines, combined, tint, rare, variants or backbones"
+        "--parts", nargs="+", help="default, baselines, combined, tint, rare, variants or backbones"
     )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--sets", default=",".join(SETS))
@@ -167,7 +170,7 @@ if __name__ == "__main__":
     wanted = [
         job
         for job in jobs(given.suite, given.seeds, given.sets.split(","), **options)
-        if not given.parts or job[0][0] in given.parts.split(",")
+        if not given.parts or job[0][0] in given.parts
     ]
     for key, measure in wanted[shard::shards]:
         file = given.results / ("_".join(map(str, key)).replace("/", "+") + ".csv")

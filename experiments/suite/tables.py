@@ -97,7 +97,10 @@ def report(results):
     show("Two sites as one", scores(results, ["two sites", "two sites, adapted"], others[:1]))
     show("Without pooling", scores(results, WITHOUT_POOLING, others[:1]))
     show("A rare class", rare_classes(results))
-    show("Backbones", scores(results, sorted({v for v in results["variant"] if "/" in v})))
+    show(
+        "Backbones",
+        scores(results, sorted({v for v in results["variant"] if "/" in v}), others[:1]),
+    )
 
     for name in ("default", "combined"):
         runs = results[results["variant"] == name].dropna(subset="low")
