@@ -96,7 +96,7 @@ def plot(means, path):
         for week, event in {LIGHT: "new light", CLASS: "new class"}.items():
             ax.axvline(week - 0.5, color="grey", linewidth=0.8)
             ax.text(week - 0.4, 0.02, event, color="grey", transform=ax.get_xaxis_transform())
-        ax.set(title=f"{title} (%)", xlabel="Week", ylim=(0, None))
+        ax.set(title=f"{title} (%)", xlabel="Week", ylim=(0, 1.1 * means[column].max()))
     figure.legend(*panels[-1].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
