@@ -101,6 +101,8 @@ class SitePriors:
     #: unseen site's levelling it keeps.
     leftover_doubt: float = 2.0
     leftover_levelling: float = 1.0
+    #: The share of ``distance_doubt`` that an adapted run keeps.
+    leftover_distance_doubt: float = 0.0
     #: Whether, without labels, a run may be as sure as its answers are steady under views.
     trusts_views: bool = True
     #: The prior scale of the logarithm of a temperature that is fitted to a site's labels.

@@ -123,8 +123,12 @@ def infer_site(
     apart = classify(embeddings - site.scanner @ shifts) - classify(embeddings - shift)
     weight, bias = whole.linear(in_site * own + in_sources * (apart - apart.mean(1, keepdim=True)))
     bias += site_mix.log() - in_sources * level
+    effect = SiteEffect.of(weight, bias, shift=shift, scale=in_sources, offset=trust.offset)
+    if doubt := priors.leftover_distance_doubt * priors.distance_doubt:
+        effect.centre.copy_(sources.summary.centre + shift)
+        effect.precision.copy_(doubt / sources.summary.variance.sum())
     return SitePosterior(
-        effect=SiteEffect.of(weight, bias, shift=shift, scale=in_sources, offset=trust.offset),
+        effect=effect,
         offset_scale=trust.offset_scale,
         mix=site_mix,
         shift_variance=float(site.weights @ site.variances),

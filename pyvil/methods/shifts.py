@@ -14,10 +14,21 @@ from pyvil.models.sites import SiteModel, SitePriors, Summary
 from pyvil.models.sites.blocks import blocks
 from pyvil.settings import Settings
 
-#: A bag's logits are already its log odds. Their spread goes by its size, and so is no yardstick;
-#: and only a few of its images show its class, so a site's bags cluster by other things.
-_FOR_BAGS = {"levelling": 0.0, "contrast": 1.0, "most_offset": 0.5}
-_FOR_BAGS |= {"source_trust": 0.7, "site_trust": 1.0, "firmness": 1.0, "temperature_spread": 0.3}
+_FOR_BAGS = {
+    # A bag's logits are already its log odds. Their spread goes by its size, and is no yardstick.
+    "levelling": 0.0,
+    "contrast": 1.0,
+    "most_offset": 0.5,
+    "leftover_doubt": 0.0,
+    "trusts_views": False,
+    "temperature_spread": 0.3,
+    # Only a few of its images show its class, so a site's bags cluster by other things.
+    "source_trust": 0.7,
+    "site_trust": 1.0,
+    "firmness": 1.0,
+    # One odd image can carry a bag's score, at any site.
+    "leftover_distance_doubt": 1.0,
+}
 
 
 class _HasModel(Protocol):

@@ -1,6 +1,7 @@
 """The model of sites, against NUTS, scikit-learn and data that was drawn from it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pyro
@@ -137,6 +138,17 @@ def test_the_sites_opinion_of_an_image_leaves_that_image_out(world):
     effects = beliefs[1:].T @ z[1:] / (beliefs[1:].sum(0)[:, None] + 35)
     wanted = torch.distributions.Normal(effects, 1).log_prob(z[0]).sum(1)
     torch.testing.assert_close(neighbours.opinions(beliefs)[0], wanted - wanted.mean())
+
+
+def test_a_site_can_keep_its_doubt_about_distant_images(world):
+    model, classify, adapted, x, _ = world
+    doubting = replace(model, priors=replace(model.priors, leftover_distance_doubt=1.0))
+    effect = infer_site(doubting, classify, x, classify(x).softmax(1)).effect
+    odd = x.mean(0) + 5 * (x - x.mean(0))
+    assert effect.distance(x).median() == 1 and effect.distance(odd).median() > 10
+    assert (
+        effect(classify(odd - effect.shift), odd).std(1).mean() < adapted(x)(odd).std(1).mean() / 5
+    )
 
 
 def test_unlabelled_images_undo_a_shift_and_a_few_change_little(world):
