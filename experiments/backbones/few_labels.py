@@ -1,4 +1,4 @@
-"""Preset best on very few labels: with class names, with meaningless names, and with no prior.
+"""SigLIP on very few labels: with class names, with meaningless names, and with no prior.
 
 python experiments/backbones/few_labels.py DATA --out FILE.csv [--seeds N] [--images N]
 """
@@ -11,6 +11,8 @@ import pandas as pd
 
 import pyvil
 from pyvil.training.class_names import TRUST, class_texts
+
+SIGLIP = {"backbone": "google/siglip-base-patch16-224", "temperature": "none"}
 
 
 def priors(classes):
@@ -50,7 +52,7 @@ if __name__ == "__main__":
         )
         few = data.select(is_held_out | data.table.index.isin(labelled.index))
         for name, options in priors(data.classes).items():
-            run = pyvil.train(few, holdout=domain, preset="best", seed=seed, **options)
+            run = pyvil.train(few, holdout=domain, seed=seed, **SIGLIP, **options)
             rows.append({"prior": name, "seed": seed, "domain": domain} | scores(run))
         pd.DataFrame(rows).to_csv(arguments.out, index=False, float_format="%.5g")
     print(summary(pd.DataFrame(rows)))

@@ -27,7 +27,7 @@ def text_tower(backbone: Backbone, settings: Settings, classes: list[str]) -> Re
     repository = Repository(spec.get("repository", str(settings.backbone)), spec.get("revision"))
     is_found = repository.revision or Path(repository.name).is_dir()
     if not (spec.get("has_text") and is_found and repository.has_tokenizer()):
-        lacking = "a CLIP or SigLIP backbone with its tokenizer.json, such as that of preset best"
+        lacking = "a CLIP or SigLIP backbone with its tokenizer.json, such as google/siglip-base-patch16-224"
     elif settings.feature_dim or settings.classifier_hidden:
         lacking = "a linear classifier: set feature_dim and classifier_hidden to 0"
     else:

@@ -102,7 +102,7 @@ _PAPERS = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "best": {"backbone": "google/siglip-base-patch16-224", "temperature": "none"},
+    "best": {"backbone": f"{COMMITTEE['backbone']},google/siglip-base-patch16-224"},
     "fast": {"backbone": "facebook/dinov2-small", "image_size": 112, "views": 0},
     "vil-paper": _PAPERS
     | {

@@ -137,6 +137,8 @@ def test_only_methods_that_need_no_feature_layer_lose_it_to_the_names():
     def feature_dim(**options):
         return Config.resolve(options).settings.feature_dim
 
-    assert feature_dim(preset="best") == feature_dim(backbone="openai/clip-vit-base-patch32") == 0
-    assert feature_dim(preset="best", method="coral") == feature_dim() > 0
+    siglip = "google/siglip-base-patch16-224"
+    assert feature_dim(backbone=siglip) == feature_dim(backbone="openai/clip-vit-base-patch32") == 0
+    assert feature_dim(backbone=siglip, method="coral") == feature_dim() > 0
+    assert feature_dim(preset="best") == feature_dim()  # A committee has no one text tower.
     assert feature_dim(backbone="timm/vit_base_patch16_clip_224.openai") > 0
