@@ -27,7 +27,10 @@ def text_tower(backbone: Backbone, settings: Settings, classes: list[str]) -> Re
     repository = Repository(spec.get("repository", str(settings.backbone)), spec.get("revision"))
     is_found = repository.revision or Path(repository.name).is_dir()
     if not (spec.get("has_text") and is_found and repository.has_tokenizer()):
-        lacking = "a CLIP or SigLIP backbone with its tokenizer.json, such as google/siglip-base-patch16-224"
+        lacking = (
+            "a CLIP or SigLIP backbone with its tokenizer.json, such as "
+            "google/siglip-base-patch16-224, by itself"
+        )
     elif settings.feature_dim or settings.classifier_hidden:
         lacking = "a linear classifier: set feature_dim and classifier_hidden to 0"
     else:
