@@ -1,4 +1,4 @@
-"""What the Bayesian parts cost: every ratio of docs/performance.md, measured side by side.
+"""What the Bayesian parts cost, as ratios that are measured side by side.
 
 python experiments/benchmarks/speed.py PACS [--device cuda] [--only vil,ptg] [--repeats 3]
 
