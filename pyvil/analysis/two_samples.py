@@ -136,19 +136,20 @@ def new_class_test(baseline: Seen, batch: Seen) -> tuple[float, np.ndarray]:
         columns = np.ascontiguousarray(marks.T, dtype=np.float32)
         return np.stack([_surprise(nearest[:, :size], rates, columns) for size in sizes])
 
-    def statistic(marks: np.ndarray) -> np.ndarray:
-        return np.sort(surprise(marks).max(0), 0)[-top:].mean(0)
+    def statistic(surprises: np.ndarray) -> np.ndarray:
+        return np.sort(surprises.max(0), 0)[-top:].mean(0)
 
     own = surprise(is_new[None])[..., 0]
     members = [nearest[row, : sizes[own[:, row].argmax()]] for row in own.max(0).argsort()[-top:]]
     votes = np.bincount(np.concatenate(members), minlength=len(classes))[: len(batch)]
     suspects = np.argsort(-votes, kind="stable")[: (votes >= top / 4).sum()]
     rest = np.delete(batch.embeddings, suspects, 0)
-    found = statistic(is_new[None])[0] / (1 + _SCAN_INFLATION * _company(baseline.embeddings, rest))
+    found = statistic(own) / (1 + _SCAN_INFLATION * _company(baseline.embeddings, rest))
 
     by_chance, rng = np.zeros(0), np.random.default_rng(0)
     while (by_chance >= found).sum() < _ENOUGH and len(by_chance) < _ROUNDS * _SHUFFLES:
-        by_chance = np.r_[by_chance, statistic(_shuffles(is_new, classes, _SHUFFLES, rng))]
+        shuffled = _shuffles(is_new, classes, _SHUFFLES, rng)
+        by_chance = np.r_[by_chance, statistic(surprise(shuffled))]
     p_value = ((by_chance >= found).sum() + 1) / (len(by_chance) + 1)
     if by_chance.max() < found:  # Beyond the shuffles, a maximum has Gumbel's tail.
         p_value = min(p_value, scipy.stats.gumbel_r.sf(found, *scipy.stats.gumbel_r.fit(by_chance)))
